@@ -1,0 +1,3 @@
+from commonweight.cli.main import main
+
+main()

@@ -1,0 +1,1 @@
+"""The entry peer and relay."""

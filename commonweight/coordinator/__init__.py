@@ -1,0 +1,1 @@
+"""The operator's process: leases, episodes and batches."""

@@ -1,0 +1,1 @@
+"""A whole swarm on loopback, with one node that cheats."""

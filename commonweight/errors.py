@@ -1,0 +1,33 @@
+"""Errors, sorted by who is to blame. Each message is a sentence that a person can act on."""
+
+
+class CommonweightError(Exception):
+    """The job cannot go on. A command exits with status 1."""
+
+
+class UsageError(CommonweightError):
+    """The user's arguments, config or data are wrong. A command exits with status 2."""
+
+
+class ProtocolError(CommonweightError):
+    """A peer, or a file from one, broke the protocol."""
+
+
+class VersionError(ProtocolError):
+    """A peer speaks a version of the protocol that we don't."""
+
+
+class UnreachableError(CommonweightError):
+    """A peer could not be reached or did not answer, which is nobody's fault."""
+
+
+class WorkerError(CommonweightError):
+    """One of our own child processes crashed or met a bug."""
+
+
+class InterruptedCallError(CommonweightError):
+    """A worker gave up its call because its parent asked it to."""
+
+
+class RewardError(CommonweightError):
+    """A reward could not be computed. That is never the same as a reward of zero."""

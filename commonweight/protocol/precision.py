@@ -1,0 +1,9 @@
+"""The precisions that a node may compute in. Rounding is a forger's only room, so a run names the lowest."""
+
+from typing import Literal, get_args
+
+Precision = Literal["bfloat16", "float16", "float32"]  # from coarsest to finest
+
+
+def admits(lowest: Precision, precision: Precision) -> bool:
+    return get_args(Precision).index(precision) >= get_args(Precision).index(lowest)

@@ -1,0 +1,1 @@
+"""What every process needs from its machine: child processes, files and the terminal."""

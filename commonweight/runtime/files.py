@@ -1,0 +1,74 @@
+"""Files that are whole or absent after a crash, and folders that one process uses at a time."""
+
+import fcntl
+import os
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from commonweight.errors import UsageError
+
+_LOCK_NAME = "lock"
+_LOCK_PATIENCE_S = 1.0  # `is_locked` holds the lock for an instant
+
+
+def write_atomically(path: Path, data: bytes, mode: int = 0o644) -> None:
+    descriptor, partial = tempfile.mkstemp(dir=path.parent, prefix=".partial-")
+    try:
+        with os.fdopen(descriptor, "wb") as file:
+            os.fchmod(descriptor, mode)
+            file.write(data)
+        move_durably(Path(partial), path)
+    finally:
+        Path(partial).unlink(missing_ok=True)
+
+
+def move_durably(source: Path, target: Path) -> None:
+    """Rename a file or folder once its contents are on disk."""
+    for path in [*source.rglob("*"), source]:
+        _sync(path)
+    source.replace(target)
+    _sync(target.parent)
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+@contextmanager
+def lock_folder(folder: Path, advice: str) -> Iterator[None]:
+    """Create `folder` and keep other processes out of it. The kernel lets go if we crash."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        file = (folder / _LOCK_NAME).open("a")
+    except OSError as error:
+        raise UsageError(f"Can't write to {folder} ({error.strerror}); choose another folder.") from None
+    with file:
+        deadline = time.monotonic() + _LOCK_PATIENCE_S
+        while not _try_lock(file.fileno(), fcntl.LOCK_EX):
+            if time.monotonic() > deadline:
+                raise UsageError(f"Another process is using {folder}; {advice}.")
+            time.sleep(0.05)
+        yield
+
+
+def is_locked(folder: Path) -> bool:
+    try:
+        with (folder / _LOCK_NAME).open() as file:
+            return not _try_lock(file.fileno(), fcntl.LOCK_SH)
+    except FileNotFoundError:
+        return False
+
+
+def _try_lock(descriptor: int, kind: int) -> bool:
+    try:
+        fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True

@@ -1,0 +1,193 @@
+"""Runs an object in a freshly spawned process, so that heavy or untrustworthy compute stays off the event loop.
+
+Arguments and results travel as MessagePack, decoded by the annotations of the method called. A worker has a session
+of its own, so Ctrl-C reaches only its parent, and it exits when its parent does, however that happens.
+"""
+
+import asyncio
+import inspect
+import os
+import pkgutil
+import signal
+import socket
+import struct
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Self, TypeVar, get_type_hints
+
+import msgspec
+
+from commonweight import errors
+from commonweight.errors import CommonweightError, InterruptedCallError, WorkerError
+from commonweight.runtime.terminal import set_up_process
+
+T = TypeVar("T")
+
+_LENGTH = struct.Struct("<Q")
+_interrupted = threading.Event()
+
+
+class _Call(msgspec.Struct):
+    method: str
+    arguments: list[msgspec.Raw]
+
+
+class _Reply(msgspec.Struct):
+    value: msgspec.Raw = msgspec.field(default_factory=lambda: _encode(None))
+    error: tuple[str, str] | None = None
+
+
+class Worker:
+    """`target` names a class as "module:Class"; `arguments` go to its constructor.
+
+    The process starts on entry or at the first call. One that died, or whose call was cancelled (as by a time-out),
+    is replaced at the next call.
+    """
+
+    def __init__(self, name: str, target: str, *arguments: object) -> None:
+        self._name = name
+        self._target = target
+        self._arguments = arguments
+        self._process: asyncio.subprocess.Process | None = None
+        self._one_at_a_time = asyncio.Lock()
+
+    async def __aenter__(self) -> Self:
+        await self.start()
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.stop()
+
+    async def start(self) -> None:
+        async with self._one_at_a_time:
+            await self._ensure_started()
+
+    async def call(self, method: str, *arguments: object, returns: type[T] = object) -> T:  # type: ignore[assignment]
+        """Raises the method's own `CommonweightError`, or `WorkerError` for a crash or any other exception."""
+        async with self._one_at_a_time:
+            await self._ensure_started()
+            return _decode(await self._exchange(method, arguments), returns)
+
+    def interrupt(self) -> None:
+        """Ask the current call to give up at its next `raise_if_interrupted`."""
+        if self._process and self._one_at_a_time.locked():
+            with suppress(ProcessLookupError):
+                self._process.send_signal(signal.SIGUSR1)
+
+    async def stop(self) -> None:
+        process, self._process = self._process, None
+        if process:
+            self._writer.close()
+            with suppress(ProcessLookupError):
+                process.kill()
+            await process.wait()
+
+    async def _ensure_started(self) -> None:
+        if self._process and self._process.returncode is None:
+            return
+        await self.stop()
+        ours, theirs = socket.socketpair()
+        with theirs:
+            self._reader, self._writer = await asyncio.open_unix_connection(sock=ours)
+            self._process = await asyncio.create_subprocess_exec(
+                *(sys.executable, "-P", "-m", __name__, self._target, str(theirs.fileno())),
+                stdin=asyncio.subprocess.PIPE,
+                stdout=2,  # stdout is for reports; a stray print in a user's reward must not end up there
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,
+            )
+        try:
+            await self._exchange("__init__", self._arguments)
+        except CommonweightError:
+            await self.stop()
+            raise
+
+    async def _exchange(self, method: str, arguments: tuple[object, ...]) -> msgspec.Raw:
+        request = bytes(_encode(_Call(method, [_encode(argument) for argument in arguments])))
+        process = self._process
+        assert process
+        try:
+            self._writer.write(_LENGTH.pack(len(request)) + request)
+            (length,) = _LENGTH.unpack(await self._reader.readexactly(_LENGTH.size))
+            reply = _decode(await self._reader.readexactly(length), _Reply)
+        except (asyncio.IncompleteReadError, ConnectionError):
+            status = await process.wait()
+            await self.stop()
+            cause = "was killed, perhaps for lack of memory" if status == -signal.SIGKILL else f"exited with {status}"
+            raise WorkerError(f"The {self._name} process {cause}.") from None
+        except asyncio.CancelledError:
+            await self.stop()  # its late reply would answer the wrong call
+            raise
+        if reply.error:
+            kind, message = reply.error
+            raise getattr(errors, kind, CommonweightError)(message)
+        return reply.value
+
+
+def raise_if_interrupted() -> None:
+    """For a worker's long methods to call wherever they can stop without harm."""
+    if _interrupted.is_set():
+        raise InterruptedCallError("Interrupted.")
+
+
+def exit_with_parent(on_exit: Callable[[], object] = lambda: os._exit(0)) -> None:
+    """Our parent holds the other end of stdin, which closes when it ends, even by SIGKILL."""
+
+    def watch() -> None:
+        while os.read(0, 1):
+            pass
+        on_exit()
+
+    threading.Thread(target=watch, daemon=True).start()
+
+
+def _encode(value: object) -> msgspec.Raw:
+    return msgspec.Raw(msgspec.msgpack.encode(value, enc_hook=os.fspath))
+
+
+def _decode(data: bytes | msgspec.Raw, kind: type[T]) -> T:
+    return msgspec.msgpack.decode(data, type=Any if kind is object else kind, dec_hook=lambda _, text: Path(text))
+
+
+def _invoke(function: Callable[..., T], arguments: list[msgspec.Raw]) -> T:
+    hints = get_type_hints(function.__init__ if inspect.isclass(function) else function)
+    names = inspect.signature(function).parameters
+    return function(*(_decode(argument, hints[name]) for name, argument in zip(names, arguments, strict=False)))
+
+
+def _serve(target: str, descriptor: int) -> None:
+    signal.signal(signal.SIGUSR1, lambda *_: _interrupted.set())
+    exit_with_parent()
+    set_up_process()
+    service = None
+    with socket.socket(fileno=descriptor) as connection, connection.makefile("rb") as incoming:
+        while header := incoming.read(_LENGTH.size):
+            call = _decode(incoming.read(*_LENGTH.unpack(header)), _Call)
+            try:
+                if service is None:
+                    service = _invoke(pkgutil.resolve_name(target), call.arguments)
+                    reply = _Reply()
+                else:
+                    reply = _Reply(_encode(_invoke(getattr(service, call.method), call.arguments)))
+            except CommonweightError as error:
+                reply = _Reply(error=(type(error).__name__, str(error)))
+            except OSError as error:
+                reply = _Reply(error=(CommonweightError.__name__, f"{error}."))
+            except Exception as error:
+                traceback.print_exc()
+                reply = _Reply(error=(WorkerError.__name__, f"{target} failed with {type(error).__name__}: {error}"))
+            _interrupted.clear()
+            data = bytes(_encode(reply))
+            connection.sendall(_LENGTH.pack(len(data)) + data)
+
+
+if __name__ == "__main__":
+    # Services import this module by name; running that copy lets them see the same `_interrupted`.
+    from commonweight.runtime import workers
+
+    with suppress(ConnectionError):
+        workers._serve(sys.argv[1], int(sys.argv[2]))

@@ -1,0 +1,1 @@
+"""Advantages, the GRPO loss, optimizer steps and checkpoints."""

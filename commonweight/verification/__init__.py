@@ -1,0 +1,1 @@
+"""Replay of results, verdicts, the standing of nodes, and proofs."""
