@@ -1,0 +1,48 @@
+"""The `[train]` and `[warmup]` sections of run.toml. Importing this does not import torch."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+from msgspec import Meta, Struct
+
+_FINITE = sys.float_info.max  # TOML can spell inf and nan, and an upper bound refuses both
+
+
+class TrainConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    groups_per_step: Annotated[int, Meta(ge=1, description="Groups of episodes in each optimizer step.")] = 4
+    learning_rate: Annotated[float, Meta(gt=0, le=1, description="AdamW's learning rate.")] = 1e-6
+    max_lag: Annotated[
+        int, Meta(ge=0, description="How many steps old a policy may be for its turns to be trained on.")
+    ] = 2
+    clip_epsilon: Annotated[
+        float, Meta(gt=0, lt=1, description="A token stops being pushed once its probability has moved by this share.")
+    ] = 0.2
+    clip_delta: Annotated[
+        float, Meta(gt=1, le=1e6, description="The cap on a token's probability ratio; above 1 + clip_epsilon.")
+    ] = 4.0
+    scale_advantages: Annotated[bool, Meta(description="Divide advantages by their group's deviation.")] = False
+    kl_weight: Annotated[
+        float, Meta(ge=0, le=_FINITE, description="The penalty on KL divergence from the starting policy.")
+    ] = 0.0
+    entropy_weight: Annotated[float, Meta(ge=0, le=_FINITE, description="The bonus for entropy.")] = 0.0
+    max_grad_norm: Annotated[float, Meta(gt=0, le=_FINITE, description="Gradients are clipped to this norm.")] = 1.0
+    micro_batch_tokens: Annotated[
+        int, Meta(ge=1, description="Tokens in one forward and backward pass. It sets memory use, not the result.")
+    ] = 512
+    checkpoint_every: Annotated[int, Meta(ge=1, description="Steps between checkpoints.")] = 10
+    device: Annotated[str, Meta(min_length=1, description="auto, cpu, mps, cuda or cuda:N.")] = "auto"
+    threads: Annotated[
+        Annotated[int, Meta(ge=1, le=1024)] | None, Meta(description="CPU threads; PyTorch chooses if left out.")
+    ] = None
+
+    def __post_init__(self) -> None:
+        if self.clip_delta <= 1 + self.clip_epsilon:
+            raise ValueError("`clip_delta` must be above 1 + `clip_epsilon`")
+
+
+class WarmupConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    data: Annotated[Path, Meta(description="JSON lines of traces to imitate before reinforcement learning.")]
+    steps: Annotated[int, Meta(ge=1, description="Supervised optimizer steps.")] = 10
+    batch_size: Annotated[int, Meta(ge=1, description="Traces in each step.")] = 8
+    learning_rate: Annotated[float, Meta(gt=0, le=1, description="AdamW's learning rate for the warm-up.")] = 1e-5
