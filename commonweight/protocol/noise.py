@@ -1,0 +1,38 @@
+"""The noise stream of the sampling rule. docs/sampling.md specifies it, and it can't change once released."""
+
+import numpy as np
+from cryptography.hazmat.primitives.ciphers import Cipher
+from cryptography.hazmat.primitives.ciphers.algorithms import ChaCha20
+from numpy.typing import NDArray
+
+from commonweight.errors import ProtocolError
+
+SEED_BYTES = 32
+BUCKET_SIZE = 256
+
+
+def bucket_count(vocab_size: int) -> int:
+    return -(-vocab_size // BUCKET_SIZE)
+
+
+def noise_width(vocab_size: int) -> int:
+    """A position's noise is one value for each place in a bucket, then one for each bucket."""
+    return BUCKET_SIZE + bucket_count(vocab_size)
+
+
+def words(seed: bytes, start: int, count: int, vocab_size: int) -> NDArray[np.uint32]:
+    """The random words of `count` positions from `start`, a row each. A turn's first sampled token is position 0."""
+    if len(seed) != SEED_BYTES:
+        raise ProtocolError(f"A seed must take {SEED_BYTES} bytes.")
+    width = noise_width(vocab_size)
+    zeros = bytes(4 * width)
+    # `cryptography` takes RFC 8439's 4-byte block counter and 12-byte nonce as one value.
+    ivs = (bytes(4) + position.to_bytes(12, "little") for position in range(start, start + count))
+    stream = b"".join(Cipher(ChaCha20(seed, iv), mode=None).encryptor().update(zeros) for iv in ivs)
+    return np.frombuffer(stream, dtype="<u4").reshape(count, width)
+
+
+def gumbel(words_NK: NDArray[np.uint32]) -> NDArray[np.float32]:
+    """Computed in float64, where no word's uniform rounds to 0 or 1."""
+    uniforms_NK = (words_NK.astype(np.float64) + 0.5) / 2**32
+    return (-np.log(-np.log(uniforms_NK))).astype(np.float32)

@@ -1,0 +1,89 @@
+"""A model's config as JSON text: what it says, and what it may not say. Importing this does not import torch."""
+
+import json
+import re
+from typing import Any
+
+from commonweight.errors import ProtocolError
+
+_MAX_CHARACTERS = 2**20
+_MAX_DEPTH = 8
+_MAX_INTEGER = 2**32
+_CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "max_target_positions", "context_length")
+
+# Building a config or a skeleton loops over these counts, before any weights can contradict them.
+_COUNT_LIMITS = (
+    (re.compile(r"(^|_)(layers?|blocks|depths?)$"), 1024),
+    (re.compile(r"(^|_)(experts|labels|codebooks)$"), 4096),
+)
+_LOADING_KEY = re.compile(
+    r"auto_map|custom_pipelines|custom_generate|remote_code|name_or_path|transformers_weights|gguf|^backbone$|timm"
+    r"|(quantization|compression|kernel|fusion|distributed)_config|_implementation|^(use_)?kernels|^__"
+)
+_LOCATION = re.compile(r"[/\\:]")
+
+
+def parse_config(config_json: str) -> dict[str, Any]:
+    """The settings, if they are bounded and ask for nothing to be fetched or run."""
+    if len(config_json) > _MAX_CHARACTERS:
+        raise ProtocolError("The model's config is too long.")
+    try:
+        settings = json.loads(config_json)
+    except (ValueError, RecursionError):
+        raise ProtocolError("The model's config is not JSON.") from None
+    if not isinstance(settings, dict):
+        raise ProtocolError("The model's config is not a JSON object.")
+    _check("", settings, depth=0)
+    return settings
+
+
+def portable(settings: dict[str, Any]) -> dict[str, Any]:
+    """`settings` without what says where the model came from or how it was loaded."""
+    return {
+        key: portable(value) if isinstance(value, dict) else value
+        for key, value in settings.items()
+        if not _names_something_to_load(key, value)
+    }
+
+
+def vocab_size(config_json: str) -> int:
+    size = _text_setting(config_json, "vocab_size")
+    if size is None:
+        raise ProtocolError("The model's config gives no vocabulary size.")
+    return size
+
+
+def context_length(config_json: str) -> int | None:
+    """The most tokens that a prompt and its turn may have together. Recurrent models have no limit."""
+    return _text_setting(config_json, *_CONTEXT_KEYS)
+
+
+def _text_setting(config_json: str, *keys: str) -> int | None:
+    settings = parse_config(config_json)
+    scopes = [scope for scope in (settings.get("text_config"), settings) if isinstance(scope, dict)]
+    values = (scope.get(key) for scope in scopes for key in keys)
+    return next((value for value in values if type(value) is int and value > 0), None)
+
+
+def _names_something_to_load(key: str, value: object) -> bool:
+    # No architecture is described by a path, a URL or an "owner/repository", whatever the key is called.
+    if isinstance(value, list):
+        return any(_names_something_to_load(key, item) for item in value or [None])
+    return bool(_LOADING_KEY.search(key) or (isinstance(value, str) and _LOCATION.search(value)))
+
+
+def _check(key: str, value: object, depth: int) -> None:
+    if depth > _MAX_DEPTH:
+        raise ProtocolError("The model's config is nested too deeply.")
+    if _names_something_to_load(key, None if isinstance(value, list) else value):
+        raise ProtocolError(f"The model's config names something to load, under {key[:80]!r}.")
+    if isinstance(value, dict):
+        for inner_key, inner in value.items():
+            _check(inner_key, inner, depth + 1)
+    elif isinstance(value, list):
+        for item in value:
+            _check(key, item, depth + 1)
+    elif isinstance(value, int):
+        limit = next((limit for pattern, limit in _COUNT_LIMITS if pattern.search(key)), _MAX_INTEGER)
+        if abs(value) > limit:
+            raise ProtocolError(f"The model's config sets {key[:80]!r} over the limit of {limit}.")

@@ -1,0 +1,112 @@
+"""The tensors that a config calls for, and the safetensors shards that hold them."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+from transformers import CONFIG_MAPPING, AutoModelForCausalLM, PreTrainedModel
+from transformers.core_model_loading import revert_weight_conversion
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+from commonweight.errors import ProtocolError
+from commonweight.rollout.architecture import parse_config
+
+SHARD_BYTES = 256_000_000
+
+_MAX_BUFFER_VALUES = 2**29
+_LAYER_PREFIX = re.compile(r".*?\.\d+\.|")
+
+Layout = dict[str, tuple[torch.dtype, tuple[int, ...]]]
+
+
+def build_skeleton(config_json: str) -> PreTrainedModel:
+    """The model on the meta device, where it takes no memory. The config may be hostile."""
+    settings = parse_config(config_json)
+    kind = settings.get("model_type")
+    if not isinstance(kind, str) or kind not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+        raise ProtocolError(f"{str(kind)[:80]!r} is not a causal architecture built into this version of transformers.")
+    try:
+        with torch.device("meta"):
+            config = CONFIG_MAPPING[kind].from_dict(settings)
+            skeleton: PreTrainedModel = AutoModelForCausalLM.from_config(config, trust_remote_code=False)
+    except Exception as error:  # each architecture objects in its own way
+        raise ProtocolError(f"The config describes no {kind} model ({' '.join(str(error).split())[:200]}).") from None
+    # Masks and position tables are computed from the config, so the shards' size doesn't bound them.
+    if sum(buffer.numel() for buffer in skeleton.buffers()) > _MAX_BUFFER_VALUES:
+        raise ProtocolError("The model's config asks for tables that are too large.")
+    return skeleton
+
+
+def own_tensors(model: PreTrainedModel) -> dict[str, Tensor]:
+    """The model's state under its own names, with tied weights once."""
+    state = model.state_dict(keep_vars=True)
+    tied = model.all_tied_weights_keys
+    return {name: t.detach() for name, t in state.items() if name not in tied or state.get(tied[name]) is not t}
+
+
+def checkpoint_tensors(model: PreTrainedModel, skeleton: PreTrainedModel) -> Iterator[tuple[str, Tensor]]:
+    """The model's state in bfloat16, converted a layer at a time to the names and shapes of its published checkpoints.
+
+    The skeleton decides the names, so that they don't depend on how `model` was loaded.
+    """
+    layers: dict[str, dict[str, Tensor]] = defaultdict(dict)
+    state = model.state_dict()
+    for name in own_tensors(skeleton):
+        layers[_LAYER_PREFIX.findall(name)[0]][name] = state[name]
+    for layer in layers.values():
+        for name, tensor in sorted(revert_weight_conversion(skeleton, layer).items()):
+            yield name, tensor.to(torch.bfloat16) if tensor.is_floating_point() else tensor
+
+
+def write_shards(tensors: Iterable[tuple[str, Tensor]], folder: Path, shard_bytes: int) -> list[Path]:
+    paths: list[Path] = []
+    shard: dict[str, Tensor] = {}
+    size = 0
+
+    def flush() -> None:
+        paths.append(folder / f"model-{len(paths) + 1:05}.safetensors")
+        save_file(shard, paths[-1], metadata={"format": "pt"})
+        shard.clear()
+
+    for name, tensor in tensors:
+        if shard and size + tensor.nbytes > shard_bytes:
+            flush()
+            size = 0
+        shard[name] = tensor.cpu().contiguous()
+        size += tensor.nbytes
+    flush()
+    return paths
+
+
+def map_shards(paths: list[Path]) -> dict[str, Tensor]:
+    """The shards' tensors, mapped into memory: only headers are read until a tensor is used."""
+    tensors: dict[str, Tensor] = {}
+    for path in paths:
+        try:
+            with safe_open(path, framework="pt") as shard:
+                names = shard.keys()
+                if repeated := tensors.keys() & names:
+                    raise ProtocolError(f"The policy holds {min(repeated)[:200]!r} twice.")
+                tensors.update((name, shard.get_tensor(name)) for name in names)
+        except SafetensorError:
+            raise ProtocolError(f"The shard {path.name} is not a safetensors file.") from None
+    return tensors
+
+
+def layout_of(tensors: Iterable[tuple[str, Tensor]]) -> Layout:
+    return {name: (tensor.dtype, tuple(tensor.shape)) for name, tensor in tensors}
+
+
+def check_layout(found: Layout, expected: Layout) -> None:
+    if missing := expected.keys() - found.keys():
+        raise ProtocolError(f"The policy lacks {min(missing)!r}, which its config calls for.")
+    if extra := found.keys() - expected.keys():
+        raise ProtocolError(f"The policy holds {min(extra)[:200]!r}, which its config has no place for.")
+    for name, form in expected.items():
+        if found[name] != form:
+            raise ProtocolError(f"The policy's {name!r} is {found[name]}, but its config calls for {form}.")

@@ -1,0 +1,127 @@
+"""Models in and out of memory: the operator's starting model, and the policies that the trainer publishes."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
+from transformers.utils.logging import disable_progress_bar
+
+from commonweight.errors import CommonweightError, ProtocolError, UsageError
+from commonweight.rollout import checkpoints
+from commonweight.rollout.architecture import portable
+from commonweight.rollout.devices import is_out_of_memory
+from commonweight.rollout.interface import PolicyFiles
+
+
+def load_pretrained(name_or_folder: str, device: torch.device) -> PreTrainedModel:
+    """A model from the hub or a folder, in float32 and in evaluation mode, if nodes will be able to load it too."""
+    disable_progress_bar()
+    try:
+        settings, _ = PreTrainedConfig.get_config_dict(name_or_folder)
+    except (OSError, ValueError):
+        settings = {}
+    if not settings:
+        raise UsageError(f"Can't find the model {name_or_folder!r} as a folder with a config.json, or on the hub.")
+    if settings.get("quantization_config"):
+        raise UsageError(f"The model {name_or_folder!r} is quantised, and can't be trained; use its original.")
+    try:
+        skeleton = checkpoints.build_skeleton(json.dumps(portable(settings)))
+        model, report = _build(skeleton, name_or_folder, dtype=torch.float32)
+    except Exception as error:  # files that can't be read raise many types, from several libraries
+        if is_out_of_memory(error):
+            raise
+        reason = str(error).strip().partition("\n")[0].rstrip(".")
+        raise UsageError(f"Can't load the model {name_or_folder!r}: {reason}.") from None
+    if missing := report["missing_keys"]:
+        raise UsageError(f"The model {name_or_folder!r} lacks the weight {min(missing)!r}.")
+    torch.nn.Module.to(model, device)
+    return model
+
+
+def write_policy(model: PreTrainedModel, folder: Path, shard_bytes: int = checkpoints.SHARD_BYTES) -> PolicyFiles:
+    """Write bfloat16 shards into `folder`, one in memory at a time. Equal weights give equal bytes."""
+    config = _config_text(model)
+    folder.mkdir(parents=True, exist_ok=True)
+    tensors = checkpoints.checkpoint_tensors(model, checkpoints.build_skeleton(config))
+    return PolicyFiles(config, checkpoints.write_shards(tensors, folder, shard_bytes))
+
+
+class PolicyModel:
+    """Holds one policy at a time, from an operator who may be hostile. A policy that is refused changes nothing."""
+
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        self._device = device
+        self._dtype = dtype
+        self._model: PreTrainedModel | None = None
+        self._config = ""
+        self._layout: checkpoints.Layout = {}
+
+    @property
+    def model(self) -> PreTrainedModel:
+        """It may be another object after each `load`."""
+        if self._model is None:
+            raise CommonweightError("No policy is loaded.")
+        return self._model
+
+    def load(self, policy: PolicyFiles) -> None:
+        tensors = checkpoints.map_shards(policy.shards)
+        layout = checkpoints.layout_of(tensors.items())
+        if self._model is not None and (policy.config, layout) == (self._config, self._layout) and self._swap(tensors):
+            return
+        skeleton = checkpoints.build_skeleton(policy.config)
+        checkpoints.check_layout(layout, checkpoints.layout_of(checkpoints.checkpoint_tensors(skeleton, skeleton)))
+        self._model = None  # two models may not fit
+        try:
+            self._model = self._rebuild(skeleton, tensors)
+        except (RuntimeError, MemoryError) as error:
+            if is_out_of_memory(error):
+                raise CommonweightError(f"The model does not fit in the memory of {self._device}.") from None
+            raise
+        self._config, self._layout = policy.config, layout
+
+    def _swap(self, tensors: dict[str, Tensor]) -> bool:
+        """Copy in place, unless transformers renames or reshapes this architecture's tensors as it loads them."""
+        targets = checkpoints.own_tensors(self.model)
+        if {name: t.shape for name, t in targets.items()} != {name: t.shape for name, t in tensors.items()}:
+            return False
+        model, self._model = self._model, None  # a failure half-way must not leave a mix of two policies
+        for name, target in targets.items():
+            target.copy_(tensors[name])
+        self._model = model
+        return True
+
+    def _rebuild(self, skeleton: PreTrainedModel, tensors: dict[str, Tensor]) -> PreTrainedModel:
+        disable_progress_bar()
+        model, report = _build(
+            skeleton,
+            None,
+            state_dict=tensors,
+            dtype=self._dtype,
+            generation_config=GenerationConfig(),
+            local_files_only=True,
+        )
+        if missing := report["missing_keys"]:
+            raise ProtocolError(f"The policy lacks {min(missing)!r}, which its config calls for.")
+        torch.nn.Module.to(model, self._device)
+        return model.requires_grad_(False)
+
+
+def _build(skeleton: PreTrainedModel, source: str | None, **options: Any) -> tuple[PreTrainedModel, dict[str, Any]]:
+    # Left to itself, transformers fetches kernels from the hub.
+    return type(skeleton).from_pretrained(  # type: ignore[return-value]
+        source, config=skeleton.config, use_kernels=False, output_loading_info=True, **options
+    )
+
+
+def _config_text(model: PreTrainedModel) -> str:
+    """Defaults are spelled out, because they may differ in a node's version of transformers."""
+
+    def in_bfloat16(settings: dict[str, Any]) -> dict[str, Any]:
+        return settings | {"dtype": "bfloat16"} if "dtype" in settings else settings
+
+    settings = json.loads(model.config.to_json_string(use_diff=False), object_hook=in_bfloat16)
+    settings |= {"architectures": [type(model).__name__], "dtype": "bfloat16"}
+    return json.dumps(portable(settings), indent=2, sort_keys=True)
