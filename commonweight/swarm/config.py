@@ -1,0 +1,28 @@
+"""The swarm's section of the config."""
+
+from typing import Annotated
+
+import msgspec
+from msgspec import Meta
+
+from commonweight.swarm.addresses import check_announce_address, check_listen_address, peer_of
+
+
+class SwarmConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    listen: Annotated[
+        list[str], Meta(description="Multiaddrs to accept connections on. Port 0 picks a free port and keeps it.")
+    ] = msgspec.field(default_factory=lambda: ["/ip4/127.0.0.1/tcp/0"])
+    announce: Annotated[
+        list[str], Meta(description="Multiaddrs that others should dial, where they differ from `listen`.")
+    ] = []
+    entry_peers: Annotated[
+        list[str], Meta(description="Multiaddrs of bootstrap peers, each ending in /p2p/ and the peer's id.")
+    ] = []
+
+    def __post_init__(self) -> None:
+        for address in self.listen:
+            check_listen_address(address)
+        for address in self.announce:
+            check_announce_address(address)
+        for address in self.entry_peers:
+            peer_of(address)

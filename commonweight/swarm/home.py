@@ -1,0 +1,59 @@
+"""What a peer keeps on disk so that its address, which is in invites, stays the same: its key and its ports."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import msgspec
+
+from commonweight.errors import UsageError
+from commonweight.protocol.ids import Identity
+from commonweight.runtime.files import write_atomically
+
+_PORTS_NAME = "ports.json"
+_PORTS_FORMAT = 1
+
+
+class _Versioned(msgspec.Struct):
+    format: int
+
+
+class _Ports(_Versioned):
+    configured: list[str]
+    listening: list[str]
+
+
+def load_identity(path: Path) -> Identity:
+    """The key at `path`, which is made if absent."""
+    try:
+        if not path.exists():
+            path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            write_atomically(path, Identity.generate().to_key_file(), mode=0o600)
+        return Identity.from_key_file(path.read_bytes())
+    except OSError as error:
+        raise UsageError(f"Can't use the key file {path} ({error.strerror}).") from None
+    except ValueError:
+        raise UsageError(
+            f"The key file {path} is damaged; restore it from a backup, or delete it to get a new identity."
+        ) from None
+
+
+def kept_listen_addresses(folder: Path, configured: Sequence[str]) -> list[str]:
+    """`configured` with the ports picked last time, unless it has changed since."""
+    path = folder / _PORTS_NAME
+    try:
+        data = path.read_bytes()
+        if msgspec.json.decode(data, type=_Versioned).format > _PORTS_FORMAT:
+            raise UsageError(f"{path} was written by a newer Commonweight; upgrade to use this folder.")
+        kept = msgspec.json.decode(data, type=_Ports)
+    except FileNotFoundError:
+        return list(configured)
+    except OSError as error:
+        raise UsageError(f"Can't read {path} ({error.strerror}).") from None
+    except (msgspec.DecodeError, UnicodeDecodeError):
+        raise UsageError(f"{path} is damaged; delete it to pick new ports.") from None
+    return kept.listening if kept.configured == list(configured) else list(configured)
+
+
+def keep_listen_addresses(folder: Path, configured: Sequence[str], listening: Sequence[str]) -> None:
+    ports = _Ports(_PORTS_FORMAT, list(configured), list(listening))
+    write_atomically(folder / _PORTS_NAME, msgspec.json.encode(ports))
