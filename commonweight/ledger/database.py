@@ -1,0 +1,37 @@
+"""Opens the SQLite files that runs and nodes keep, each of which carries a format version."""
+
+import sqlite3
+from pathlib import Path
+
+from commonweight.errors import UsageError
+
+_FORMAT = 1
+
+
+def open_for_writing(path: Path, schema: str) -> sqlite3.Connection:
+    connection, version = _connect(path, "rwc")
+    connection.execute("PRAGMA journal_mode = WAL")  # readers never block the writer
+    connection.execute("PRAGMA synchronous = NORMAL")
+    if version == 0:
+        connection.executescript(f"BEGIN; {schema} PRAGMA user_version = {_FORMAT}; COMMIT;")
+    return connection
+
+
+def open_for_reading(path: Path) -> sqlite3.Connection:
+    connection, version = _connect(path, "ro")
+    if version == 0:
+        connection.close()
+        raise UsageError(f"{path} holds nothing yet; try again once the command that writes it has started.")
+    return connection
+
+
+def _connect(path: Path, mode: str) -> tuple[sqlite3.Connection, int]:
+    try:
+        connection = sqlite3.connect(f"{path.resolve().as_uri()}?mode={mode}", uri=True)
+        (version,) = connection.execute("PRAGMA user_version").fetchone()
+    except sqlite3.DatabaseError as error:
+        raise UsageError(f"Can't open {path} ({error}); check its permissions, or restore it from a copy.") from None
+    if version > _FORMAT:
+        connection.close()
+        raise UsageError(f"{path} has format {version}, from a newer release; upgrade Commonweight to open it.")
+    return connection, version

@@ -1,0 +1,139 @@
+"""Questions that the ledger answers, live or after a run has stopped."""
+
+import sqlite3
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+
+from commonweight.errors import CommonweightError, UsageError
+from commonweight.ledger.database import open_for_reading
+from commonweight.ledger.records import Evaluation, Record
+from commonweight.protocol.envelope import Message, Signed, reopen
+from commonweight.protocol.ids import Cid, PeerId
+from commonweight.protocol.messages import Context, Manifest, Outcome, Verdict
+from commonweight.protocol.tokens import unpack_tokens
+
+LEDGER_NAME = "ledger.sqlite"
+
+M = TypeVar("M", bound=Message)
+R = TypeVar("R", bound=Record)
+
+
+class NodeSummary(msgspec.Struct, frozen=True):
+    id: PeerId
+    credit: int
+    banned: bool
+    outcomes: dict[str, int]
+
+
+class LedgerReader:
+    def __init__(self, connection: sqlite3.Connection) -> None:
+        self._db = connection
+
+    def data(self, cid: Cid) -> bytes:
+        row = self._db.execute("SELECT data FROM objects WHERE id = ?", (cid,)).fetchone()
+        if row is None:
+            raise CommonweightError(f"The ledger does not hold {cid}.")
+        return bytes(row[0])
+
+    def message(self, cid: Cid, kind: type[M]) -> Signed[M]:
+        return reopen(self.data(cid), kind)
+
+    def last_message(self, kind: type[M]) -> Signed[M] | None:
+        return next((self.message(cid, kind) for cid in self._newest_first(kind)), None)
+
+    def records(self, kind: type[R]) -> Iterator[R]:
+        """Newest first."""
+        return (msgspec.json.decode(self.data(cid), type=kind) for cid in self._newest_first(kind))
+
+    def last_record(self, kind: type[R]) -> R | None:
+        return next(self.records(kind), None)
+
+    def context(self, cid: Cid) -> Context | None:
+        row = self._db.execute("SELECT parent, tokens FROM contexts WHERE id = ?", (cid,)).fetchone()
+        return Context(*row) if row else None
+
+    def tokens_of(self, context: Context) -> list[int]:
+        parts = [context.tokens]
+        while context.parent and (parent := self.context(context.parent)):
+            parts.append(parent.tokens)
+            context = parent
+        return unpack_tokens(b"".join(reversed(parts)))
+
+    def policy_at(self, step: int) -> Signed[Manifest] | None:
+        """In the lineage that was not superseded."""
+        query = "SELECT id FROM policies WHERE step = ? AND NOT superseded ORDER BY version DESC"
+        row = self._db.execute(query, (step,)).fetchone()
+        return self.message(row[0], Manifest) if row else None
+
+    def evaluations(self) -> list[Evaluation]:
+        """Of the lineage that was not superseded, oldest first."""
+        query = "SELECT 1 FROM policies WHERE id = ? AND NOT superseded"
+        live = [found for found in self.records(Evaluation) if self._db.execute(query, (found.policy,)).fetchone()]
+        return sorted(live, key=lambda evaluation: evaluation.step)
+
+    def lease_count(self) -> int:
+        return int(self._db.execute("SELECT coalesce(max(number) + 1, 0) FROM leases").fetchone()[0])
+
+    def open_leases(self) -> list[tuple[Cid, PeerId, Cid | None]]:
+        """(lease, node, result)"""
+        return self._db.execute("SELECT id, node, result FROM leases WHERE outcome IS NULL").fetchall()
+
+    def attempts(self, task: str) -> int:
+        query = "SELECT coalesce(max(attempt) + 1, 0) FROM leases WHERE task = ?"
+        return int(self._db.execute(query, (task,)).fetchone()[0])
+
+    def is_settled(self, task: str) -> bool:
+        return self._db.execute("SELECT 1 FROM settled_tasks WHERE task = ?", (task,)).fetchone() is not None
+
+    def verdict_on(self, lease: Cid) -> Signed[Verdict] | None:
+        row = self._db.execute("SELECT verdict FROM leases WHERE id = ? AND verdict NOT NULL", (lease,)).fetchone()
+        return self.message(row[0], Verdict) if row else None
+
+    def results(self, prefix: str = "") -> Iterator[tuple[Cid, Cid]]:
+        """(result, lease) of each result with a verdict, oldest first."""
+        query = "SELECT result, id FROM leases WHERE result >= ?1 AND result < ?1 || '~' AND verdict NOT NULL"
+        return self._db.execute(query + " ORDER BY number", (prefix,))
+
+    def steps_touched_by(self, node: PeerId) -> list[int]:
+        query = "SELECT DISTINCT step FROM leases WHERE node = ? AND step NOT NULL ORDER BY step"
+        return [step for (step,) in self._db.execute(query, (node,))]
+
+    def bans(self) -> dict[PeerId, str]:
+        return dict(self._db.execute("SELECT node, reason FROM bans"))
+
+    def nodes(self) -> list[NodeSummary]:
+        """Those with most credit first."""
+        outcomes: dict[PeerId, dict[str, int]] = {}
+        credit: dict[PeerId, int] = {}
+        query = "SELECT node, outcome, count(*), sum(credit) FROM leases GROUP BY node, outcome"
+        for node, outcome, count, earned in self._db.execute(query):
+            counts = outcomes.setdefault(node, {each.value: 0 for each in Outcome})
+            credit[node] = credit.get(node, 0) + earned
+            if outcome:
+                counts[outcome] = count
+        bans = self.bans()
+        summaries = [NodeSummary(node, credit[node], node in bans, outcomes[node]) for node in outcomes]
+        return sorted(summaries, key=lambda summary: -summary.credit)
+
+    def activity(self) -> tuple[str, str]:
+        """The state last written by the coordinator, and what it was waiting for."""
+        state, waiting_for = self._db.execute("SELECT state, waiting_for FROM activity").fetchone()
+        return state, waiting_for
+
+    def _newest_first(self, kind: type) -> Iterator[Cid]:
+        query = "SELECT object FROM entries WHERE kind = ? ORDER BY position DESC"
+        return (cid for (cid,) in self._db.execute(query, (kind.__name__,)))
+
+
+@contextmanager
+def read_ledger(run_folder: Path) -> Iterator[LedgerReader]:
+    """One consistent view, however the run goes on meanwhile."""
+    if not (run_folder / LEDGER_NAME).is_file():
+        raise UsageError(f"{run_folder} holds no {LEDGER_NAME}; name the folder that `run` was given as --dir.")
+    with closing(open_for_reading(run_folder / LEDGER_NAME)) as connection:
+        connection.execute("BEGIN")
+        yield LedgerReader(connection)

@@ -1,0 +1,106 @@
+"""What the ledger holds besides signed messages. Each is stored as JSON."""
+
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from commonweight.protocol.ids import Cid, PeerId
+
+
+class Record(Struct, frozen=True):
+    pass
+
+
+class Launch(Record, frozen=True):
+    """A start or a resume, with the whole config that applies from here on."""
+
+    invite: str
+    config: dict[str, Any]
+
+
+class Assignment(Record, frozen=True):
+    """What a lease was for, which its node is not told: a (member, turn) of `task` for each of its turns."""
+
+    lease: Cid
+    task: str
+    slots: list[tuple[int, int]]
+
+
+class Ban(Record, frozen=True):
+    """`steps` were trained on the node's accepted work before it was caught."""
+
+    node: PeerId
+    verdict: Cid
+    reason: str
+    steps: list[int]
+
+
+class ScoredEpisode(Struct, frozen=True):
+    """`turns` are (lease, index in it)."""
+
+    turns: list[tuple[Cid, int]]
+    reward: float
+    accuracy: float
+    thinking_tokens: int
+    cut_off: bool
+
+
+class Group(Record, frozen=True):
+    """A task's episodes. Only a `queued` group can be trained on; `flat` ones have equal rewards."""
+
+    task: str
+    place: str
+    budget: int | None
+    episodes: list[ScoredEpisode]
+    fate: Literal["queued", "flat", "evaluated"]
+
+
+class Failure(Record, frozen=True):
+    """A task that could not be posed or scored."""
+
+    task: str
+    reason: str
+
+
+class Drop(Record, frozen=True):
+    """A queued group that was not trained on, and whose task was leased again."""
+
+    group: Cid
+    reason: Literal["stale", "banned"]
+    tokens: int
+
+
+class Step(Record, frozen=True):
+    step: int
+    policy: Cid
+    groups: list[Cid]
+    metrics: dict[str, float]
+
+
+class Rewind(Record, frozen=True):
+    """A resume went back to a checkpoint: policies and steps after `step` are superseded."""
+
+    step: int
+
+
+class Estimate(Struct, frozen=True):
+    mean: float
+    standard_error: float | None
+
+
+class Scores(Struct, frozen=True):
+    """`budget` is None for the scores over all budgets, and in a run without any."""
+
+    budget: int | None
+    samples: int
+    reward: Estimate
+    accuracy: Estimate
+    thinking_tokens: Estimate
+    budget_error: Estimate | None
+
+
+class Evaluation(Record, frozen=True):
+    step: int
+    policy: Cid
+    overall: Scores
+    by_budget: list[Scores]

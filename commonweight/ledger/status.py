@@ -1,0 +1,75 @@
+"""Where a run or a node stands, read from its folder."""
+
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+from msgspec import Struct
+
+from commonweight.ledger import receipts
+from commonweight.ledger.database import open_for_reading
+from commonweight.ledger.reader import NodeSummary, read_ledger
+from commonweight.ledger.records import Evaluation, Launch, Step
+from commonweight.protocol.ids import Cid, PeerId
+from commonweight.protocol.messages import Manifest, Outcome
+from commonweight.runtime.files import is_locked
+
+FINISHED = "finished"
+BANNED = "banned"
+
+
+class RunStatus(Struct, frozen=True):
+    step: int
+    steps: int | None
+    state: str
+    waiting_for: str
+    invite: str | None
+    policy: Cid | None
+    metrics: dict[str, float]
+    outcomes: dict[str, int]
+    nodes: list[NodeSummary]
+    evaluations: list[Evaluation]
+
+
+class NodeStatus(Struct, frozen=True):
+    id: PeerId
+    run: Cid
+    state: str
+    waiting_for: str
+    outcomes: dict[str, int]
+    credit: int
+
+
+def run_status(folder: Path) -> RunStatus:
+    running = is_locked(folder)
+    with read_ledger(folder) as ledger:
+        launch, policy, nodes = ledger.last_record(Launch), ledger.last_message(Manifest), ledger.nodes()
+        step = policy.message.step if policy else 0
+        config: dict[str, Any] = launch.config if launch else {}
+        state, waiting_for = _unless_stopped(running, *ledger.activity())
+        return RunStatus(
+            step=step,
+            steps=config.get("steps"),
+            state=state,
+            waiting_for=waiting_for,
+            invite=launch.invite if launch else None,
+            policy=policy.id if policy else None,
+            metrics=next((each.metrics for each in ledger.records(Step) if each.step == step), {}),
+            outcomes={outcome.value: sum(node.outcomes[outcome] for node in nodes) for outcome in Outcome},
+            nodes=nodes,
+            evaluations=ledger.evaluations(),
+        )
+
+
+def node_status(home: Path) -> NodeStatus:
+    running = is_locked(home)
+    with closing(open_for_reading(home / receipts.RECEIPTS_NAME)) as connection:
+        node, run, *activity = connection.execute("SELECT node, run, state, waiting_for FROM activity").fetchone()
+        return NodeStatus(node, run, *_unless_stopped(running, *activity), *receipts.totals(connection, run))
+
+
+def _unless_stopped(running: bool, state: str, waiting_for: str) -> tuple[str, str]:
+    # A process that was killed could not say so; its lock tells.
+    if running or state in (FINISHED, BANNED):
+        return state, waiting_for
+    return "stopped", "the same command to be run again"

@@ -1,0 +1,139 @@
+"""Appends to the ledger.
+
+`entries` is the log: it only grows, and names `objects` by content id. The other tables index it, and change in the
+same transaction as the entry that they follow from. `activity` alone is no part of the record.
+"""
+
+import time
+from collections.abc import Iterable
+from pathlib import Path
+
+import msgspec
+
+from commonweight.ledger.database import open_for_writing
+from commonweight.ledger.reader import LEDGER_NAME, LedgerReader
+from commonweight.ledger.records import Assignment, Ban, Drop, Evaluation, Failure, Group, Launch, Record, Rewind, Step
+from commonweight.protocol.envelope import Message, Signed
+from commonweight.protocol.ids import Cid, content_id
+from commonweight.protocol.messages import Context, Delegation, Lease, Manifest, Result, Terms, Verdict
+
+_SCHEMA = """
+CREATE TABLE entries (position INTEGER PRIMARY KEY, time REAL NOT NULL, kind TEXT NOT NULL, object TEXT NOT NULL);
+CREATE TABLE objects (id TEXT PRIMARY KEY, data BLOB NOT NULL);
+CREATE TABLE contexts (id TEXT PRIMARY KEY, parent TEXT, tokens BLOB NOT NULL);
+CREATE TABLE leases (
+    number INTEGER PRIMARY KEY, id TEXT NOT NULL UNIQUE, node TEXT NOT NULL, task TEXT NOT NULL,
+    attempt INTEGER NOT NULL, result TEXT, verdict TEXT, outcome TEXT, credit INTEGER NOT NULL DEFAULT 0, step INTEGER
+);
+CREATE TABLE policies (
+    version INTEGER PRIMARY KEY, id TEXT NOT NULL UNIQUE, step INTEGER NOT NULL, superseded INTEGER NOT NULL DEFAULT 0
+);
+CREATE TABLE settled_tasks (task TEXT PRIMARY KEY, step INTEGER);
+CREATE TABLE bans (node TEXT PRIMARY KEY, reason TEXT NOT NULL);
+CREATE TABLE activity (state TEXT NOT NULL, waiting_for TEXT NOT NULL);
+CREATE INDEX entries_by_kind ON entries (kind);
+CREATE INDEX leases_by_node ON leases (node, outcome, credit);
+CREATE INDEX leases_by_task ON leases (task);
+CREATE INDEX leases_by_result ON leases (result);
+INSERT INTO activity VALUES ('starting', 'the run to start');
+"""
+
+
+class Ledger(LedgerReader):
+    def __init__(self, run_folder: Path) -> None:
+        super().__init__(open_for_writing(run_folder / LEDGER_NAME, _SCHEMA))
+
+    def close(self) -> None:
+        self._db.close()
+
+    def add(self, entry: Signed[Delegation | Terms] | Launch | Drop | Evaluation) -> None:
+        with self._db:
+            self._append(entry)
+
+    def add_lease(self, lease: Signed[Lease], assignment: Assignment, ancestors: Iterable[Context]) -> None:
+        """`ancestors` are the contexts that the lease's prompts extend."""
+        message = lease.message
+        with self._db:
+            self._append(lease)
+            self._append(assignment)
+            self._db.executemany(
+                "INSERT OR IGNORE INTO contexts VALUES (?, ?, ?)", [(c.id, c.parent, c.tokens) for c in ancestors]
+            )
+            self._db.execute(
+                "INSERT INTO leases (number, id, node, task, attempt) VALUES (?, ?, ?, ?, ?)",
+                (message.number, lease.id, message.node, assignment.task, message.attempt),
+            )
+
+    def add_result(self, result: Signed[Result]) -> None:
+        with self._db:
+            self._append(result)
+            self._db.execute("UPDATE leases SET result = ? WHERE id = ?", (result.id, result.message.lease))
+
+    def add_verdict(self, verdict: Signed[Verdict], margins: bytes | None, ban: Ban | None) -> None:
+        message = verdict.message
+        with self._db:
+            self._append(verdict)
+            self._db.execute(
+                "UPDATE leases SET verdict = ?, outcome = ?, credit = ? WHERE id = ?",
+                (verdict.id, message.outcome.value, message.credit, message.lease),
+            )
+            if margins:
+                self._keep(margins)
+            if ban:
+                self._append(ban)
+                self._db.execute("INSERT INTO bans VALUES (?, ?)", (ban.node, ban.reason))
+
+    def add_group(self, group: Group | Failure) -> Cid:
+        with self._db:
+            if isinstance(group, Failure) or group.fate == "flat":
+                self._db.execute("INSERT OR IGNORE INTO settled_tasks VALUES (?, NULL)", (group.task,))
+            return self._append(group)
+
+    def add_step(self, policy: Signed[Manifest], step: Step, groups: Iterable[Group]) -> None:
+        with self._db:
+            self._add_policy(policy)
+            self._append(step)
+            for group in groups:
+                # No conflict clause: training on a task twice in one lineage is a bug, and must fail loudly.
+                self._db.execute("INSERT INTO settled_tasks VALUES (?, ?)", (group.task, step.step))
+                leases = {lease for episode in group.episodes for lease, _ in episode.turns}
+                self._db.executemany("UPDATE leases SET step = ? WHERE id = ?", [(step.step, each) for each in leases])
+        self._flush()
+
+    def add_starting_policy(self, policy: Signed[Manifest], rewind: Rewind | None) -> None:
+        with self._db:
+            if rewind:
+                self._append(rewind)
+                self._db.execute("UPDATE policies SET superseded = 1 WHERE step > ?", (rewind.step,))
+                self._db.execute("UPDATE leases SET step = NULL WHERE step > ?", (rewind.step,))
+                self._db.execute("DELETE FROM settled_tasks WHERE step > ?", (rewind.step,))
+            self._add_policy(policy)
+        self._flush()
+
+    def set_activity(self, state: str, waiting_for: str) -> None:
+        with self._db:
+            self._db.execute("UPDATE activity SET state = ?, waiting_for = ?", (state, waiting_for))
+
+    def _add_policy(self, policy: Signed[Manifest]) -> None:
+        self._append(policy)
+        self._db.execute(
+            "INSERT INTO policies (version, id, step) VALUES (?, ?, ?)",
+            (policy.message.version, policy.id, policy.message.step),
+        )
+
+    def _append(self, entry: Signed[Message] | Record) -> Cid:
+        if isinstance(entry, Signed):
+            kind, cid = type(entry.message).__name__, self._keep(entry.raw)
+        else:
+            kind, cid = type(entry).__name__, self._keep(msgspec.json.encode(entry))
+        self._db.execute("INSERT INTO entries (time, kind, object) VALUES (?, ?, ?)", (time.time(), kind, cid))
+        return cid
+
+    def _keep(self, data: bytes) -> Cid:
+        cid = content_id(data)
+        self._db.execute("INSERT OR IGNORE INTO objects VALUES (?, ?)", (cid, data))
+        return cid
+
+    def _flush(self) -> None:
+        """Make a version number survive a power cut, so that it never names two sets of weights."""
+        self._db.execute("PRAGMA wal_checkpoint(PASSIVE)")

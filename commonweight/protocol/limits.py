@@ -1,0 +1,25 @@
+"""How much a peer may send. Each limit is checked before the memory is spent."""
+
+MAX_REQUEST_BYTES = 4 << 20
+MAX_REPLY_BYTES = 16 << 20
+MAX_FETCH_BYTES = 1 << 10
+
+MAX_TURN_TOKENS = 1 << 18  # a turn's whole context and its cap
+MAX_LEASE_TOKENS = 1 << 19  # summed over its turns; at 6 bytes a token the result fits one request
+MAX_OFFER_TOKENS = 1 << 21
+MAX_LEASE_TURNS = 256
+MAX_OFFER_TURNS = 1024
+MAX_STOP_IDS = 64
+MAX_UNSETTLED_LEASES = 1024
+MAX_POLICIES = 16
+MAX_WAIT_S = 5.0
+
+BLOCK_BYTES = 1 << 20
+MAX_FILE_BYTES = 32 << 30  # its list of block hashes fits one block
+MAX_SHARDS = 2048
+MAX_PATCHES = 8
+MAX_MODEL_CONFIG_CHARACTERS = 1 << 18
+
+MAX_TEXT_CHARACTERS = 1000
+MAX_INVITE_ADDRESSES = 16
+MAX_INVITE_CHARACTERS = 8192

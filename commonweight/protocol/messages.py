@@ -1,0 +1,257 @@
+"""Every message of the protocol. A field typed `bytes` and named after a message holds its signed envelope.
+
+Unknown fields are skipped, so later versions may add some. One that changes what a peer must do may go only to
+peers that said they understand it.
+"""
+
+from enum import StrEnum
+from typing import Annotated
+
+from msgspec import Meta, Struct
+
+from commonweight.protocol import limits
+from commonweight.protocol.envelope import Message
+from commonweight.protocol.ids import Cid, PeerId, cid_bytes, content_id
+from commonweight.protocol.precision import Precision
+
+WORK_PROTOCOL = "/commonweight/work"
+BLOCKS_PROTOCOL = "/commonweight/blocks"
+
+Count = Annotated[int, Meta(ge=0, lt=1 << 53)]
+Text = Annotated[str, Meta(max_length=limits.MAX_TEXT_CHARACTERS)]
+TokenId = Annotated[int, Meta(ge=0, lt=1 << 32)]
+PackedTokens = Annotated[bytes, Meta(max_length=4 * limits.MAX_TURN_TOKENS)]
+
+
+# What a run is
+
+
+class Delegation(Message, frozen=True):
+    """The root key's only statement: which key coordinates the run."""
+
+    KIND = 1
+    number: Count
+    coordinator: PeerId
+
+
+class Thresholds(Struct, frozen=True):
+    """A token is an outlier if its margin, or the gap between its fingerprint and the replay's, is over these."""
+
+    margin: float
+    fingerprint_gap: float
+    outliers_to_reject: Count
+
+
+class Terms(Message, frozen=True):
+    KIND = 2
+    number: Count
+    model: Text
+    precision: Precision
+    replay_precision: Precision
+    thresholds: Thresholds
+    max_lag: Count
+    verifiers: Annotated[list[PeerId], Meta(max_length=1024)]
+
+
+# Weights
+
+
+class File(Struct, frozen=True):
+    """`blocks` names a file that holds the SHA-256 of each block of this one, in order."""
+
+    id: Cid
+    size: Annotated[int, Meta(ge=1, le=limits.MAX_FILE_BYTES)]
+    blocks: Cid
+
+
+Files = Annotated[list[File], Meta(min_length=1, max_length=limits.MAX_SHARDS)]
+
+
+class Patch(Struct, frozen=True):
+    """One file for each shard, which turns that shard of `base` into ours."""
+
+    base: Cid
+    files: Files
+
+
+class Manifest(Message, frozen=True):
+    """A policy. `version` only ever rises; `step` and `trained_from` are the lineage along which lag is counted."""
+
+    KIND = 3
+    version: Count
+    step: Count
+    trained_from: Cid | None
+    kind: Text
+    base: Cid | None
+    config: Annotated[str, Meta(max_length=limits.MAX_MODEL_CONFIG_CHARACTERS)]
+    shards: Files
+    patches: Annotated[list[Patch], Meta(max_length=limits.MAX_PATCHES)]
+
+
+FULL_WEIGHTS = "full"
+
+
+class Fetch(Message, frozen=True):
+    """Answered with the block's bare bytes, which the asker checks by hash, or with none if it is not held."""
+
+    KIND = 4
+    file: Cid
+    block: Annotated[int, Meta(ge=0, lt=limits.MAX_FILE_BYTES // limits.BLOCK_BYTES)]
+
+
+# Work
+
+
+class Context(Message, frozen=True):
+    """The token ids of `parent`, then `tokens`. Chaining keeps a long episode's traffic linear in its length."""
+
+    KIND = 5
+    parent: Cid | None
+    tokens: PackedTokens
+
+    @property
+    def id(self) -> Cid:
+        return content_id((b"\x01" + cid_bytes(self.parent) if self.parent else b"\x00") + self.tokens)
+
+
+class Turn(Struct, frozen=True):
+    """`prompt` is an index into the lease's prompts."""
+
+    prompt: Count
+    seed: Annotated[bytes, Meta(min_length=32, max_length=32)]
+    max_tokens: Annotated[int, Meta(ge=1, le=limits.MAX_TURN_TOKENS)]
+    stop: Annotated[list[TokenId], Meta(max_length=limits.MAX_STOP_IDS)]
+
+
+class Lease(Message, frozen=True):
+    KIND = 6
+    number: Count
+    node: PeerId
+    terms: Cid
+    policy: Cid
+    attempt: Count
+    temperature: Annotated[float, Meta(ge=0.01, le=100)]
+    seconds: Count
+    prompts: Annotated[list[Context], Meta(min_length=1, max_length=limits.MAX_LEASE_TURNS)]
+    turns: Annotated[list[Turn], Meta(min_length=1, max_length=limits.MAX_LEASE_TURNS)]
+
+    def __post_init__(self) -> None:
+        if any(turn.prompt >= len(self.prompts) for turn in self.turns):
+            raise ValueError("a turn names a prompt that the lease lacks")
+
+
+class TurnResult(Struct, frozen=True):
+    tokens: PackedTokens
+    fingerprint: bytes
+
+
+class Result(Message, frozen=True):
+    KIND = 7
+    lease: Cid
+    turns: Annotated[list[TurnResult], Meta(max_length=limits.MAX_LEASE_TURNS)]
+
+
+class Outcome(StrEnum):
+    ACCEPTED = "accepted"
+    REJECTED = "rejected"  # no honest node does this
+    DOUBTFUL = "doubtful"  # not used, and no blame by itself
+    LATE = "late"
+    LOST = "lost"
+    UNCHECKED = "unchecked"  # the operator's fault
+
+
+class Check(Struct, frozen=True):
+    """Passes if `value` is at most `threshold`."""
+
+    name: Text
+    value: float
+    threshold: float
+
+    @property
+    def passed(self) -> bool:
+        return self.value <= self.threshold
+
+
+class Verdict(Message, frozen=True):
+    """How a lease ended. `margins` names the float32 margin of each token, which the ledger keeps."""
+
+    KIND = 8
+    lease: Cid
+    node: PeerId
+    result: Cid | None
+    outcome: Outcome
+    reason: Text
+    checks: Annotated[list[Check], Meta(max_length=64)]
+    margins: Cid | None
+    credit: Count
+
+
+# A node's requests to the coordinator, each followed by its reply
+
+
+class Hello(Message, frozen=True):
+    KIND = 9
+
+
+class Welcome(Message, frozen=True):
+    KIND = 10
+    delegation: bytes
+    terms: bytes
+
+
+class Ask(Message, frozen=True):
+    """A request for work, and a heartbeat.
+
+    `turns` and `tokens` are the room that the node has now, `policies` those that it can generate on, and `unsettled`
+    its leases with no verdict yet. With nothing new to say since `latest`, the coordinator may wait `wait_s` to answer.
+    """
+
+    KIND = 11
+    engine: Annotated[str, Meta(max_length=64)]
+    precision: Precision
+    turns: Count
+    tokens: Count
+    policies: Annotated[list[Cid], Meta(max_length=limits.MAX_POLICIES)]
+    unsettled: Annotated[list[Cid], Meta(max_length=limits.MAX_UNSETTLED_LEASES)]
+    latest: Cid | None
+    wait_s: Annotated[float, Meta(ge=0, le=limits.MAX_WAIT_S)]
+
+
+class Offer(Message, frozen=True):
+    """`policies` are those that leases will need, the latest first. `reason` says why there is no lease."""
+
+    KIND = 12
+    terms: Cid
+    policies: Annotated[list[Cid], Meta(max_length=limits.MAX_POLICIES)]
+    leases: Annotated[list[bytes], Meta(max_length=limits.MAX_OFFER_TURNS)]
+    verdicts: Annotated[list[bytes], Meta(max_length=limits.MAX_UNSETTLED_LEASES)]
+    reason: Text
+    finished: bool = False
+    banned: bool = False
+
+
+class Decline(Message, frozen=True):
+    KIND = 13
+    lease: Cid
+    reason: Text
+
+
+class Received(Message, frozen=True):
+    """The reply to a `Result` or a `Decline`, named by its content id."""
+
+    KIND = 14
+    message: Cid
+
+
+class Recall(Message, frozen=True):
+    """Answered with the `Context`."""
+
+    KIND = 15
+    context: Cid
+
+
+class Refusal(Message, frozen=True):
+    """The reply to a well-formed request that can't be met."""
+
+    KIND = 16
+    reason: Text

@@ -1,0 +1,56 @@
+"""Structured concurrency that raises plain exceptions, and a signal that any number of tasks can wait for."""
+
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Coroutine
+from contextlib import asynccontextmanager, suppress
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+@asynccontextmanager
+async def task_group() -> AsyncIterator[asyncio.TaskGroup]:
+    """A `TaskGroup` that raises its first failure, not a group of them."""
+    try:
+        async with asyncio.TaskGroup() as group:
+            yield group
+    except BaseExceptionGroup as failures:
+        first = failures.exceptions[0]
+        raise first from first.__cause__
+
+
+async def run_together(*coroutines: Coroutine[Any, Any, T]) -> list[T]:
+    async with task_group() as group:
+        tasks = [group.create_task(coroutine) for coroutine in coroutines]
+    return [task.result() for task in tasks]
+
+
+@asynccontextmanager
+async def in_background(*coroutines: Coroutine[Any, Any, object]) -> AsyncIterator[None]:
+    """Run `coroutines` for as long as the block does. If one fails, the block ends with its error."""
+    async with task_group() as group:
+        tasks = [group.create_task(coroutine) for coroutine in coroutines]
+        yield
+        for task in tasks:
+            task.cancel()
+
+
+class Change:
+    """Wakes everyone who is waiting. A waiter looks at its condition first, and again afterwards."""
+
+    def __init__(self) -> None:
+        self._event = asyncio.Event()
+
+    def notify(self) -> None:
+        self._event.set()
+        self._event = asyncio.Event()
+
+    def wait(self, timeout_s: float | None = None) -> Awaitable[None]:
+        """Changes count from this call, not from when its result is awaited."""
+        return self._wait(self._event, timeout_s)
+
+    @staticmethod
+    async def _wait(event: asyncio.Event, timeout_s: float | None) -> None:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(timeout_s):
+                await event.wait()

@@ -1,0 +1,101 @@
+"""Files named by their content id. Nothing enters the store before it has been hashed."""
+
+import hashlib
+import os
+import shutil
+import tempfile
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from commonweight.protocol.envelope import Signed, reopen
+from commonweight.protocol.ids import Cid, cid_of_digest, content_id
+from commonweight.protocol.limits import BLOCK_BYTES
+from commonweight.protocol.messages import File, Manifest
+from commonweight.runtime.files import move_durably, write_atomically
+
+Policy = Signed[Manifest]
+
+
+def file_id(path: Path) -> Cid:
+    with path.open("rb") as file:
+        return cid_of_digest(hashlib.file_digest(file, "sha256").digest())
+
+
+class Store:
+    def __init__(self, parent: Path) -> None:
+        self._folder = parent / "store"
+        self._unfinished = parent / "unfinished"
+
+    def create(self) -> None:
+        """For the folder's owner, at start-up. Downloads that were cut short stay; scratch folders go."""
+        self._folder.mkdir(exist_ok=True)
+        self._unfinished.mkdir(exist_ok=True)
+        for path in self._unfinished.iterdir():
+            if path.is_dir():
+                shutil.rmtree(path)
+
+    def path(self, cid: Cid) -> Path:
+        return self._folder / cid
+
+    def paths(self, files: Iterable[File]) -> list[Path]:
+        return [self.path(file.id) for file in files]
+
+    def holds(self, files: Iterable[File]) -> bool:
+        return all(path.exists() for path in self.paths(files))
+
+    def policy(self, cid: Cid) -> Policy:
+        return reopen(self.path(cid).read_bytes(), Manifest)
+
+    def free_bytes(self) -> int:
+        return shutil.disk_usage(self._folder).free
+
+    def read_block(self, cid: Cid, index: int) -> bytes:
+        """Empty if the store has no such block."""
+        try:
+            with self.path(cid).open("rb") as file:
+                return os.pread(file.fileno(), BLOCK_BYTES, index * BLOCK_BYTES)
+        except FileNotFoundError:
+            return b""
+
+    def put(self, data: bytes) -> Cid:
+        cid = content_id(data)
+        write_atomically(self.path(cid), data)
+        return cid
+
+    def adopt(self, path: Path) -> File:
+        """Move a file of our own making into the store, with its list of block hashes."""
+        whole, hashes = hashlib.sha256(), bytearray()
+        with path.open("rb") as source:
+            while block := source.read(BLOCK_BYTES):
+                whole.update(block)
+                hashes += hashlib.sha256(block).digest()
+        file = File(cid_of_digest(whole.digest()), path.stat().st_size, self.put(bytes(hashes)))
+        move_durably(path, self.path(file.id))
+        return file
+
+    def admit(self, path: Path, cid: Cid) -> bool:
+        """Move a file into the store if it is the one expected, and delete it if not."""
+        if file_id(path) != cid:
+            path.unlink()
+            return False
+        move_durably(path, self.path(cid))
+        return True
+
+    def unfinished_path(self, cid: Cid) -> Path:
+        return self._unfinished / cid
+
+    @contextmanager
+    def scratch(self) -> Iterator[Path]:
+        """A temporary folder from which files move into the store without a copy."""
+        with tempfile.TemporaryDirectory(dir=self._unfinished, ignore_cleanup_errors=True) as folder:
+            yield Path(folder)
+
+    def remove(self, cids: Iterable[Cid]) -> None:
+        for cid in cids:
+            self.path(cid).unlink(missing_ok=True)
+
+    def keep_only(self, cids: Collection[Cid]) -> None:
+        for path in [*self._folder.iterdir(), *self._unfinished.iterdir()]:
+            if path.name not in cids and path.is_file():
+                path.unlink()
