@@ -47,7 +47,7 @@ def portable(settings: dict[str, Any]) -> dict[str, Any]:
 
 
 def vocab_size(config_json: str) -> int:
-    size = _text_setting(config_json, "vocab_size")
+    size = _first_size(_text_scopes(config_json), "vocab_size")
     if size is None:
         raise ProtocolError("The model's config gives no vocabulary size.")
     return size
@@ -55,12 +55,20 @@ def vocab_size(config_json: str) -> int:
 
 def context_length(config_json: str) -> int | None:
     """The most tokens that a prompt and its turn may have together. Recurrent models have no limit."""
-    return _text_setting(config_json, *_CONTEXT_KEYS)
+    for scope in _text_scopes(config_json):
+        rope = scope.get("rope_parameters") or scope.get("rope_scaling")
+        # Past this length LongRoPE encodes earlier positions differently too, so one prefill can't replay a turn.
+        if isinstance(rope, dict) and rope.get("rope_type", rope.get("type")) == "longrope":
+            return _first_size([rope, scope], "original_max_position_embeddings", *_CONTEXT_KEYS)
+    return _first_size(_text_scopes(config_json), *_CONTEXT_KEYS)
 
 
-def _text_setting(config_json: str, *keys: str) -> int | None:
+def _text_scopes(config_json: str) -> list[dict[str, Any]]:
     settings = parse_config(config_json)
-    scopes = [scope for scope in (settings.get("text_config"), settings) if isinstance(scope, dict)]
+    return [scope for scope in (settings.get("text_config"), settings) if isinstance(scope, dict)]
+
+
+def _first_size(scopes: list[dict[str, Any]], *keys: str) -> int | None:
     values = (scope.get(key) for scope in scopes for key in keys)
     return next((value for value in values if type(value) is int and value > 0), None)
 

@@ -1,0 +1,100 @@
+"""Next-token logits for a batch of growing sequences, by the fastest method that the architecture gets right.
+
+Axes: N rows, T tokens, V vocabulary.
+"""
+
+import inspect
+import logging
+from enum import Enum, auto
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from commonweight.rollout.devices import is_out_of_memory
+from commonweight.rollout.kv_cache import new_cache
+
+log = logging.getLogger(__name__)
+
+_CACHE_ARGUMENTS = ("cache", "past_key_values", "cache_params")  # by version of transformers and by architecture
+_PADDABLE_LAYERS = {"full_attention", "sliding_attention"}
+
+
+class Method(Enum):
+    PADDED = auto()  # a cache, and prompts of any lengths, padded on the left
+    UNPADDED = auto()  # a cache, and prompts of one length, as padding would leak into a recurrent state
+    UNCACHED = auto()  # prompts of one length, and the whole sequence again for each token
+
+
+class Sequences:
+    """Starts with a row for each prompt. `max_length` is the longest that a row can get, padding included."""
+
+    def __init__(self, model: PreTrainedModel, method: Method, prompts: list[list[int]], max_length: int) -> None:
+        self._model = model
+        self._method = method
+        width = max(map(len, prompts))
+        self._unread_NT = torch.tensor([[0] * (width - len(p)) + p for p in prompts], device=model.device)
+        self._padding_N = torch.tensor([width - len(p) for p in prompts], device=model.device)
+        self._length = width
+
+        accepted = inspect.signature(model.forward).parameters
+        self._options: dict[str, Any] = {"use_cache": method is not Method.UNCACHED, "return_dict": True}
+        if "logits_to_keep" in accepted:
+            self._options["logits_to_keep"] = 1
+        self._cache = None
+        if method is not Method.UNCACHED:
+            self._cache = new_cache(model.config, max_length)
+            self._options[next(name for name in _CACHE_ARGUMENTS if name in accepted)] = self._cache
+
+    def next_logits(self) -> Tensor:
+        """[N, V] in float32. Call it once at the start, and once after each `extend`."""
+        inputs = {"input_ids": self._unread_NT}
+        if self._method is Method.PADDED:
+            positions_NT = torch.arange(self._length, device=self._model.device) - self._padding_N[:, None]
+            inputs["attention_mask"] = (positions_NT >= 0).long()
+            inputs["position_ids"] = positions_NT[:, -self._unread_NT.shape[1] :].clamp(min=0)
+        logits_NTV: Tensor = self._model(**inputs, **self._options).logits
+        return logits_NTV[:, -1].float()
+
+    def extend(self, rows: list[int], tokens: list[int]) -> None:
+        """Row i becomes row `rows[i]` followed by `tokens[i]`, so rows can fork, move and leave."""
+        if rows != list(range(len(self._padding_N))):
+            self._padding_N, self._unread_NT = self._padding_N[rows], self._unread_NT[rows]
+            if self._cache is not None:
+                self._cache.reorder_cache(torch.LongTensor(rows))
+        tokens_N1 = torch.tensor(tokens, device=self._model.device)[:, None]
+        self._unread_NT = torch.cat([self._unread_NT, tokens_N1], dim=1) if self._cache is None else tokens_N1
+        self._length += 1
+
+
+def choose_method(model: PreTrainedModel) -> Method:
+    """Try the fast methods on a few tokens: an architecture that mishandles one often raises no error."""
+    layers = getattr(model.config.get_text_config(decoder=True), "layer_types", None) or []
+    paddable = "position_ids" in inspect.signature(model.forward).parameters and set(layers) <= _PADDABLE_LAYERS
+    if paddable and _agrees_with_plain_pass(model, Method.PADDED, [[5, 6, 7, 3, 4, 5, 6], [7, 4]]):
+        return Method.PADDED
+    if _agrees_with_plain_pass(model, Method.UNPADDED, [[5, 6, 7], [7, 4, 3]]):
+        return Method.UNPADDED
+    log.warning("The cache of a %s model can't be used here, so generation will be slow.", model.config.model_type)
+    return Method.UNCACHED
+
+
+@torch.inference_mode()
+def _agrees_with_plain_pass(model: PreTrainedModel, method: Method, prompts: list[list[int]]) -> bool:
+    try:
+        sequences = Sequences(model, method, prompts, max_length=16)
+        logits_NV = sequences.next_logits()
+        for rows, tokens in (([0, 1, 1], [3, 4, 5]), ([0, 2], [6, 7])):
+            sequences.extend(rows, tokens)
+            logits_NV = sequences.next_logits()
+            prompts = [[*prompts[row], token] for row, token in zip(rows, tokens, strict=True)]
+    except Exception as error:  # there is no one way to say that a cache or a mask is not supported
+        if is_out_of_memory(error):
+            raise
+        return False
+    plain_NV = torch.cat([Sequences(model, Method.UNCACHED, [p], len(p)).next_logits() for p in prompts])
+    error_N = (logits_NV.log_softmax(-1) - plain_NV.log_softmax(-1)).abs().mean(-1)
+    tolerance = 1e-4 if model.dtype == torch.float32 else 0.1
+    # Logits that overflow are not the method's fault, and are reported when a turn meets them.
+    return not plain_NV.isfinite().all() or bool((error_N <= tolerance * plain_NV.std(-1) + 1e-6).all())
