@@ -104,7 +104,7 @@ class Control:
         except OSError as error:
             raise UnreachableError(f"our network process is not answering ({error.strerror})") from None
         try:
-            writer.write(_varint(len(request)) + request)
+            writer.write(varint(len(request)) + request)
             response = await _read_message(reader, "Response")
             if response.type != response.OK:
                 raise UnreachableError(_summary(response.error.msg))
@@ -120,23 +120,28 @@ async def read_caller(reader: asyncio.StreamReader) -> PeerId | None:
     return peer_from_bytes((await _read_message(reader, "StreamInfo")).peer)
 
 
-async def _read_message(reader: asyncio.StreamReader, kind: str) -> Any:
+async def read_delimited(reader: asyncio.StreamReader) -> bytes:
+    """Unbounded, so only for what our own p2pd writes."""
     length = shift = 0
     while True:
         (byte,) = await reader.readexactly(1)
         length |= (byte & 0x7F) << shift
         shift += 7
         if byte < 0x80:
-            return getattr(_messages(), kind).FromString(await reader.readexactly(length))
+            return await reader.readexactly(length)
 
 
-def _varint(number: int) -> bytes:
-    return bytes([number]) if number < 0x80 else bytes([number & 0x7F | 0x80]) + _varint(number >> 7)
+async def _read_message(reader: asyncio.StreamReader, kind: str) -> Any:
+    return getattr(_messages(), kind).FromString(await read_delimited(reader))
+
+
+def varint(number: int) -> bytes:
+    return bytes([number]) if number < 0x80 else bytes([number & 0x7F | 0x80]) + varint(number >> 7)
 
 
 def _unix_address(path: Path) -> bytes:
     unix_code, name = 400, bytes(path)
-    return _varint(unix_code) + _varint(len(name)) + name
+    return varint(unix_code) + varint(len(name)) + name
 
 
 def _summary(message: str | bytes) -> str:

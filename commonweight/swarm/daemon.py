@@ -9,7 +9,7 @@ import errno
 import os
 import socket
 from collections import deque
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, suppress
 
 from commonweight.errors import UnreachableError, UsageError, WorkerError
@@ -18,13 +18,6 @@ from commonweight.swarm.addresses import endpoint_of
 from commonweight.swarm.control import Control, hivemind_file
 
 START_TIMEOUT_S = 60
-RELAY_MAX_RESERVATIONS = 128
-RELAY_MAX_CIRCUITS_PER_PEER = 16
-RELAY_CIRCUIT_BYTES = 4 << 30
-RELAY_CIRCUIT_S = 30 * 60
-RELAY_BUFFER_BYTES = 64 << 10
-
-RELAY_PROTOCOL = "/libp2p/circuit/relay/0.2.0/hop"
 
 
 def pick_ports(listen: Sequence[str]) -> list[str]:
@@ -49,26 +42,17 @@ def pick_ports(listen: Sequence[str]) -> list[str]:
     return picked
 
 
-def daemon_flags(listen: Sequence[str], announce: Sequence[str], relay: bool) -> list[str]:
-    flags = ["-connManager", "-natPortMap=0", "-autoRelay=0", "-relayDiscovery=0", f"-relayService={int(relay)}"]
+def daemon_flags(listen: Sequence[str], announce: Sequence[str]) -> list[str]:
+    flags = ["-connManager", "-natPortMap=0", "-autoRelay=0", "-relayDiscovery=0", "-relayService=0"]
     flags += ["-dhtServer", f"-hostAddrs={','.join(listen)}"] if listen else ["-dhtClient", "-noListenAddrs"]
     if announce:
         flags.append(f"-announceAddrs={','.join(announce)}")
-    if relay:
-        flags += [
-            "-forceReachabilityPublic",  # or the limits below are ignored, and circuits end at 128 KiB
-            f"-relayMaxReservations={RELAY_MAX_RESERVATIONS}",
-            f"-relayMaxCircuits={RELAY_MAX_CIRCUITS_PER_PEER}",
-            f"-relayDataLimit={RELAY_CIRCUIT_BYTES}",
-            f"-relayTimeLimit={RELAY_CIRCUIT_S}s",
-            f"-relayBufferSize={RELAY_BUFFER_BYTES}",
-        ]
     return flags
 
 
 @asynccontextmanager
 async def running_daemon(
-    control: Control, identity: Identity, flags: Sequence[str]
+    control: Control, identity: Identity, flags: Sequence[str], environment: Mapping[str, str]
 ) -> AsyncIterator[asyncio.subprocess.Process]:
     control.socket_path.unlink(missing_ok=True)
     try:
@@ -82,7 +66,7 @@ async def running_daemon(
             stdout=asyncio.subprocess.PIPE,
             stderr=asyncio.subprocess.STDOUT,
             # With SO_REUSEPORT two daemons could share a port, and each get half of the other's callers.
-            env={**os.environ, "LIBP2P_TCP_REUSEPORT": "false"},
+            env={**os.environ, **environment, "LIBP2P_TCP_REUSEPORT": "false"},
             start_new_session=True,
         )
     except OSError as error:

@@ -13,9 +13,10 @@ from commonweight.errors import CommonweightError, UnreachableError
 from commonweight.protocol.ids import Cid, Identity, PeerId
 from commonweight.swarm.addresses import check_announce_address, check_listen_address, endpoint_of, peer_of
 from commonweight.swarm.control import Control
-from commonweight.swarm.daemon import RELAY_PROTOCOL, daemon_flags, pick_ports, running_daemon
+from commonweight.swarm.daemon import START_TIMEOUT_S, daemon_flags, pick_ports, running_daemon
 from commonweight.swarm.framing import read_frame, write_frame
 from commonweight.swarm.inbound import Handler, Inbound
+from commonweight.swarm.relay import RELAY_ENVIRONMENT, RELAY_FLAGS, RELAY_PROTOCOL, has_our_limits
 
 CONNECT_TIMEOUT_S = 15
 DHT_TIMEOUT_S = 10
@@ -25,6 +26,7 @@ FIRST_RETRY_S = 0.25
 MAX_RETRY_S = 5.0
 MAX_PROVIDE_INTERVAL_S = 120.0
 
+_RELAY_STARTS = 30
 _MAX_TEMP_PATH_BYTES = 64  # a Unix socket's whole path must fit in 104
 
 log = logging.getLogger(__name__)
@@ -50,7 +52,7 @@ class Swarm:
         self.listening = list(listen)
         self._identity = identity
         self._announce = list(announce)
-        self._relay = relay
+        self._relay = relay and bool(listen)
         self._entry_peers: dict[PeerId, list[str]] = {}
         for address in entry_peers:
             if (peer := peer_of(address)) != self.peer_id:
@@ -133,14 +135,28 @@ class Swarm:
         return [peer for peer in found if peer != self.peer_id]
 
     async def _start_daemon(self) -> asyncio.subprocess.Process:
-        flags = daemon_flags(self.listening, self._announce, self._relay)
-        process = await self._daemon.enter_async_context(running_daemon(self._control, self._identity, flags))
+        flags = daemon_flags(self.listening, self._announce)
+        process = await (self._start_relay(flags) if self._relay else self._run_daemon(flags, {}))
         async with _reaching("our network process", CONNECT_TIMEOUT_S):
             if not self._relay:
                 await self._control.withdraw(RELAY_PROTOCOL)  # p2pd runs a small relay whatever its flags say
             for protocol, socket_path in list(self._handlers.items()):
                 await self._control.add_handler(protocol, socket_path)
         return process
+
+    async def _start_relay(self, flags: list[str]) -> asyncio.subprocess.Process:
+        for _ in range(_RELAY_STARTS):
+            await self._daemon.aclose()
+            process = await self._run_daemon([*flags, *RELAY_FLAGS], RELAY_ENVIRONMENT)
+            with suppress(UnreachableError):
+                async with _reaching("our relay", START_TIMEOUT_S):
+                    if await has_our_limits(self.peer_id, self.listening[0], self._folder):
+                        return process
+        log.warning("This relay may end each circuit after 128 KiB; restart it if peers depend on it.")
+        return process
+
+    async def _run_daemon(self, flags: list[str], environment: dict[str, str]) -> asyncio.subprocess.Process:
+        return await self._daemon.enter_async_context(running_daemon(self._control, self._identity, flags, environment))
 
     async def _supervise(self, process: asyncio.subprocess.Process) -> None:
         while True:

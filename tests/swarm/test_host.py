@@ -1,0 +1,302 @@
+"""Real p2pd processes, on loopback."""
+
+import asyncio
+import os
+import struct
+import sys
+import time
+from contextlib import AsyncExitStack, suppress
+
+import psutil
+import pytest
+
+from commonweight.bootstrap import peer as bootstrap
+from commonweight.errors import ProtocolError, UnreachableError, UsageError
+from commonweight.protocol.ids import Identity, content_id
+from commonweight.swarm import inbound
+from commonweight.swarm.daemon import pick_ports
+from commonweight.swarm.host import Swarm
+from commonweight.swarm.relay import reserve
+
+LOOPBACK = ["/ip4/127.0.0.1/tcp/0"]
+ECHO = "/test/echo/1"
+KEY = content_id(b"a run")
+MIB = 1 << 20
+
+
+@pytest.fixture
+async def start():
+    async with AsyncExitStack() as stack:
+
+        async def start(identity=None, **options):
+            swarm = await stack.enter_async_context(Swarm(identity or Identity.generate(), **options))
+            await swarm.serve(ECHO, echo, max_request_bytes=MIB)
+            return swarm
+
+        yield start
+
+
+@pytest.fixture
+async def pair(start):
+    server = await start(listen=LOOPBACK)
+    return server, await start(entry_peers=await server.addresses())
+
+
+async def echo(peer, request):
+    return request
+
+
+async def call(client, server, request=b"hello", protocol=ECHO, max_reply_bytes=MIB, timeout_s=30):
+    return await client.call(server.peer_id, protocol, request, max_reply_bytes=max_reply_bytes, timeout_s=timeout_s)
+
+
+async def until(condition):
+    async with asyncio.timeout(40):
+        while True:
+            with suppress(UnreachableError):
+                value = condition()
+                if await value if asyncio.iscoroutine(value) else value:
+                    return
+            await asyncio.sleep(0.05)
+
+
+def daemon_of(swarm):
+    (daemon,) = [child for child in psutil.Process().children() if str(swarm._folder) in " ".join(child.cmdline())]
+    return daemon
+
+
+def has_ended(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+async def test_calls_go_both_ways_and_name_the_caller(pair):
+    server, client = pair
+
+    async def name(peer, request):
+        return peer.encode()
+
+    await server.serve("/test/name/1", name, max_request_bytes=0)
+    assert await call(client, server, b"", "/test/name/1") == client.peer_id.encode()
+    assert await call(server, client, b"") == b""
+    assert await server.connected() == [client.peer_id]
+    assert await client.addresses() == []
+
+
+async def test_many_large_calls_arrive_whole(pair):
+    server, client = pair
+
+    async def fetch():
+        for _ in range(8):
+            block = os.urandom(MIB)
+            assert await call(client, server, block) == block
+
+    await asyncio.gather(*(fetch() for _ in range(8)))
+
+
+async def test_sizes_are_bounded_both_ways(pair):
+    server, client = pair
+    with pytest.raises(UnreachableError):
+        await call(client, server, bytes(MIB + 1), max_reply_bytes=2 * MIB)
+    with pytest.raises(ProtocolError, match="5 bytes"):
+        await call(client, server, max_reply_bytes=4)
+    assert await call(client, server, max_reply_bytes=5) == b"hello"
+
+
+async def test_a_failing_handler_closes_only_its_stream(pair, caplog):
+    server, client = pair
+
+    async def fail(peer, request):
+        if request == b"hang":
+            await asyncio.Event().wait()
+        raise ProtocolError("Their fault.") if request == b"theirs" else OSError("our bug")
+
+    await server.serve("/test/fail/1", fail, max_request_bytes=10)
+    inbound.log.addHandler(caplog.handler)
+    try:
+        for request in (b"theirs", b"ours"):
+            with pytest.raises(UnreachableError, match="closed early"):
+                await call(client, server, request, "/test/fail/1")
+    finally:
+        inbound.log.removeHandler(caplog.handler)
+    assert {str(record.exc_info[1]) for record in caplog.records if record.exc_info} == {"our bug"}
+    with pytest.raises(UnreachableError, match=r"within 0\.2 s"):
+        await call(client, server, b"hang", "/test/fail/1", timeout_s=0.2)
+    with pytest.raises(UnreachableError):
+        await call(client, server, protocol="/test/unknown/1")
+    with pytest.raises(UnreachableError):
+        await call(client, Identity.generate())
+    assert await call(client, server) == b"hello"
+
+
+async def test_garbage_and_slow_requests_close_only_their_streams(pair, monkeypatch):
+    server, client = pair
+    await call(client, server)
+    with monkeypatch.context() as patch:
+        patch.setattr(inbound, "REQUEST_TIMEOUT_S", 0.2)
+        for garbage in (b"\xff" * 100, b"GET / HTTP/1.1\r\n", b"\0", struct.pack(">I", 10) + b"short"):
+            async with client._control.stream(server.peer_id, ECHO, 30) as (reader, writer):
+                writer.write(garbage)
+                with suppress(ConnectionResetError):
+                    assert await asyncio.wait_for(reader.read(), 30) == b""
+    assert await call(client, server) == b"hello"
+
+
+async def test_streams_are_capped_for_each_peer_and_in_all(start, monkeypatch):
+    monkeypatch.setattr(inbound, "MAX_STREAMS_PER_PEER", 2)
+    monkeypatch.setattr(inbound, "MAX_STREAMS", 3)
+    server = await start(listen=LOOPBACK)
+    first, second = [await start(entry_peers=await server.addresses()) for _ in range(2)]
+    held, release = [], asyncio.Event()
+
+    async def hold(peer, request):
+        held.append(peer)
+        await release.wait()
+        return request
+
+    await server.serve("/test/hold/1", hold, max_request_bytes=10)
+    calls = []
+    for client, count in ((first, 2), (second, 1)):
+        calls += [asyncio.create_task(call(client, server, protocol="/test/hold/1")) for _ in range(count)]
+        await until(lambda: len(held) == len(calls))  # noqa: B023
+        with pytest.raises(UnreachableError, match="closed early"):
+            await call(client, server)
+        await until(lambda: len(server._inbound._tasks) == len(held))
+    release.set()
+    assert await asyncio.gather(*calls) == [b"hello"] * 3
+    await until(lambda: call(first, server))
+
+
+async def test_a_hasty_peer_is_delayed_and_not_refused(start, monkeypatch):
+    monkeypatch.setattr(inbound, "REQUESTS_PER_S", 20)
+    monkeypatch.setattr(inbound, "REQUEST_BURST", 2)
+    server = await start(listen=LOOPBACK)
+    client = await start(entry_peers=await server.addresses())
+    began = time.monotonic()
+    assert await asyncio.gather(*(call(client, server) for _ in range(12))) == [b"hello"] * 12
+    assert time.monotonic() - began >= 0.49
+
+
+def test_buckets_are_separate_and_refill():
+    limit = inbound.RateLimit(per_s=2, burst=2)
+    assert [limit.delay_s("a", 100) for _ in range(4)] == [0, 0, 0.5, 1]
+    assert limit.delay_s("b", 100) == 0
+    assert [limit.delay_s("a", 200) for _ in range(3)] == [0, 0, 0.5]
+
+
+async def test_a_provider_is_found_through_an_entry_peer_that_starts_late_and_restarts(start):
+    identity, listen = Identity.generate(), pick_ports(LOOPBACK)
+    entry_peers = [f"{listen[0]}/p2p/{identity.peer_id}"]
+    provider = await start(listen=LOOPBACK, entry_peers=entry_peers)
+    await provider.provide(KEY)
+    for _ in range(2):
+        seeker = await start(entry_peers=entry_peers)
+        assert await seeker.providers(KEY) == []
+        with pytest.raises(UnreachableError, match="nothing answers"):
+            await seeker.connect(entry_peers[0])
+        async with Swarm(identity, listen=listen):
+            await until(lambda: seeker.providers(KEY))  # noqa: B023
+            assert await seeker.providers(KEY) == [provider.peer_id]
+            assert await call(seeker, provider) == b"hello"
+        assert await call(seeker, provider) == b"hello"
+    assert await provider.providers(KEY) == []
+
+
+async def test_an_entry_peer_with_another_key_is_refused(pair, start):
+    server, _ = pair
+    with pytest.raises(UnreachableError, match="peer id mismatch"):
+        await (await start()).connect(f"{server.listening[0]}/p2p/{Identity.generate().peer_id}")
+
+
+async def test_a_killed_daemon_comes_back_as_it_was(start):
+    entry = await start(listen=LOOPBACK)
+    server = await start(listen=LOOPBACK, entry_peers=await entry.addresses())
+    await server.provide(KEY)
+    addresses = await server.addresses()
+    daemons = [daemon_of(entry), daemon_of(server)]
+    for daemon in daemons:
+        daemon.kill()
+    await until(lambda: all(map(has_ended, daemons)))
+    await until(server.connected)
+    client = await start(entry_peers=await entry.addresses())
+    await until(lambda: client.providers(KEY))
+    await client.connect(addresses[0])
+    assert await call(client, server) == b"hello"
+
+
+async def test_leaving_removes_the_daemon_and_its_folder():
+    async with Swarm(Identity.generate()) as swarm:
+        daemon = daemon_of(swarm)
+        assert os.getsid(daemon.pid) == daemon.pid
+        assert swarm._folder.stat().st_mode & 0o777 == 0o700
+        assert daemon.net_connections("inet") == []
+    assert has_ended(daemon)
+    assert not swarm._folder.exists()
+
+
+async def test_the_daemon_dies_with_a_killed_parent():
+    script = """
+import asyncio, shutil, sys
+from commonweight.protocol.ids import Identity
+from commonweight.swarm.host import Swarm
+
+async def main():
+    async with Swarm(Identity.generate()) as swarm:
+        shutil.rmtree(swarm._folder)
+        print("torch" in sys.modules, flush=True)
+        await asyncio.sleep(60)
+
+asyncio.run(main())
+"""
+    parent = await asyncio.create_subprocess_exec(sys.executable, "-c", script, stdout=asyncio.subprocess.PIPE)
+    try:
+        assert await parent.stdout.readline() == b"False\n"
+        (daemon,) = psutil.Process(parent.pid).children()
+    finally:
+        parent.kill()
+        await parent.wait()
+    await until(lambda: has_ended(daemon))
+
+
+async def test_unusable_listen_addresses_are_explained(start):
+    server = await start(listen=LOOPBACK)
+    with pytest.raises(UsageError, match="port is in use"):
+        await start(listen=[*LOOPBACK, *server.listening])
+    with pytest.raises(UsageError, match="listen on an IP address"):
+        await start(listen=["/dns4/localhost/tcp/0"])
+
+
+async def test_announced_addresses_replace_listening_ones(start):
+    swarm = await start(listen=LOOPBACK, announce=["/dns4/localhost/tcp/4001"])
+    assert await swarm.addresses() == [f"/dns4/localhost/tcp/4001/p2p/{swarm.peer_id}"]
+
+
+async def test_only_a_relay_relays_and_it_carries_whole_blocks(start):
+    relay, ordinary = await start(listen=LOOPBACK, relay=True), await start(listen=LOOPBACK)
+    hidden, client = await start(), await start()
+    for swarm in (relay, ordinary):
+        await hidden.connect((await swarm.addresses())[0])
+    with pytest.raises(UnreachableError):
+        await reserve(hidden._control, ordinary.peer_id)
+    await reserve(hidden._control, relay.peer_id)
+    await client.connect(f"{(await relay.addresses())[0]}/p2p-circuit/p2p/{hidden.peer_id}")
+    block = os.urandom(MIB)
+    assert await call(client, hidden, block) == block
+
+
+async def test_a_bootstrap_peer_keeps_its_address_and_locks_its_home(tmp_path, start):
+    ready, seen = asyncio.Queue(), []
+    for _ in range(2):
+        serving = asyncio.create_task(bootstrap.serve(tmp_path, LOOPBACK, [], ready.put_nowait))
+        try:
+            seen.append(await asyncio.wait_for(ready.get(), 40))
+            await (await start()).connect(seen[0][0])
+            if len(seen) == 2:
+                with pytest.raises(UsageError, match="Another process"):
+                    await bootstrap.serve(tmp_path, LOOPBACK, [], ready.put_nowait)
+        finally:
+            serving.cancel()
+            await asyncio.wait([serving])
+    assert seen[0] == seen[1]
