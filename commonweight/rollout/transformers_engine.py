@@ -13,7 +13,6 @@ from torch import Tensor
 
 from commonweight.errors import CommonweightError, ProtocolError
 from commonweight.rollout import architecture
-from commonweight.rollout.cpu_linear import speed_up_linear_layers
 from commonweight.rollout.decoding import Method, Sequences, choose_method
 from commonweight.rollout.devices import compute_precision, dtype_of, is_out_of_memory, pick_device
 from commonweight.rollout.interface import EngineInfo, EngineSettings, PolicyFiles, SampledTurn, TurnRequest
@@ -70,8 +69,6 @@ class TransformersEngine:
         vocab_size = architecture.vocab_size(policy.config)
         self._policy.load(policy)
         self._vocab_size, self._context_length = vocab_size, architecture.context_length(policy.config)
-        if self._device.type == "cpu":
-            speed_up_linear_layers(self._policy.model)
         if policy.config != self._config:
             self._method = choose_method(self._policy.model)
             self._config = policy.config
