@@ -1,0 +1,230 @@
+"""The teacher-forced pass that the verifier and the trainer share: logits at the sampled positions of passages.
+
+Where the model allows it, passages are packed into one row as a prefix tree, so that whatever they share is computed
+once, and nothing is padded. Otherwise each runs alone through the model's own forward pass. Either way the pass stops
+short of the output head, which is then applied to a few rows at a time.
+
+Shapes: N scored tokens, R distinct positions that predict them, T packed tokens, H hidden size, V vocabulary.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedConfig, PreTrainedModel
+
+# These mix tokens only through attention, obey a 4D mask, and know positions only from `position_ids`.
+PACKABLE = frozenset(
+    {
+        *("cohere", "gemma", "gemma2", "gemma3_text", "gpt2", "gpt_neox", "granite", "llama", "mistral", "mixtral"),
+        *("olmo2", "olmo3", "phi3", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe", "smollm3"),
+    }
+)
+_MAX_PACKED_TOKENS = 4096  # the mask, and the attention that it throws away, grow with the square of this
+_CPU_CHUNK_LOGITS = 2**24
+_ACCELERATOR_CHUNK_LOGITS = 2**27
+
+
+class Passage(NamedTuple):
+    """`scored` indexes the tokens whose logits are wanted: at least one, ascending, and never the first token."""
+
+    tokens: list[int]
+    scored: Sequence[int]
+    temperature: float = 1.0
+
+    @classmethod
+    def of_turn(cls, prompt: list[int], tokens: list[int], temperature: float = 1.0) -> "Passage":
+        return cls(prompt + tokens, range(len(prompt), len(prompt) + len(tokens)), temperature)
+
+    @property
+    def context(self) -> list[int]:
+        """The tokens that the model has to read."""
+        return self.tokens[: self.scored[-1]]
+
+
+class Batch(NamedTuple):
+    """Passages of one temperature, their `indices` among all, and how many tokens the model reads for them."""
+
+    passages: list[Passage]
+    indices: list[int]
+    size: int
+
+    @property
+    def temperature(self) -> float:
+        return self.passages[0].temperature
+
+    def singly(self) -> list["Batch"]:
+        pairs = zip(self.passages, self.indices, strict=True)
+        return [Batch([passage], [index], len(passage.context)) for passage, index in pairs]
+
+
+class States(NamedTuple):
+    """What the output head reads. Scored tokens are counted passage by passage, and `rows_N` finds each one's state."""
+
+    hidden_RH: Tensor
+    rows_N: Tensor
+    tokens_N: Tensor
+
+
+class Chunk(NamedTuple):
+    """Float32 logits for some of a batch's scored tokens: those at `places_N`, each predicted by its row."""
+
+    logits_RV: Tensor
+    rows_N: Tensor
+    tokens_N: Tensor
+    places_N: Tensor
+
+    def logprobs_RV(self, temperature: float = 1.0) -> Tensor:
+        return (self.logits_RV if temperature == 1 else self.logits_RV / temperature).log_softmax(dim=-1)
+
+    def pick(self, values_RV: Tensor) -> Tensor:
+        """Each scored token's own value."""
+        return values_RV[self.rows_N, self.tokens_N]
+
+
+class Scorer:
+    """Puts `model` in evaluation mode: with dropout, no two passes would agree. Gradients flow if they are enabled."""
+
+    def __init__(self, model: PreTrainedModel) -> None:
+        self._model = model.eval()
+        self._packable_length = _packable_length(model.config)
+        self._head: nn.Module | None = model.get_output_embeddings()
+        self.vocab_size, self._head_is_last = self._inspect_head()
+
+    def batches(self, passages: Sequence[Passage], max_tokens: int) -> list[Batch]:
+        """Put passages that begin alike together. Only a passage longer than `max_tokens` makes a larger batch."""
+        contexts = [passage.context for passage in passages]
+        batches: list[Batch] = []
+        previous: list[int] = []
+        for index in sorted(range(len(passages)), key=lambda i: (passages[i].temperature, contexts[i])):
+            passage, context = passages[index], contexts[index]
+            if passage.scored[0] < 1 or passage.scored[-1] >= len(passage.tokens):
+                raise ValueError("a scored token must lie in its passage, after the first")
+            shared = _shared_length(previous, context)
+            room = max_tokens if len(context) <= max_tokens else 2 * shared  # a long prompt is still worth sharing
+            if (
+                batches
+                and batches[-1].temperature == passage.temperature
+                and max(len(previous), len(context)) <= self._packable_length
+                and (size := batches[-1].size + len(context) - shared) <= min(room, _MAX_PACKED_TOKENS)
+            ):
+                last = batches.pop()
+                batches.append(Batch([*last.passages, passage], [*last.indices, index], size))
+            else:
+                batches.append(Batch([passage], [index], len(context)))
+            previous = context
+        return batches
+
+    def states(self, batch: Batch) -> States:
+        tree = _PrefixTree()
+        sources, tokens = [], []
+        for passage in batch.passages:
+            path = tree.add(passage.context)
+            sources += [path[index - 1] for index in passage.scored]
+            tokens += [passage.tokens[index] for index in passage.scored]
+        inputs = {"input_ids": self._tensor(tree.tokens)[None]}
+        if len(batch.passages) > 1:
+            inputs["position_ids"] = self._tensor(tree.positions)[None]
+            inputs["attention_mask"] = _tree_mask(self._tensor(tree.ends), self._model.dtype)[None, None]
+        sources_R, rows_N = self._tensor(sources).unique(return_inverse=True)
+        return States(self._run_to_head(inputs)[sources_R], rows_N, self._tensor(tokens))
+
+    def chunks(self, states: States) -> Iterator[Chunk]:
+        """Under autograd, call `backward` on each chunk before taking the next, or all of them stay in memory."""
+        on_cpu = states.hidden_RH.device.type == "cpu"
+        chunk_tokens = max(1, (_CPU_CHUNK_LOGITS if on_cpu else _ACCELERATOR_CHUNK_LOGITS) // self.vocab_size)
+        order_N = states.rows_N.argsort(stable=True)
+        for places_N in order_N.tensor_split(-(-len(order_N) // chunk_tokens)):
+            rows_N = states.rows_N[places_N]
+            first, last = int(rows_N[0]), int(rows_N[-1])
+            logits_RV = self._logits(states.hidden_RH[first : last + 1])
+            yield Chunk(logits_RV, rows_N - first, states.tokens_N[places_N], places_N)
+
+    def _run_to_head(self, inputs: dict[str, Tensor]) -> Tensor:
+        if self._head is None:
+            logits_TV: Tensor = self._model(**inputs, use_cache=False).logits[0]
+            return logits_TV
+        caught: list[Tensor] = []
+
+        def catch(_: nn.Module, arguments: tuple[Tensor, ...]) -> Tensor:
+            caught.append(arguments[0][0])
+            return arguments[0][:, :1]
+
+        with self._head.register_forward_pre_hook(catch):
+            self._model(**inputs, use_cache=False)
+        return caught[0]
+
+    def _logits(self, hidden_RH: Tensor) -> Tensor:
+        logits_RV = hidden_RH if self._head is None else self._head(hidden_RH)
+        return (logits_RV if self._head_is_last else self._run_from_head(logits_RV)).float()
+
+    def _run_from_head(self, raw_RV: Tensor) -> Tensor:
+        """Let the model cap, scale or trim logits in its own way, by swapping them into a pass over one token."""
+        assert self._head is not None
+        with self._head.register_forward_hook(lambda *_: raw_RV[None]):
+            logits_RV: Tensor = self._model(input_ids=self._tensor([[0]]), use_cache=False).logits[0]
+        return logits_RV
+
+    @torch.no_grad()
+    def _inspect_head(self) -> tuple[int, bool]:
+        """The width of the logits, and whether the model leaves its head's output as it is."""
+        outputs: list[Tensor] = []
+        with (self._head or nn.Identity()).register_forward_hook(lambda _, __, output: outputs.append(output)):
+            width: int = self._model(input_ids=self._tensor([[0, 0]]), use_cache=False).logits.shape[-1]
+        if [output.shape[:-1] for output in outputs] != [(1, 2)]:
+            self._head = None  # it can't be split off, so the logits themselves serve as states
+            return width, True
+        probe_RV = torch.linspace(-100, 100, outputs[0].shape[-1]).to(outputs[0])[None]
+        return width, torch.equal(self._run_from_head(probe_RV.clone()).float(), probe_RV.float())
+
+    def _tensor(self, values: list[int] | list[list[int]]) -> Tensor:
+        return torch.tensor(values, device=self._model.device)
+
+
+class _PrefixTree:
+    """Nodes in depth-first order, so that node i's descendants are the nodes after it and before `ends[i]`."""
+
+    def __init__(self) -> None:
+        self.tokens: list[int] = []
+        self.positions: list[int] = []
+        self.ends: list[int] = []
+        self._path: list[int] = []
+
+    def add(self, context: list[int]) -> list[int]:
+        """Branch off the context added last, and return the node of each token."""
+        shared = _shared_length([self.tokens[node] for node in self._path], context)
+        start = len(self.tokens)
+        self.tokens += context[shared:]
+        self.positions += range(shared, len(context))
+        self.ends += [0] * (len(context) - shared)
+        self._path = [*self._path[:shared], *range(start, len(self.tokens))]
+        for node in self._path:
+            self.ends[node] = len(self.tokens)
+        return self._path
+
+
+def _tree_mask(ends_T: Tensor, dtype: torch.dtype) -> Tensor:
+    """An additive mask under which each node sees itself and its ancestors."""
+    nodes_T = torch.arange(len(ends_T), device=ends_T.device)
+    hidden_TT = (nodes_T[:, None] < nodes_T) | (nodes_T[:, None] >= ends_T)
+    return torch.zeros_like(hidden_TT, dtype=dtype).masked_fill_(hidden_TT, -torch.inf)
+
+
+def _shared_length(first: list[int], second: list[int]) -> int:
+    pairs = enumerate(zip(first, second, strict=False))
+    return next((index for index, (a, b) in pairs if a != b), min(len(first), len(second)))
+
+
+def _packable_length(config: PreTrainedConfig) -> int:
+    """The longest context that a tree mask gets right."""
+    if config.model_type not in PACKABLE or config._attn_implementation not in ("sdpa", "eager"):
+        return 0
+    # Our mask has no window, and some rotary schemes rescale a whole row once any position passes the trained length.
+    rope = getattr(config, "rope_parameters", None) or {}
+    limits = [
+        getattr(config, "sliding_window", None),
+        getattr(config, "max_position_embeddings", None),
+        rope.get("original_max_position_embeddings") if rope.get("rope_type") == "longrope" else None,
+    ]
+    return min((limit for limit in limits if limit), default=_MAX_PACKED_TOKENS)

@@ -1,0 +1,113 @@
+import random
+
+import pytest
+import torch
+
+from commonweight.rollout import scoring
+from commonweight.rollout.scoring import PACKABLE, Passage, Scorer
+from tests.tiny import ARCHITECTURES, tiny_model
+
+_FEW_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+_QUIRKS = {
+    "cohere": {"logit_scale": 0.3},
+    "gemma2": {"head_dim": 8, "final_logit_softcapping": 1.0},
+    "gemma3_text": {"sliding_window": 64},
+    "granite": {"logits_scaling": 4.0},
+    "qwen2_moe": _FEW_EXPERTS | {"shared_expert_intermediate_size": 16},
+    "qwen3_moe": _FEW_EXPERTS,
+}
+
+
+def ids(count, seed):
+    return random.Random(seed).choices(range(300), k=count)
+
+
+def passages():
+    first, second = ids(9, 1), ids(4, 1) + ids(3, 2)
+    return [
+        Passage.of_turn(first, ids(6, 3)),
+        Passage.of_turn(second, ids(1, 4)),
+        Passage.of_turn(first, ids(3, 3) + ids(4, 5)),  # begins like its sibling
+        Passage.of_turn(first, ids(6, 3)),  # equals it
+        Passage.of_turn(first, ids(2, 3)),  # is a prefix of it
+        Passage(ids(14, 6), [1, 2, 7, 8, 11]),
+        Passage.of_turn(second, ids(5, 7)),
+    ]
+
+
+@torch.no_grad()
+def check_against_the_models_own_pass(model, passages, max_tokens=512):
+    scorer = Scorer(model)
+    batches = scorer.batches(passages, max_tokens)
+    assert sorted(index for batch in batches for index in batch.indices) == list(range(len(passages)))
+    for batch in batches:
+        own = [passages[index] for index in batch.indices]
+        expected_NV = torch.cat(
+            [model(torch.tensor([p.tokens]), use_cache=False).logits[0, [i - 1 for i in p.scored]] for p in own]
+        )
+        tokens_N = torch.tensor([p.tokens[i] for p in own for i in p.scored])
+        found_NV = torch.full_like(expected_NV, torch.nan)
+        for chunk in scorer.chunks(scorer.states(batch)):
+            found_NV[chunk.places_N] = chunk.logits_RV[chunk.rows_N]
+            assert torch.equal(chunk.tokens_N, tokens_N[chunk.places_N])
+        torch.testing.assert_close(found_NV, expected_NV, atol=5e-5, rtol=1e-5)
+    return batches
+
+
+@pytest.mark.parametrize("architecture", sorted(PACKABLE))
+def test_every_packable_architecture_agrees_with_its_own_pass(architecture, monkeypatch):
+    monkeypatch.setattr(scoring, "_CPU_CHUNK_LOGITS", 300 * 11)
+    model = tiny_model(architecture, **_QUIRKS.get(architecture, {}))
+    assert len(check_against_the_models_own_pass(model, passages())) == 1
+
+
+@pytest.mark.parametrize("architecture", [*sorted(set(ARCHITECTURES) - PACKABLE), "bloom", "opt"])
+def test_other_architectures_take_the_plain_path(architecture):
+    assert len(check_against_the_models_own_pass(tiny_model(architecture), passages())) == len(passages())
+
+
+def test_only_passages_within_a_sliding_window_are_packed():
+    short = [Passage.of_turn([1, 2, 3], ids(4, seed)) for seed in (1, 2)]
+    batches = check_against_the_models_own_pass(tiny_model("gemma3_text", sliding_window=6), [*short, *passages()])
+    assert [sorted(batch.indices) for batch in batches if len(batch.indices) > 1] == [[0, 1]]
+
+
+def test_a_head_that_cannot_be_split_off_still_gives_the_right_logits(monkeypatch):
+    model = tiny_model("gemma2", **_QUIRKS["gemma2"])
+    monkeypatch.setattr(model, "get_output_embeddings", lambda: None)
+    check_against_the_models_own_pass(model, passages())
+
+
+def test_dropout_is_off():
+    check_against_the_models_own_pass(tiny_model("gpt2", resid_pdrop=0.5).train(), passages())
+
+
+@pytest.mark.parametrize("max_tokens", [20, 512])
+def test_a_prompt_is_read_once_even_if_it_is_longer_than_a_batch(max_tokens):
+    group = [Passage.of_turn(ids(40, 0), [member, 7, 8]) for member in range(8)]
+    (batch,) = check_against_the_models_own_pass(tiny_model("llama"), group, max_tokens)
+    assert batch.size == 40 + 8 * 2
+
+
+def test_batches_keep_to_their_size_and_to_one_temperature():
+    mixed = [passage._replace(temperature=temperature) for temperature in (1.0, 0.6) for passage in passages()]
+    for batch in check_against_the_models_own_pass(tiny_model("llama"), mixed, 20):
+        assert batch.size <= 20
+        assert {passage.temperature for passage in batch.passages} == {batch.temperature}
+
+
+@pytest.mark.parametrize("architecture", ["llama", "mamba"])
+def test_the_head_never_sees_a_whole_sequence(architecture, monkeypatch):
+    monkeypatch.setattr(scoring, "_CPU_CHUNK_LOGITS", 300 * 8)
+    model = tiny_model(architecture)
+    scorer = Scorer(model)
+    sizes = []
+    model.get_output_embeddings().register_forward_hook(lambda _, __, output: sizes.append(output.numel()))
+    (batch,) = scorer.batches([Passage.of_turn(ids(30, 0), ids(30, 1))], 512)
+    assert sum(len(chunk.tokens_N) for chunk in scorer.chunks(scorer.states(batch))) == 30
+    assert max(sizes) <= 300 * 8
+
+
+def test_the_first_token_cannot_be_scored():
+    with pytest.raises(ValueError, match="after the first"):
+        Scorer(tiny_model("llama")).batches([Passage.of_turn([], [1, 2])], 512)

@@ -1,0 +1,342 @@
+import copy
+import json
+import math
+import random
+import shutil
+
+import pytest
+import torch
+from msgspec.structs import replace
+
+from commonweight.errors import CommonweightError, InterruptedCallError
+from commonweight.rollout import scoring
+from commonweight.rollout.interface import EngineSettings, PolicyFiles, TurnRequest
+from commonweight.rollout.models import PolicyModel, write_policy
+from commonweight.rollout.transformers_engine import TransformersEngine
+from commonweight.runtime.workers import Worker
+from commonweight.trainer import trainer as trainer_module
+from commonweight.trainer.config import TrainConfig
+from commonweight.trainer.interface import StepReport, Trace, TrainedEpisode, TrainedTurn
+from commonweight.trainer.trainer import Trainer
+from commonweight.verification.replay import Replayer
+from tests.tiny import ARCHITECTURES, tiny_model
+
+UNCLIPPED = 1e9
+
+
+@pytest.fixture
+def make(tmp_path_factory):
+    """Makes trainers whose weights start out exact in bfloat16, as a published model's do."""
+
+    def make(model=None, **settings):
+        folder = tmp_path_factory.mktemp("model")
+        (model or tiny_model("llama")).bfloat16().save_pretrained(folder)
+        return Trainer(str(folder), TrainConfig(**{"device": "cpu", "learning_rate": 1e-3} | settings), 0)
+
+    return make
+
+
+def logprobs_of(model, episode):
+    return (model(torch.tensor([episode.tokens]), use_cache=False).logits[0] / episode.temperature).log_softmax(-1)
+
+
+@torch.no_grad()
+def episodes_for(model, drift=0.0, seed=0):
+    """Seven episodes on two prompts; some have a second turn. Their log ratios are spread as widely as `drift`."""
+    rng = random.Random(seed)
+    prompts = [rng.choices(range(300), k=length) for length in (4, 6)]
+    episodes = []
+    for number in range(7):
+        prompt = prompts[number % 2]
+        episode = TrainedEpisode([*prompt, number, *rng.choices(range(300), k=15 - len(prompt))], [], 0.8)
+        logprobs_TV = logprobs_of(model, episode)
+        for start, end in [(len(prompt), 16)] if number % 3 else [(len(prompt), 8), (11, 16)]:
+            logprobs = [float(logprobs_TV[i - 1, episode.tokens[i]]) + rng.gauss(0, drift) for i in range(start, end)]
+            episode.turns.append(TrainedTurn(start, logprobs, rng.uniform(0.2, 1) * (-1) ** number))
+        episodes.append(episode)
+    return episodes
+
+
+def naive_loss(model, reference, episodes, kl_weight=0.0, entropy_weight=0.0):
+    """Token by token, from the formula. Returns the loss, and the mean entropy, clipped share and KL."""
+    losses, facts = [], []
+    for episode in episodes:
+        now_TV, then_TV = logprobs_of(model, episode), logprobs_of(reference, episode).detach()
+        for turn in episode.turns:
+            for index, sampled in enumerate(turn.logprobs, turn.start):
+                now, then = (each[index - 1, episode.tokens[index]] for each in (now_TV, then_TV))
+                ratio = (now - sampled).exp()
+                objective = min(min(ratio, 4.0) * turn.advantage, min(max(ratio, 0.8), 1.2) * turn.advantage)
+                kl = (then - now).exp() - (then - now) - 1
+                entropy = -(now_TV[index - 1].exp() * now_TV[index - 1]).sum()
+                losses.append(-objective + kl_weight * kl - entropy_weight * entropy)
+                facts.append([entropy.item(), float(isinstance(objective, float)), kl.item()])
+    return sum(losses) / len(losses), torch.tensor(facts).mean(0).tolist()
+
+
+def step_with_gradient(trainer, episodes):
+    gradient = {}
+
+    def record(*_):
+        gradient.update({name: weight.grad.cpu().clone() for name, weight in trainer.model.named_parameters()})
+
+    with trainer._optimizer.register_step_pre_hook(record):
+        return trainer.step(episodes), gradient
+
+
+def weights_of(trainer):
+    return copy.deepcopy(trainer.model.state_dict())
+
+
+def assert_identical(first, second):
+    torch.testing.assert_close(first, second, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "quirks", "terms"),
+    [
+        *((architecture, {}, {}) for architecture in ARCHITECTURES),
+        ("llama", {"tied": False}, {"kl_weight": 0.3, "entropy_weight": 0.1}),
+        ("gemma2", {"head_dim": 8, "final_logit_softcapping": 2.0}, {"kl_weight": 0.3}),
+    ],
+)
+def test_loss_and_gradient_agree_with_a_naive_reference(make, tmp_path, monkeypatch, architecture, quirks, terms):
+    monkeypatch.setattr(scoring, "_CPU_CHUNK_LOGITS", 300 * 25)
+    trainer = make(tiny_model(architecture, **quirks), max_grad_norm=UNCLIPPED, **terms)
+    model = copy.deepcopy(trainer.model)
+    policy = write_policy(tiny_model(architecture, seed=1, **quirks), tmp_path)
+    reference = PolicyModel(torch.device("cpu"), torch.float32)
+    reference.load(policy)
+    if terms:
+        trainer.set_reference(policy)
+    episodes = episodes_for(model, drift=1.2)
+
+    report, gradient = step_with_gradient(trainer, episodes)
+
+    loss, (entropy, clipped_share, kl) = naive_loss(model, reference.model, episodes, **terms)
+    loss.backward()
+    expected = {name: weight.grad for name, weight in model.named_parameters()}
+    torch.testing.assert_close(gradient, expected, atol=2e-5, rtol=1e-3)
+    norm = math.hypot(*(each.norm() for each in expected.values()))
+    assert 0.2 < clipped_share < 0.8
+    assert (report.loss, report.grad_norm, report.entropy, report.clipped_share, report.kl) == pytest.approx(
+        (loss.item(), norm, entropy, clipped_share, kl if terms else 0), rel=1e-3
+    )
+    assert report.tokens == sum(len(turn.logprobs) for episode in episodes for turn in episode.turns)
+
+
+def test_the_gradient_does_not_depend_on_micro_batching(make):
+    gradients = []
+    for micro_batch_tokens, ways in [(512, 1), (50, 2), (15, 7), (1, 7)]:  # the last recomputes its activations
+        trainer = make(micro_batch_tokens=micro_batch_tokens)
+        episodes = episodes_for(trainer.model, drift=0.5)
+        passes, layer_runs = [], []
+        trainer.model.register_forward_hook(lambda *_, seen=passes: seen.append(1))
+        trainer.model.model.layers[0].mlp.register_forward_pre_hook(lambda *_, seen=layer_runs: seen.append(1))
+        gradients.append(step_with_gradient(trainer, episodes)[1])
+        assert (len(passes), len(layer_runs)) == (ways, ways * (2 if micro_batch_tokens == 1 else 1))
+        torch.testing.assert_close(gradients[-1], gradients[0], atol=1e-6, rtol=1e-4)
+
+
+def sample_and_replay(trainer, folder, temperature=1.0, max_tokens=10, stop=(), device="cpu"):
+    policy = trainer.write_policy(folder)
+    engine, replayer = TransformersEngine(EngineSettings("float32", device)), Replayer("float32", device, None)
+    engine.load(policy)
+    replayer.load(policy)
+    requests = [
+        TurnRequest([9, 8, 7, 6, 5][: 3 + n % 2 * 2], n.to_bytes(32), temperature, max_tokens, list(stop))
+        for n in range(6)
+    ]
+    turns = [turn.tokens for turn in engine.generate(requests)]
+    replays = replayer.replay(requests, turns)
+    assert all(margin < 1e-4 for replay in replays for margin in replay.margins)
+    return [
+        TrainedEpisode(request.prompt + turn, [TrainedTurn(len(request.prompt), replay.logprobs, n - 2.5)], temperature)
+        for n, (request, turn, replay) in enumerate(zip(requests, turns, replays, strict=True))
+    ]
+
+
+@pytest.mark.parametrize(
+    ("architecture", "temperature", "device"),
+    [
+        *((architecture, 1.0, "cpu") for architecture in ARCHITECTURES),
+        ("llama", 0.6, "cpu"),
+        ("llama", 1.3, "cpu"),
+        pytest.param("llama", 0.6, "cuda", marks=pytest.mark.gpu),
+    ],
+)
+def test_from_sampling_through_replay_to_a_step_the_ratio_is_one(make, tmp_path, architecture, temperature, device):
+    trainer = make(tiny_model(architecture), clip_epsilon=1e-4, device=device)
+    episodes = sample_and_replay(trainer, tmp_path, temperature, device=device)
+    # With both signs of advantage, any ratio further than epsilon from 1 is clipped.
+    mirrored = [replace(e, turns=[replace(t, advantage=-t.advantage / 2) for t in e.turns]) for e in episodes]
+    report = trainer.step(episodes + mirrored)
+    assert report.clipped_share == 0
+    assert report.grad_norm > 0
+    moved = trainer.model.cpu()
+    assert naive_loss(moved, moved, episodes)[0] < -0.001  # it was zero, as the advantages sum to zero
+
+
+@pytest.mark.parametrize("max_tokens", [1, 10])
+def test_a_batch_that_is_all_cut_off_has_a_finite_loss(make, tmp_path, max_tokens):
+    trainer = make()
+    report = trainer.step(sample_and_replay(trainer, tmp_path, max_tokens=max_tokens))
+    assert report.tokens == 6 * max_tokens
+    assert math.isfinite(report.loss)
+    assert 0 < report.grad_norm < math.inf
+
+
+def test_the_stop_token_gets_gradient_when_it_is_also_the_padding(make):
+    trainer = make(tiny_model("llama", eos_token_id=2, pad_token_id=2))
+    episode = TrainedEpisode([5, 6, 2], [], 1.0)
+    before = logprobs_of(trainer.model, episode)[1, 2].item()
+    assert trainer.step([replace(episode, turns=[TrainedTurn(2, [before], 1.0)])]).tokens == 1
+    assert logprobs_of(trainer.model, episode)[1, 2] > before + 0.01
+
+
+def test_a_huge_ratio_has_a_bounded_loss(make):
+    report = make().step([TrainedEpisode([5, 6, 7], [TrainedTurn(1, [-1e30, -math.inf], -1.0)], 1.0)])
+    assert (report.loss, report.grad_norm, report.clipped_share) == pytest.approx((4, 0, 1))
+
+
+def test_small_updates_are_not_rounded_away(make):
+    trainer = make(learning_rate=1e-6)
+    model, start = copy.deepcopy(trainer.model), weights_of(trainer)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-6, weight_decay=0)
+    episodes = episodes_for(model)
+    for _ in range(3):
+        trainer.step(episodes)
+        optimizer.zero_grad()
+        naive_loss(model, model, episodes)[0].backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+    torch.testing.assert_close(weights_of(trainer), model.state_dict(), atol=2e-7, rtol=0)
+    assert all((weight - start[name]).abs().median() > 2e-6 for name, weight in weights_of(trainer).items())
+
+
+def test_the_warm_up_learns_completions_and_leaves_no_optimizer_state(make):
+    trainer = make()
+    trace = Trace([1, 2, 3], [4, 5])
+    logprobs_TV = logprobs_of(trainer.model, TrainedEpisode([1, 2, 3, 4, 5], [], 1.0))
+    losses = trainer.warm_up([[trace, trace]] * 8, 1e-2)
+    assert losses[0] == pytest.approx(-(logprobs_TV[2, 4] + logprobs_TV[3, 5]).item() / 2, abs=1e-4)
+    assert len(losses) == 8
+    assert losses[-1] < losses[0] / 2
+    assert not trainer._optimizer.state
+
+
+def spoil_gradient(trainer, _):
+    return trainer.model.model.norm.weight.register_hook(lambda gradient: gradient * math.nan).remove
+
+
+def interrupt_second_micro_batch(_, monkeypatch):
+    calls = []
+
+    def check():
+        calls.append(1)
+        if len(calls) == 2:
+            raise InterruptedCallError("Interrupted.")
+
+    monkeypatch.setattr(trainer_module, "raise_if_interrupted", check)
+    return monkeypatch.undo
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"), [(spoil_gradient, "not finite"), (interrupt_second_micro_batch, "Interrupted")]
+)
+def test_a_step_that_fails_leaves_no_trace(make, monkeypatch, fault, message):
+    troubled, calm = make(micro_batch_tokens=50), make(micro_batch_tokens=50)
+    episodes = episodes_for(calm.model)
+    troubled.step(episodes)
+    mend = fault(troubled, monkeypatch)
+    with pytest.raises(CommonweightError, match=message):
+        troubled.step(episodes)
+    mend()
+    for trainer in (troubled, calm, calm):
+        trainer.step(episodes)
+    assert_identical(weights_of(troubled), weights_of(calm))
+
+
+def test_a_batch_with_nothing_to_train_on_is_refused(make):
+    with pytest.raises(CommonweightError, match="no tokens"):
+        make().step([TrainedEpisode([1, 2], [], 1.0)])
+
+
+@pytest.mark.parametrize(
+    ("architecture", "steps", "device"),
+    [
+        ("llama", 0, "cpu"),
+        ("llama", 2, "cpu"),
+        ("gpt2", 1, "cpu"),
+        ("mixtral", 1, "cpu"),
+        pytest.param("llama", 2, "cuda", marks=pytest.mark.gpu),
+    ],
+)
+def test_a_restored_trainer_continues_exactly(make, tmp_path, architecture, steps, device):
+    first, second = (make(tiny_model(architecture, seed=seed), device=device) for seed in (0, 1))
+    episodes = episodes_for(tiny_model(architecture))
+    for _ in range(steps):
+        first.step(episodes)
+    first.save(tmp_path / "saved")
+    second.step(episodes)
+    second.restore(tmp_path / "saved")
+    shutil.rmtree(tmp_path / "saved")
+    for trainer in (first, second):
+        trainer.step(episodes)
+    tolerance = 0 if device == "cpu" else 1e-5  # a GPU sums in no fixed order
+    torch.testing.assert_close(weights_of(first), weights_of(second), rtol=0, atol=tolerance)
+
+
+def test_the_configs_learning_rate_wins_over_the_checkpoints(make, tmp_path):
+    fast, slow = make(), make(learning_rate=1e-6)
+    episodes = episodes_for(fast.model)
+    fast.step(episodes)
+    fast.save(tmp_path)
+    slow.restore(tmp_path)
+    slow.step(episodes)
+    torch.testing.assert_close(weights_of(slow), weights_of(fast), rtol=0, atol=2e-6)
+
+
+def flip_a_bit(path):
+    data = bytearray(path.read_bytes())
+    data[-9] ^= 1
+    path.write_bytes(data)
+
+
+@pytest.mark.parametrize(
+    ("name", "harm", "message"),
+    [
+        ("weights.safetensors", flip_a_bit, "damaged"),
+        ("exp_avg_sq.safetensors", lambda path: path.write_bytes(b""), "damaged"),
+        ("exp_avg.safetensors", lambda path: path.unlink(), "damaged"),
+        ("trainer.json", lambda path: path.write_text("{"), "damaged"),
+        ("trainer.json", lambda path: path.write_text(json.dumps({"format": 2})), "upgrade"),
+    ],
+)
+def test_a_bad_checkpoint_is_refused_and_changes_nothing(make, tmp_path, name, harm, message):
+    trainer = make()
+    trainer.save(tmp_path)
+    trainer.step(episodes_for(trainer.model))
+    before = weights_of(trainer)
+    harm(tmp_path / name)
+    with pytest.raises(CommonweightError, match=message):
+        trainer.restore(tmp_path)
+    assert_identical(weights_of(trainer), before)
+
+
+def test_another_models_checkpoint_is_refused(make, tmp_path):
+    make(tiny_model("llama", vocab_size=301)).save(tmp_path)
+    with pytest.raises(CommonweightError, match="another model"):
+        make().restore(tmp_path)
+
+
+async def test_the_trainer_serves_from_a_worker(tmp_path):
+    model = tiny_model("llama")
+    model.save_pretrained(tmp_path / "model")
+    config = TrainConfig(device="cpu", threads=1, kl_weight=0.1)
+    async with Worker("trainer", "commonweight.trainer.trainer:Trainer", str(tmp_path / "model"), config, 0) as worker:
+        assert len(await worker.call("warm_up", [[Trace([1], [2])]], 1e-5, returns=list[float])) == 1
+        await worker.call("set_reference", await worker.call("write_policy", tmp_path / "policy", returns=PolicyFiles))
+        assert (await worker.call("step", episodes_for(model), returns=StepReport)).grad_norm > 0
+        await worker.call("save", tmp_path / "saved")
+        await worker.call("restore", tmp_path / "saved")

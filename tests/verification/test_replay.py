@@ -1,0 +1,115 @@
+import math
+
+import pytest
+import torch
+from msgspec.structs import replace
+
+from commonweight.errors import CommonweightError
+from commonweight.rollout.interface import TurnRequest
+from commonweight.rollout.models import write_policy
+from commonweight.rollout.sampling import gumbel_noise, sample
+from commonweight.verification.replay import Replayer
+from tests.tiny import tiny_model
+
+ROUNDING = 1e-4
+
+
+def request(number, prompt=(5, 6, 7), temperature=1.0, max_tokens=12):
+    return TurnRequest(list(prompt), number.to_bytes(32), temperature, max_tokens, stop=[])
+
+
+@torch.no_grad()
+def draw(model, request):
+    """The sampling rule at its plainest. Returns the tokens and their logits."""
+    tokens, logits = [], []
+    for position in range(request.max_tokens):
+        logits.append(model(torch.tensor([request.prompt + tokens])).logits[:, -1])
+        tokens.append(int(sample(logits[-1], request.temperature, gumbel_noise(request.seed, position, 1, 300))))
+    return tokens, torch.cat(logits)
+
+
+def published(seed=0, **settings):
+    model = tiny_model("llama", seed=seed, **settings)
+    for weight in model.parameters():
+        weight.data = weight.data.bfloat16().float()
+    return model
+
+
+def replayer_of(model, folder, precision="float32", device="cpu"):
+    replayer = Replayer(precision, device, None)
+    replayer.load(write_policy(model, folder))
+    return replayer
+
+
+@pytest.fixture(scope="module")
+def model():
+    return published()
+
+
+@pytest.fixture(scope="module")
+def replayer(model, tmp_path_factory):
+    return replayer_of(model, tmp_path_factory.mktemp("policy"))
+
+
+def test_honest_turns_have_no_margin_and_the_models_logprobs(model, replayer):
+    requests = [
+        request(number, range(number % 7, 70), (0.6, 1.0)[number % 2], max_tokens=1 + number % 5)
+        for number in range(28)
+    ]
+    drawn = [draw(model, each) for each in requests]
+    replays = replayer.replay(requests, [tokens for tokens, _ in drawn])
+    for each, (tokens, logits_NV), replay in zip(requests, drawn, replays, strict=True):
+        assert replay.margins == pytest.approx([0] * len(tokens), abs=ROUNDING)
+        for found, temperature in ((replay.logprobs, each.temperature), (replay.raw_logprobs, 1)):
+            expected_N = (logits_NV / temperature).log_softmax(-1)[range(len(tokens)), tokens]
+            assert found == pytest.approx(expected_N.tolist(), abs=ROUNDING)
+
+
+def test_an_edited_token_shows_a_margin_where_it_is(model, replayer):
+    honest, _ = draw(model, request(1))
+    edited = [*honest[:5], (honest[5] + 1) % 300, *honest[6:]]
+    forged, untouched = replayer.replay([request(1)] * 2, [edited, honest])
+    assert max(forged.margins[:5] + untouched.margins) < ROUNDING
+    assert forged.margins[5] > 0.1
+
+
+@pytest.mark.parametrize(
+    ("weights", "change"), [(0, {"seed": bytes(32)}), (0, {"temperature": 0.2}), (0, {"prompt": [9]}), (1, {})]
+)
+def test_another_seed_temperature_prompt_or_model_shows_margins(replayer, weights, change):
+    leased = request(1, max_tokens=24)
+    tokens, _ = draw(published(weights), replace(leased, **change))
+    (replay,) = replayer.replay([leased], [tokens])
+    assert sum(margin > 0.001 for margin in replay.margins) >= 3
+
+
+def test_a_new_policy_replaces_the_old(model, tmp_path):
+    replayer = replayer_of(model, tmp_path / "old")
+    for name, new in {"same shape": published(1), "deeper": published(2, num_hidden_layers=3)}.items():
+        tokens, _ = draw(new, request(1))
+        assert max(replayer.replay([request(1)], [tokens])[0].margins) > 0.001
+        replayer.load(write_policy(new, tmp_path / name))
+        assert max(replayer.replay([request(1)], [tokens])[0].margins) < ROUNDING
+
+
+def test_a_nan_is_reported_for_its_own_turn_alone(tmp_path):
+    model = published(tied=False)
+    model.get_input_embeddings().weight.data[0] = math.nan
+    spoiled, sound = replayer_of(model, tmp_path).replay([request(1), request(2)], [[0, 1], [2, 3]])
+    assert all(map(math.isnan, (spoiled.margins[1], spoiled.logprobs[1], spoiled.raw_logprobs[1])))
+    assert all(map(math.isfinite, sound.margins + sound.logprobs + sound.raw_logprobs))
+
+
+def test_no_turns_and_no_policy(replayer):
+    assert replayer.replay([], []) == []
+    with pytest.raises(CommonweightError, match="No policy"):
+        Replayer("float32", "cpu", None).replay([request(1)], [[1]])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("precision", "room"), [("float32", 0.001), ("float16", 0.05), ("bfloat16", 0.5)])
+def test_a_gpu_replays_what_a_cpu_drew(model, tmp_path, precision, room):
+    requests = [request(number) for number in range(4)]
+    turns = [draw(model, each)[0] for each in requests]
+    replays = replayer_of(model, tmp_path, precision, "cuda").replay(requests, turns)
+    assert all(margin < room for replay in replays for margin in replay.margins)
