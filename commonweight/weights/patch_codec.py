@@ -1,0 +1,136 @@
+"""Codes the difference between two runs of 16-bit words. Any words survive; bfloat16 weights become small.
+
+An update moves small weights far more often than large ones, and both sides know which weights were small. So:
+
+1. Slots list first the words whose old exponent (bits 7 to 14) is below the cutoff, by exponent and then by index,
+   and after them all words, by index. A changed word is named by its first slot.
+2. Each change, in slot order, has a gap (slots skipped) and a step (new minus old word, modulo 2^16, as an int16).
+3. The gaps, and then the values |step| - 1, are split as in a Rice code: a shift for each block of 64 values (a byte),
+   each value >> its shift (a byte), and then for b = 0, 1, ... bit b of every value whose shift exceeds b.
+4. A bit for each change follows, set if its step is negative. Every run of bits is packed, highest first, into bytes.
+5. A record is the cutoff (uint8), the number of changes and a frame's size (uint32s), and all that as a zstd frame.
+"""
+
+import struct
+from typing import BinaryIO
+
+import numpy as np
+import zstandard
+from numpy.typing import NDArray
+
+from commonweight.errors import ProtocolError
+
+Words = NDArray[np.uint16]
+_Integers = NDArray[np.int32]
+
+_RECORD = struct.Struct("<BII")
+_BLOCK = 64
+_MAX_SHIFT = 22
+_SORTED_SHARE = 1 / 8  # sorting is the slow part, and the larger weights all change about equally seldom
+# The bytes are nearly independent, so short matches cost more than the Huffman code that they replace.
+_ZSTD = zstandard.ZstdCompressionParameters.from_level(1, min_match=7, write_content_size=True)
+
+
+def encode(old: Words, new: Words) -> bytes:
+    changed = old != new
+    if not changed.any():
+        return _RECORD.pack(0, 0, 0)
+    cutoff = int(np.quantile(_exponents(old[::61]), _SORTED_SHARE, method="lower"))
+    small = _small_words(old, cutoff)
+    small_slots = np.flatnonzero(changed[small])
+    changed[small[small_slots]] = False
+    large = np.flatnonzero(changed)
+    slots = np.concatenate([small_slots, len(small) + large], dtype=np.int32)
+    indices = np.concatenate([small[small_slots], large])
+    steps = (new[indices] - old[indices]).view(np.int16).astype(np.int32)
+    gaps = np.diff(slots, prepend=np.int32(-1)) - 1
+    frame = _compress([*_split(gaps), *_split(np.abs(steps) - 1), np.packbits(steps < 0).tobytes()])
+    return _RECORD.pack(cutoff, len(slots), len(frame)) + frame
+
+
+def apply(words: Words, patch: BinaryIO) -> None:
+    """Reads one record from `patch` and changes `words` in place."""
+    cutoff, count, frame_bytes = _RECORD.unpack(_read_exactly(patch, _RECORD.size))
+    if count == frame_bytes == 0:
+        return
+    limit = 8 * count + 64  # two quotients, two remainders, a sign and a share of the shifts, then padding
+    if not 0 < count <= len(words) or frame_bytes > 2 * limit:
+        raise ProtocolError("The patch claims more changes than its shard has room for.")
+    body = _Body(_decompress(_read_exactly(patch, frame_bytes), limit))
+    gaps, sizes, negative = body.integers(count), body.integers(count) + 1, body.bits(count)
+    slots = np.cumsum(gaps + 1, dtype=np.int64) - 1
+    small = _small_words(words, cutoff)
+    if not body.is_spent() or slots[-1] >= len(small) + len(words) or sizes.max() > 1 << 15:
+        raise ProtocolError("The patch has changes that are out of range.")
+    split = np.searchsorted(slots, len(small))
+    indices = np.concatenate([small[slots[:split]], slots[split:] - len(small)])
+    words[indices] += np.where(negative, -sizes, sizes).astype(np.uint16)
+
+
+def _read_exactly(file: BinaryIO, size: int) -> bytes:
+    data = file.read(size)
+    if len(data) < size:
+        raise ProtocolError("The patch ends too soon.")
+    return data
+
+
+def _exponents(words: Words) -> NDArray[np.uint8]:
+    return (words >> 7).astype(np.uint8)
+
+
+def _small_words(words: Words, cutoff: int) -> NDArray[np.intp]:
+    exponents = _exponents(words)
+    indices = np.flatnonzero(exponents < cutoff)
+    return indices[np.argsort(exponents[indices], kind="stable")]
+
+
+def _split(values: _Integers) -> list[bytes]:
+    # A block's mean is under twice 2^shift, so even a value that holds its whole sum has a quotient under 128.
+    means = np.add.reduceat(values, np.arange(0, len(values), _BLOCK)) / _BLOCK
+    block_shifts = np.maximum(np.frexp(means)[1] - 1, 0).astype(np.uint8)
+    shifts = np.repeat(block_shifts, _BLOCK)[: len(values)]
+    planes = [np.packbits(values[shifts > bit] & (1 << bit) != 0).tobytes() for bit in range(block_shifts.max())]
+    return [block_shifts.tobytes(), (values >> shifts).astype(np.uint8).tobytes(), b"".join(planes)]
+
+
+class _Body:
+    def __init__(self, data: bytes) -> None:
+        self._rest = np.frombuffer(data, np.uint8)
+
+    def integers(self, count: int) -> _Integers:
+        shifts = np.repeat(self._take(-(-count // _BLOCK)), _BLOCK)[:count]
+        if shifts.max() > _MAX_SHIFT:
+            raise ProtocolError("The patch has changes that are out of range.")
+        values = self._take(count).astype(np.int32) << shifts
+        for bit in range(shifts.max()):
+            wide = shifts > bit
+            values[wide] |= self.bits(int(np.count_nonzero(wide))).astype(np.int32) << bit
+        return values
+
+    def bits(self, count: int) -> NDArray[np.uint8]:
+        return np.unpackbits(self._take(-(-count // 8)), count=count)
+
+    def is_spent(self) -> bool:
+        return len(self._rest) == 0
+
+    def _take(self, size: int) -> NDArray[np.uint8]:
+        if size > len(self._rest):
+            raise ProtocolError("The patch ends too soon.")
+        taken, self._rest = self._rest[:size], self._rest[size:]
+        return taken
+
+
+def _compress(parts: list[bytes]) -> bytes:
+    """Each part gets blocks of its own, and so a Huffman code of its own."""
+    stream = zstandard.ZstdCompressor(compression_params=_ZSTD).compressobj(size=sum(map(len, parts)))
+    blocks = [stream.compress(part) + stream.flush(zstandard.COMPRESSOBJ_FLUSH_BLOCK) for part in parts]
+    return b"".join(blocks) + stream.flush()
+
+
+def _decompress(frame: bytes, limit: int) -> bytes:
+    try:
+        if not 0 <= zstandard.frame_content_size(frame) <= limit:
+            raise ProtocolError("The patch unpacks to more than its changes need.")
+        return zstandard.ZstdDecompressor().decompress(frame, allow_extra_data=False)
+    except zstandard.ZstdError:
+        raise ProtocolError("The patch's compressed data is damaged.") from None
