@@ -18,6 +18,7 @@ _REWRITES = [
     (re.compile(pattern), replacement)
     for pattern, replacement in (
         (r"<<[^<>\n]*>>|\\\$|\\!", ""),  # GSM8K's calculator notes, dollars, negative space
+        (r"[ \t]+", " "),
         (r"(?<=\d)(?:\{,\}|\\,)(?=\d{3})", ","),
         (r"√\s*(?:\(([^()]*)\)|([\d.]*\w))", r"\\sqrt{\1\2}"),
         (r"(?<=[\d)])\*\*(?=[\d(])", "^"),
@@ -40,7 +41,7 @@ _BRACES = r"\{(?:[^{}]|\{[^{}]*\})*+\}"
 _COMMAND = rf"\\(?:[dt]?frac|sqrt|pi)(?![a-z])(?:{_BRACES})*"
 _OPERAND = rf"-?(?:{_NUMBER}|{_COMMAND})(?: ?{_COMMAND})*(?:\^(?:{_BRACES}|-?\d+))*"
 _VALUE = re.compile(
-    r"\\\((?P<inline>.+?)\\\)|\\\[(?P<display>(?s:.+?))\\\]"
+    r"\\\((?P<inline>.{1,1000}?)\\\)|\\\[(?P<display>(?s:.{1,1000}?))\\\]"
     r"|(?P<tuple>[(\[]-?[\d./]+(?:, ?-?[\d./]+)+[)\]])"
     rf"|(?<![\w^])(?<!\^\{{)(?P<plain>{_OPERAND}(?: *(?:[-+*/=]|\\times|\\cdot|\\div) *{_OPERAND})*)"
 )
@@ -50,7 +51,7 @@ _MARKERS = [
     re.compile(r"final answer\**(?: is\b\**:?|:|(?=\n))", re.IGNORECASE),
     re.compile(r"answer\**(?: is\b\**:?|:)", re.IGNORECASE),
 ]
-_SENTENCE = re.compile(r"[\s*]*+((?:\\\[(?s:.*?)\\\]|(?![.?]\s).)*)")
+_SENTENCE = re.compile(r"[\s*]*+((?:\\\[(?s:.{1,1000}?)\\\]|(?![.?]\s).){0,300})")
 _BOLD = re.compile(r"\*\*(.+?)\*\*")
 _OR = re.compile(r"(?: ?[a-z]+){0,2}[\s,.?(]*\b(?:or|maybe|perhaps|possibly)\b(?:[\s,]+[a-z']+){0,3}[\s=]*", re.I)
 _AND = re.compile(r"(?: ?(?P<unit>[a-z]+))??(?:[\s,;]|\band\b|\n[-*] )*", re.IGNORECASE)
