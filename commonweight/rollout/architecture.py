@@ -14,11 +14,11 @@ _CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "max_t
 # Building a config or a skeleton loops over these counts, before any weights can contradict them.
 _COUNT_LIMITS = (
     (re.compile(r"(^|_)(layers?|blocks|depths?)$"), 1024),
-    (re.compile(r"(^|_)(experts|labels|codebooks)$"), 4096),
+    (re.compile(r"(^|_)(experts|labels|codebooks)$"), 16384),
 )
 _LOADING_KEY = re.compile(
-    r"auto_map|custom_pipelines|custom_generate|remote_code|name_or_path|transformers_weights|gguf|^backbone$|timm"
-    r"|(quantization|compression|kernel|fusion|distributed)_config|_implementation|^(use_)?kernels|^__"
+    r"auto_map|custom_pipelines|custom_generate|remote_code|name_or_path|transformers_weights|gguf|^backbone$"
+    r"|(quantization|compression|kernel|fusion|distributed)_config|_implementation|timm|^model_args$|^(use_)?kernels|^__(?!float__$)"
 )
 _LOCATION = re.compile(r"[/\\:]")
 
@@ -28,8 +28,8 @@ def parse_config(config_json: str) -> dict[str, Any]:
     if len(config_json) > _MAX_CHARACTERS:
         raise ProtocolError("The model's config is too long.")
     try:
-        settings = json.loads(config_json)
-    except (ValueError, RecursionError):
+        settings = json.loads(config_json, object_hook=_decode_float)
+    except (ValueError, TypeError, OverflowError, RecursionError):
         raise ProtocolError("The model's config is not JSON.") from None
     if not isinstance(settings, dict):
         raise ProtocolError("The model's config is not a JSON object.")
@@ -61,6 +61,11 @@ def context_length(config_json: str) -> int | None:
         if isinstance(rope, dict) and rope.get("rope_type", rope.get("type")) == "longrope":
             return _first_size([rope, scope], "original_max_position_embeddings", *_CONTEXT_KEYS)
     return _first_size(_text_scopes(config_json), *_CONTEXT_KEYS)
+
+
+def _decode_float(settings: dict[str, Any]) -> object:
+    """JSON has no infinity, so transformers writes {"__float__": "Infinity"}."""
+    return float(settings["__float__"]) if settings.keys() == {"__float__"} else settings
 
 
 def _text_scopes(config_json: str) -> list[dict[str, Any]]:

@@ -1,5 +1,6 @@
 """The tensors that a config calls for, and the safetensors shards that hold them."""
 
+import os
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -26,6 +27,7 @@ Layout = dict[str, tuple[torch.dtype, tuple[int, ...]]]
 
 def build_skeleton(config_json: str) -> PreTrainedModel:
     """The model on the meta device, where it takes no memory. The config may be hostile."""
+    os.environ["USE_HUB_KERNELS"] = "NO"  # or some layers fetch code from the hub as they are built
     settings = parse_config(config_json)
     kind = settings.get("model_type")
     if not isinstance(kind, str) or kind not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
@@ -98,15 +100,18 @@ def map_shards(paths: list[Path]) -> dict[str, Tensor]:
     return tensors
 
 
-def layout_of(tensors: Iterable[tuple[str, Tensor]]) -> Layout:
-    return {name: (tensor.dtype, tuple(tensor.shape)) for name, tensor in tensors}
+def layout_of(tensors: dict[str, Tensor]) -> Layout:
+    return {name: (tensor.dtype, tuple(tensor.shape)) for name, tensor in tensors.items()}
 
 
-def check_layout(found: Layout, expected: Layout) -> None:
-    if missing := expected.keys() - found.keys():
-        raise ProtocolError(f"The policy lacks {min(missing)!r}, which its config calls for.")
-    if extra := found.keys() - expected.keys():
-        raise ProtocolError(f"The policy holds {min(extra)[:200]!r}, which its config has no place for.")
-    for name, form in expected.items():
-        if found[name] != form:
-            raise ProtocolError(f"The policy's {name!r} is {found[name]}, but its config calls for {form}.")
+def check_layout(layout: Layout, skeleton: PreTrainedModel) -> None:
+    """Stops at the first difference, so that a config can't ask for much more work than its shards back."""
+    unclaimed = dict(layout)
+    for name, tensor in checkpoint_tensors(skeleton, skeleton):
+        found, expected = unclaimed.pop(name, None), (tensor.dtype, tuple(tensor.shape))
+        if found is None:
+            raise ProtocolError(f"The policy lacks {name!r}, which its config calls for.")
+        if found != expected:
+            raise ProtocolError(f"The policy's {name!r} is {str(found)[:200]}, but its config calls for {expected}.")
+    if unclaimed:
+        raise ProtocolError(f"The policy holds {min(unclaimed)[:200]!r}, which its config has no place for.")

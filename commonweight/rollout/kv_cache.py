@@ -22,7 +22,7 @@ class _InPlaceLayer(DynamicLayer):
     """`keys` and `values` are views of buffers that double as they fill, since most turns end long before their cap."""
 
     def __init__(self, max_length: int) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._max_length = max_length
         self._buffers_NHTD: list[Tensor] = []
         self._length = 0

@@ -30,6 +30,7 @@ def load_pretrained(name_or_folder: str, device: torch.device) -> PreTrainedMode
     try:
         skeleton = checkpoints.build_skeleton(json.dumps(portable(settings)))
         model, report = _build(skeleton, name_or_folder, dtype=torch.float32)
+        looks_ahead = _looks_ahead(model)
     except Exception as error:  # files that can't be read raise many types, from several libraries
         if is_out_of_memory(error):
             raise
@@ -37,6 +38,8 @@ def load_pretrained(name_or_folder: str, device: torch.device) -> PreTrainedMode
         raise UsageError(f"Can't load the model {name_or_folder!r}: {reason}.") from None
     if missing := report["missing_keys"]:
         raise UsageError(f"The model {name_or_folder!r} lacks the weight {min(missing)!r}.")
+    if looks_ahead:
+        raise UsageError(f"The model {name_or_folder!r} attends to later tokens, so it is not a causal model.")
     torch.nn.Module.to(model, device)
     return model
 
@@ -68,11 +71,11 @@ class PolicyModel:
 
     def load(self, policy: PolicyFiles) -> None:
         tensors = checkpoints.map_shards(policy.shards)
-        layout = checkpoints.layout_of(tensors.items())
+        layout = checkpoints.layout_of(tensors)
         if self._model is not None and (policy.config, layout) == (self._config, self._layout) and self._swap(tensors):
             return
         skeleton = checkpoints.build_skeleton(policy.config)
-        checkpoints.check_layout(layout, checkpoints.layout_of(checkpoints.checkpoint_tensors(skeleton, skeleton)))
+        checkpoints.check_layout(layout, skeleton)
         self._model = None  # two models may not fit
         try:
             self._model = self._rebuild(skeleton, tensors)
@@ -110,10 +113,16 @@ class PolicyModel:
 
 
 def _build(skeleton: PreTrainedModel, source: str | None, **options: Any) -> tuple[PreTrainedModel, dict[str, Any]]:
-    # Left to itself, transformers fetches kernels from the hub.
     return type(skeleton).from_pretrained(  # type: ignore[return-value]
-        source, config=skeleton.config, use_kernels=False, output_loading_info=True, **options
+        source, config=skeleton.config, output_loading_info=True, **options
     )
+
+
+@torch.no_grad()
+def _looks_ahead(model: PreTrainedModel) -> bool:
+    """Encoders such as BERT have a causal class too, and only their config decides how it attends."""
+    one_TV, other_TV = model(torch.tensor([[1, 2, 3], [1, 2, 4]]), use_cache=False).logits[:, :2]
+    return bool((one_TV - other_TV).abs().max() > 1e-3 * one_TV.std())
 
 
 def _config_text(model: PreTrainedModel) -> str:

@@ -43,7 +43,7 @@ class _Race:
         scaled_NV = logits_NV.float() / temperature_N1
         if padding := -logits_NV.shape[-1] % BUCKET_SIZE:
             scaled_NV = torch.nn.functional.pad(scaled_NV, (0, padding), value=-math.inf)
-        self._scaled_NBS = scaled_NV.unflatten(-1, (-1, BUCKET_SIZE))
+        self._scaled_NBS: Tensor = scaled_NV.unflatten(-1, (-1, BUCKET_SIZE))
         self._noise_NK = noise_NK.to(logits_NV.device)
 
     def between_buckets(self) -> Tensor:

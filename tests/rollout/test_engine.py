@@ -1,0 +1,195 @@
+import math
+
+import pytest
+import torch
+from msgspec.structs import replace
+
+from commonweight.errors import CommonweightError, ProtocolError
+from commonweight.rollout import transformers_engine
+from commonweight.rollout.decoding import Method, Sequences, choose_method
+from commonweight.rollout.interface import EngineSettings, SampledTurn, TurnRequest
+from commonweight.rollout.models import load_pretrained, write_policy
+from commonweight.rollout.sampling import gumbel_noise, margins, sample
+from commonweight.rollout.transformers_engine import TransformersEngine
+from tests.tiny import ARCHITECTURES, tiny_model
+
+PROMPTS = [[9], list(range(20, 31)), list(range(40, 51)), [7, 0, 0, 299]]
+REQUESTS = [
+    TurnRequest(PROMPTS[i % 4], bytes([i]) * 32, (0.6, 1.0, 1.3)[i % 3], 1 + 5 * i % 16, list(range(i, 300, 25)))
+    for i in range(10)
+]
+
+
+@pytest.fixture
+def engine_for(tmp_path):
+    def build(model, device="cpu", precision="float32"):
+        engine = TransformersEngine(EngineSettings(precision, device))
+        engine.load(write_policy(model, tmp_path))
+        return engine
+
+    return build
+
+
+def published(architecture="llama", **options):
+    """A model whose weights survive the trip through bfloat16."""
+    model = tiny_model(architecture, **options)
+    for parameter in model.parameters():
+        parameter.data.copy_(parameter.bfloat16())
+    return model
+
+
+@torch.no_grad()
+def naive_turn(model, request: TurnRequest) -> SampledTurn:
+    tokens, logprobs = [], []
+    while len(tokens) < request.max_tokens and not set(tokens) & set(request.stop):
+        logits_NV = model(torch.tensor([request.prompt + tokens]), use_cache=False).logits[:, -1]
+        tokens.append(sample(logits_NV, request.temperature, gumbel_noise(request.seed, len(tokens), 1, 300)).item())
+        logprobs.append(logits_NV.log_softmax(-1)[0, tokens[-1]].item())
+    return SampledTurn(tokens, logprobs)
+
+
+def assert_naive(turns, model, requests=REQUESTS):
+    for turn, request in zip(turns, requests, strict=True):
+        expected = naive_turn(model, request)
+        assert turn.tokens == expected.tokens
+        assert turn.logprobs == pytest.approx(expected.logprobs, abs=1e-4)
+
+
+def record_shapes(monkeypatch, fails=lambda rows, call: False):
+    """The shape of the ids in each forward pass, of which those that `fails` picks run out of memory."""
+    shapes, next_logits = [], Sequences.next_logits
+
+    def spy(self):
+        shapes.append(tuple(self._unread_NT.shape))
+        if fails(shapes[-1][0], len(shapes)):
+            raise torch.OutOfMemoryError
+        return next_logits(self)
+
+    monkeypatch.setattr(Sequences, "next_logits", spy)
+    return shapes
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_the_engine_equals_a_naive_loop(architecture, engine_for):
+    model = published(architecture)
+    assert choose_method(model) is (Method.UNPADDED if architecture in ("lfm2", "mamba") else Method.PADDED)
+    assert_naive(engine_for(model).generate(REQUESTS), model)
+
+
+def test_an_architecture_that_ignores_its_cache_takes_the_plain_path(engine_for):
+    model = published("openai-gpt")
+    assert choose_method(model) is Method.UNCACHED
+    assert_naive(engine_for(model).generate(REQUESTS), model)
+
+
+def test_a_prompt_is_computed_once_and_finished_turns_leave(engine_for, monkeypatch):
+    engine = engine_for(published())
+    shapes = record_shapes(monkeypatch)
+    engine.generate([TurnRequest([1, 2, 3], bytes([cap]) * 32, 1.0, cap, []) for cap in (2, 4, 1, 3)])
+    assert shapes == [(1, 3), (3, 1), (2, 1), (1, 1)]
+
+
+def test_padding_never_takes_a_turn_past_the_context(engine_for):
+    model = published("gpt2", n_positions=16)
+    requests = [TurnRequest([5] * length, bytes(32), 1.0, 16 - length, []) for length in (15, 1, 8)]
+    assert_naive(engine_for(model).generate(requests), model, requests)
+
+
+def test_the_models_own_sampling_settings_are_ignored(engine_for, tmp_path):
+    model = published()
+    model.generation_config.update(
+        do_sample=True, top_k=1, top_p=0.1, repetition_penalty=5.0, eos_token_id=[*range(99)]
+    )
+    model.save_pretrained(tmp_path / "original")
+    loaded = load_pretrained(str(tmp_path / "original"), torch.device("cpu"))
+    assert loaded.generation_config.top_k == 1
+    assert_naive(engine_for(loaded).generate(REQUESTS), published())
+
+
+def test_every_stop_id_ends_a_turn_and_is_kept_even_if_it_pads(engine_for):
+    request = TurnRequest([1, 2, 3], bytes(32), 1.0, 8, [])
+    engine = engine_for(published())
+    free = engine.generate([request])[0].tokens
+    stops = [[free[2], free[5]], [free[5], free[2]], [free[5]]]
+    assert [t.tokens for t in engine.generate([replace(request, stop=s) for s in stops])] == [
+        free[:3],
+        free[:3],
+        free[:6],
+    ]
+
+    model = published(pad_token_id=free[2], eos_token_id=free[2])
+    requests = [request, replace(request, stop=[free[2]]), replace(request, prompt=[free[2], 4, free[2], 5])]
+    assert_naive(engine_for(model).generate(requests), model, requests)
+
+
+@pytest.mark.parametrize("architecture", ["llama", "mixtral"])
+def test_nothing_of_the_old_policy_survives_a_swap(architecture, engine_for, tmp_path):
+    engine = engine_for(published(architecture))
+    before = engine.generate(REQUESTS)
+    model = published(architecture, seed=1)
+    engine.load(write_policy(model, tmp_path / "next"))
+    assert engine.generate(REQUESTS) != before
+    assert_naive(engine.generate(REQUESTS), model)
+
+
+def test_running_out_of_memory_halves_the_batch_and_changes_no_token(engine_for, monkeypatch):
+    engine = engine_for(published())
+    shapes = record_shapes(monkeypatch, fails=lambda rows, call: call > 2 and rows > 2)
+    assert_naive(engine.generate(REQUESTS), published())
+    assert max(rows for rows, _ in shapes[5:]) == 2
+
+
+def test_a_turn_that_does_not_fit_alone_is_an_error(engine_for, monkeypatch):
+    engine = engine_for(published())
+    record_shapes(monkeypatch, fails=lambda rows, call: True)
+    with pytest.raises(CommonweightError, match="Not even one turn"):
+        engine.generate(REQUESTS)
+
+
+def test_an_interruption_is_noticed_between_tokens(engine_for, monkeypatch):
+    checks = []
+    monkeypatch.setattr(transformers_engine, "raise_if_interrupted", lambda: checks.append(True))
+    engine_for(published()).generate([TurnRequest([1], bytes(32), 1.0, 5, [])])
+    assert len(checks) == 5
+
+
+@pytest.mark.parametrize("value", [math.nan, math.inf])
+def test_logits_that_are_not_finite_never_become_tokens(value, engine_for):
+    model = published(tied=False)
+    model.lm_head.weight.data[17, 0] = value
+    with pytest.raises(CommonweightError, match="not finite"):
+        engine_for(model).generate(REQUESTS)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"prompt": []},
+        {"prompt": [300]},
+        {"prompt": [-1]},
+        {"temperature": 0.0},
+        {"temperature": math.nan},
+        {"max_tokens": 0},
+        {"max_tokens": 512},
+        {"seed": b"short"},
+    ],
+)
+def test_an_impossible_request_is_refused(change, engine_for):
+    with pytest.raises(ProtocolError):
+        engine_for(published()).generate([replace(REQUESTS[0], **change)])
+
+
+def test_a_cpu_computes_in_float32_and_admits_a_full_context(engine_for):
+    info = engine_for(published(max_position_embeddings=2**20), precision="bfloat16").describe()
+    assert (info.precision, info.max_turns, info.max_tokens) == ("float32", 64, 2**20)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("architecture", ["llama", "gemma3_text", "gpt2", "lfm2"])
+@pytest.mark.parametrize(("precision", "limit"), [("float32", 1e-4), ("float16", 0.05), ("bfloat16", 0.5)])
+def test_turns_from_a_gpu_replay_on_a_cpu(architecture, precision, limit, engine_for):
+    model = published(architecture)
+    for request, turn in zip(REQUESTS, engine_for(model, "cuda", precision).generate(REQUESTS), strict=True):
+        logits_NV = model(torch.tensor([request.prompt + turn.tokens])).logits[0, len(request.prompt) - 1 : -1]
+        noise_NK = gumbel_noise(request.seed, 0, len(turn.tokens), 300)
+        assert margins(logits_NV, request.temperature, noise_NK, torch.tensor(turn.tokens)).max() < limit
