@@ -138,8 +138,8 @@ class Scorer:
         for places_N in order_N.tensor_split(-(-len(order_N) // chunk_tokens)):
             rows_N = states.rows_N[places_N]
             first, last = int(rows_N[0]), int(rows_N[-1])
-            logits_RV = self._logits(states.hidden_RH[first : last + 1])
-            yield Chunk(logits_RV, rows_N - first, states.tokens_N[places_N], places_N)
+            hidden_RH = states.hidden_RH[first : last + 1]
+            yield Chunk(self._logits(hidden_RH), rows_N - first, states.tokens_N[places_N], places_N)
 
     def _run_to_head(self, inputs: dict[str, Tensor]) -> Tensor:
         if self._head is None:

@@ -21,7 +21,7 @@ def backpropagate(scorer: Scorer, states: States, loss_of: Callable[[Chunk], Ten
     total = cut_RH.new_zeros(())
     for chunk in scorer.chunks(states._replace(hidden_RH=cut_RH)):
         loss = loss_of(chunk)
-        del chunk
+        del chunk  # the backward pass has no need of the logits
         loss.backward()
         total += loss.detach()
     states.hidden_RH.backward(cut_RH.grad)

@@ -29,7 +29,7 @@ class TrainConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True)
     max_grad_norm: Annotated[float, Meta(gt=0, le=_FINITE, description="Gradients are clipped to this norm.")] = 1.0
     micro_batch_tokens: Annotated[
         int, Meta(ge=1, description="Tokens in one forward and backward pass. It sets memory use, not the result.")
-    ] = 512
+    ] = 448
     checkpoint_every: Annotated[int, Meta(ge=1, description="Steps between checkpoints.")] = 10
     device: Annotated[str, Meta(min_length=1, description="auto, cpu, mps, cuda or cuda:N.")] = "auto"
     threads: Annotated[

@@ -39,7 +39,7 @@ def grpo_losses(
 
 def entropy(logprobs_RV: Tensor) -> Tensor:
     # A token that the model rules out would otherwise add zero times infinity.
-    return -torch.linalg.vecdot(logprobs_RV.exp(), logprobs_RV.clamp(min=-1e4))
+    return -logprobs_RV.clamp(min=-1e4).mul_(logprobs_RV.exp()).sum(dim=-1)
 
 
 def _kl(logprobs_N: Tensor, reference_logprobs_N: Tensor) -> Tensor:
