@@ -42,8 +42,12 @@ class LedgerReader:
     def message(self, cid: Cid, kind: type[M]) -> Signed[M]:
         return reopen(self.data(cid), kind)
 
+    def messages(self, kind: type[M]) -> Iterator[Signed[M]]:
+        """Newest first."""
+        return (self.message(cid, kind) for cid in self._newest_first(kind))
+
     def last_message(self, kind: type[M]) -> Signed[M] | None:
-        return next((self.message(cid, kind) for cid in self._newest_first(kind)), None)
+        return next(self.messages(kind), None)
 
     def records(self, kind: type[R]) -> Iterator[R]:
         """Newest first."""

@@ -46,9 +46,17 @@ class Ledger(LedgerReader):
     def close(self) -> None:
         self._db.close()
 
-    def add(self, entry: Signed[Delegation | Terms] | Launch | Drop | Evaluation) -> None:
+    def add(self, entry: Drop | Evaluation) -> None:
         with self._db:
             self._append(entry)
+
+    def add_launch(self, launch: Launch, delegation: Signed[Delegation], terms: Signed[Terms]) -> None:
+        with self._db:
+            for message in (delegation, terms):
+                if message != self.last_message(type(message.message)):
+                    self._append(message)
+            self._append(launch)
+        self._flush()
 
     def add_lease(self, lease: Signed[Lease], assignment: Assignment, ancestors: Iterable[Context]) -> None:
         """`ancestors` are the contexts that the lease's prompts extend."""
@@ -135,5 +143,5 @@ class Ledger(LedgerReader):
         return cid
 
     def _flush(self) -> None:
-        """Make a version number survive a power cut, so that it never names two sets of weights."""
+        """Make the entries survive a power cut, so that no number ever names two policies or two terms."""
         self._db.execute("PRAGMA wal_checkpoint(PASSIVE)")

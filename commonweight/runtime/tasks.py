@@ -1,11 +1,12 @@
 """Structured concurrency that raises plain exceptions, and a signal that any number of tasks can wait for."""
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Coroutine
+from collections.abc import AsyncIterator, Callable, Coroutine
 from contextlib import asynccontextmanager, suppress
 from typing import Any, TypeVar
 
 T = TypeVar("T")
+Spawn = Callable[[Coroutine[Any, Any, object]], None]
 
 
 @asynccontextmanager
@@ -26,12 +27,20 @@ async def run_together(*coroutines: Coroutine[Any, Any, T]) -> list[T]:
 
 
 @asynccontextmanager
-async def in_background(*coroutines: Coroutine[Any, Any, object]) -> AsyncIterator[None]:
-    """Run `coroutines` for as long as the block does. If one fails, the block ends with its error."""
+async def in_background(*coroutines: Coroutine[Any, Any, object]) -> AsyncIterator[Spawn]:
+    """Run `coroutines`, and any spawned later, until the block ends. If one fails, the block ends with its error."""
+    running: set[asyncio.Task[object]] = set()
+
+    def spawn(coroutine: Coroutine[Any, Any, object]) -> None:
+        task = group.create_task(coroutine)
+        running.add(task)
+        task.add_done_callback(running.discard)
+
     async with task_group() as group:
-        tasks = [group.create_task(coroutine) for coroutine in coroutines]
-        yield
-        for task in tasks:
+        for coroutine in coroutines:
+            spawn(coroutine)
+        yield spawn
+        for task in running:
             task.cancel()
 
 
@@ -45,12 +54,7 @@ class Change:
         self._event.set()
         self._event = asyncio.Event()
 
-    def wait(self, timeout_s: float | None = None) -> Awaitable[None]:
-        """Changes count from this call, not from when its result is awaited."""
-        return self._wait(self._event, timeout_s)
-
-    @staticmethod
-    async def _wait(event: asyncio.Event, timeout_s: float | None) -> None:
+    async def wait(self, timeout_s: float | None = None) -> None:
         with suppress(TimeoutError):
             async with asyncio.timeout(timeout_s):
-                await event.wait()
+                await self._event.wait()

@@ -4,7 +4,7 @@ import logging
 import os
 import time
 
-_LABEL_VARIABLE = "COMMONWEIGHT_LOG_LABEL"
+LABEL_VARIABLE = "COMMONWEIGHT_CHILD"  # set for a command that another one started, to tell their lines apart
 _PROGRESS_INTERVAL_S = 10.0
 
 log = logging.getLogger(__name__)
@@ -22,14 +22,9 @@ def human_bytes(count: float) -> str:
     return f"{count:.0f} bytes"
 
 
-def labelled_environment(label: str) -> dict[str, str]:
-    """The environment for a child that shares our terminal, so that its lines can be told from ours."""
-    return {**os.environ, _LABEL_VARIABLE: label}
-
-
 class _Formatter(logging.Formatter):
     def formatMessage(self, record: logging.LogRecord) -> str:
-        label = os.environ.get(_LABEL_VARIABLE)
+        label = os.environ.get(LABEL_VARIABLE)
         prefix = (f"[{label}] " if label else "") + ("warning: " if record.levelno >= logging.WARNING else "")
         return f"{self.formatTime(record, '%H:%M:%S')} {prefix}{printable(record.message)}"
 

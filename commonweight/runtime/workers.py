@@ -44,8 +44,8 @@ class _Reply(msgspec.Struct):
 class Worker:
     """`target` names a class as "module:Class"; `arguments` go to its constructor.
 
-    The process starts on entry or at the first call. One that died, or whose call was cancelled (as by a time-out),
-    is replaced at the next call.
+    Cancelling a call, as a time-out does, ends the process. Only `start` replaces one that has ended, because a new
+    process has lost its predecessor's state.
     """
 
     def __init__(self, name: str, target: str, *arguments: object) -> None:
@@ -64,12 +64,12 @@ class Worker:
 
     async def start(self) -> None:
         async with self._one_at_a_time:
-            await self._ensure_started()
+            if self._process is None or self._process.returncode is not None:
+                await self._spawn()
 
     async def call(self, method: str, *arguments: object, returns: type[T] = object) -> T:  # type: ignore[assignment]
         """Raises the method's own `CommonweightError`, or `WorkerError` for a crash or any other exception."""
         async with self._one_at_a_time:
-            await self._ensure_started()
             return _decode(await self._exchange(method, arguments), returns)
 
     def interrupt(self) -> None:
@@ -82,13 +82,12 @@ class Worker:
         process, self._process = self._process, None
         if process:
             self._writer.close()
-            with suppress(ProcessLookupError):
-                process.kill()
+            if process.returncode is None:
+                with suppress(ProcessLookupError, PermissionError):
+                    os.killpg(process.pid, signal.SIGKILL)  # with whatever a user's reward has started
             await process.wait()
 
-    async def _ensure_started(self) -> None:
-        if self._process and self._process.returncode is None:
-            return
+    async def _spawn(self) -> None:
         await self.stop()
         ours, theirs = socket.socketpair()
         with theirs:
@@ -109,7 +108,8 @@ class Worker:
     async def _exchange(self, method: str, arguments: tuple[object, ...]) -> msgspec.Raw:
         request = bytes(_encode(_Call(method, [_encode(argument) for argument in arguments])))
         process = self._process
-        assert process
+        if process is None:
+            raise WorkerError(f"The {self._name} process is not running.")
         try:
             self._writer.write(_LENGTH.pack(len(request)) + request)
             (length,) = _LENGTH.unpack(await self._reader.readexactly(_LENGTH.size))

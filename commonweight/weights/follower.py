@@ -32,23 +32,7 @@ class Follower:
         self._run = run
         self._coordinator = coordinator
 
-    async def follow(self, cid: Cid) -> Policy:
-        """Return once the policy's shards are in the store: by patches if those are smaller, or else whole."""
-        policy = await self._manifest(cid)
-        try:
-            for base, patch, target in await self._patch_chain(policy.message):
-                await self._apply(base, patch, target)
-        except ProtocolError as error:
-            log.warning("%s Downloading the whole policy instead.", error)
-        if missing := [shard for shard in policy.message.shards if not self._store.holds([shard])]:
-            log.info("Downloading policy %d (%s)", policy.message.version, human_bytes(_size(missing)))
-            await self._download(missing)
-        return policy
-
-    def keep_only(self, policies: Iterable[Policy]) -> None:
-        self._store.keep_only({cid for p in policies for cid in (p.id, *(shard.id for shard in p.message.shards))})
-
-    async def _manifest(self, cid: Cid) -> Policy:
+    async def manifest(self, cid: Cid) -> Policy:
         held = self._store.read_block(cid, 0)
         policy = verify(held or await self._small_file(cid), self._run, self._coordinator, Manifest)
         if policy.message.kind != FULL_WEIGHTS:
@@ -56,6 +40,20 @@ class Follower:
         if not held:
             self._store.put(policy.raw)
         return policy
+
+    async def fetch(self, manifest: Manifest) -> None:
+        """Return once the shards are in the store: by patches if those are smaller, or else whole."""
+        try:
+            for base, patch, target in await self._patch_chain(manifest):
+                await self._apply(base, patch, target)
+        except ProtocolError as error:
+            log.warning("%s Downloading the whole policy instead.", error)
+        if missing := [shard for shard in manifest.shards if not self._store.holds([shard])]:
+            log.info("Downloading the policy of step %d (%s)", manifest.step, human_bytes(_size(missing)))
+            await self._download(missing)
+
+    def keep_only(self, policies: Iterable[Policy]) -> None:
+        self._store.keep_only({cid for p in policies for cid in (p.id, *(shard.id for shard in p.message.shards))})
 
     async def _patch_chain(self, manifest: Manifest) -> list[tuple[Manifest, Patch, Manifest]]:
         """From a policy that we hold up to `manifest`. Empty if there is no such chain smaller than the shards."""
@@ -68,7 +66,7 @@ class Follower:
             bytes_left -= _size(patch.files)
             if bytes_left <= 0:
                 return []
-            base = (await self._manifest(patch.base)).message
+            base = (await self.manifest(patch.base)).message
             chain.append((base, patch, manifest))
             manifest = base
         return chain[::-1]

@@ -1,0 +1,55 @@
+"""The commands that keep running: `run`, `node` and `bootstrap`."""
+
+import logging
+import shlex
+from argparse import Namespace
+
+from commonweight.protocol.invite import Invite
+from commonweight.runtime.children import Children, stop_with_parent_if_child
+from commonweight.runtime.signals import Shutdown, run_until_stopped
+
+log = logging.getLogger(__name__)
+
+
+def run(options: Namespace) -> None:
+    from commonweight.coordinator.config import load_config
+    from commonweight.coordinator.launch import launch
+    from commonweight.node.local import start_local_nodes
+
+    config = load_config(options.config, options.set)
+    folder = shlex.quote(str(options.dir))
+
+    async def operate(shutdown: Shutdown) -> None:
+        async with Children() as children:
+
+            async def on_invite(invite: Invite) -> None:
+                log.info("Volunteers join with `commonweight node INVITE`, where INVITE is:")
+                print(invite, flush=True)
+                await start_local_nodes(children, invite, options.dir / "nodes", options.local_nodes)
+
+            await launch(config, options.dir, shutdown, on_invite)
+
+    if run_until_stopped(operate):
+        log.info("Finished. See `commonweight status %s`, or `commonweight export %s FOLDER`.", folder, folder)
+    else:
+        log.info("Stopped. The same command resumes.")
+
+
+def node(options: Namespace) -> None:
+    from commonweight.node.daemon import NodeSettings, volunteer
+
+    invite = Invite.parse(options.invite)
+    stop_with_parent_if_child()
+    run_until_stopped(lambda _: volunteer(invite, NodeSettings(options.home, options.device, options.threads)))
+
+
+def bootstrap(options: Namespace) -> None:
+    from commonweight.bootstrap.peer import serve
+    from commonweight.swarm.config import SwarmConfig
+
+    def on_ready(addresses: list[str]) -> None:
+        log.info("Name this entry peer in a run's swarm.entry_peers:")
+        print(*addresses, sep="\n", flush=True)
+
+    stop_with_parent_if_child()
+    run_until_stopped(lambda _: serve(options.home, options.listen or SwarmConfig().listen, options.announce, on_ready))

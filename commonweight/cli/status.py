@@ -1,0 +1,52 @@
+"""`status`, of a run or of a node."""
+
+from argparse import Namespace
+
+from commonweight.cli.output import outcome_counts, print_evaluations, print_json, print_table
+from commonweight.errors import UsageError
+from commonweight.ledger.reader import LEDGER_NAME
+from commonweight.ledger.receipts import RECEIPTS_NAME
+from commonweight.ledger.status import NodeStatus, RunStatus, node_status, run_status
+
+_NODES_SHOWN = 20
+
+
+def status(options: Namespace) -> None:
+    if (options.folder / LEDGER_NAME).exists():
+        (print_json if options.json else _print_run)(run_status(options.folder))
+    elif (options.folder / RECEIPTS_NAME).exists():
+        (print_json if options.json else _print_node)(node_status(options.folder))
+    else:
+        raise UsageError(f"{options.folder} is neither a run's folder nor a node's home; check the path.")
+
+
+def _print_run(run: RunStatus) -> None:
+    rows = [("state", run.state), ("waiting for", run.waiting_for), ("step", f"{run.step} of {run.steps}")]
+    if run.metrics:
+        rows.append(("last step", "reward {reward:.3f}, accuracy {accuracy:.2f}".format_map(run.metrics)))
+    print_table([*rows, ("leases", outcome_counts(run.outcomes)), ("invite", run.invite)])
+    if run.nodes:
+        print()
+        shown = [
+            (node.id, node.credit, outcome_counts(node.outcomes) + ("; banned" if node.banned else ""))
+            for node in run.nodes[:_NODES_SHOWN]
+        ]
+        print_table([("node", "credit", "leases"), *shown])
+        if len(run.nodes) > _NODES_SHOWN:
+            print(f"--json lists all {len(run.nodes)} nodes.")
+    if run.evaluations:
+        print()
+        print_evaluations((f"step {evaluation.step}", evaluation) for evaluation in run.evaluations)
+
+
+def _print_node(node: NodeStatus) -> None:
+    print_table(
+        [
+            ("state", node.state),
+            ("waiting for", node.waiting_for),
+            ("node", node.id),
+            ("run", node.run),
+            ("leases", outcome_counts(node.outcomes)),
+            ("credit", f"{node.credit} tokens"),
+        ]
+    )

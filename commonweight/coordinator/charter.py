@@ -1,0 +1,71 @@
+"""What a run is known by: its id, its delegation and its terms. A resume keeps them, and renews the terms if needed."""
+
+import os
+import secrets
+from dataclasses import dataclass
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from commonweight.coordinator.config import RunConfig
+from commonweight.coordinator.folder import RunFolder, Signer
+from commonweight.errors import UsageError
+from commonweight.ledger.records import Launch
+from commonweight.ledger.writer import Ledger
+from commonweight.protocol.envelope import Signed, sign
+from commonweight.protocol.invite import Invite, run_id
+from commonweight.protocol.limits import MAX_INVITE_ADDRESSES
+from commonweight.protocol.messages import Delegation, Terms
+from commonweight.verification.checks import THRESHOLDS
+
+
+@dataclass(frozen=True)
+class Charter:
+    root_key: bytes
+    nonce: bytes
+    signer: Signer
+    delegation: Signed[Delegation]
+    terms: Signed[Terms]
+
+    def invite(self, addresses: list[str]) -> Invite:
+        if not addresses:
+            raise UsageError("Nodes would have no address to dial; set swarm.listen or swarm.entry_peers.")
+        return Invite(self.root_key, self.nonce, addresses[:MAX_INVITE_ADDRESSES])
+
+
+def check_can_resume(config: RunConfig, launch: Launch) -> None:
+    model = launch.config["model"]
+    moved = os.path.isabs(model) and os.path.isabs(config.model) and not os.path.exists(model)
+    if config.model != model and not moved:
+        raise UsageError(f"This run trains {model}, not {config.model}; restore `model`, or start in another --dir.")
+
+
+def draw_up(config: RunConfig, folder: RunFolder, ledger: Ledger) -> Charter:
+    launch, delegation = ledger.last_record(Launch), ledger.last_message(Delegation)
+    if launch and delegation:
+        invite = Invite.parse(launch.invite)
+        root_key, nonce, signer = invite.root_key, invite.nonce, folder.signer(invite.run)
+        if signer.identity.peer_id != delegation.message.coordinator:
+            raise UsageError(f"The coordinator's key in {folder.path} is not this run's; restore it from a backup.")
+        earlier_terms = ledger.last_message(Terms)
+    else:
+        root, nonce = folder.root_key(), secrets.token_bytes(16)
+        root_key, signer = root.public_key, folder.create_signer(run_id(root.public_key, nonce))
+        delegation = sign(root, signer.run, Delegation(0, signer.identity.peer_id))
+        earlier_terms = None
+    return Charter(root_key, nonce, signer, delegation, _terms(config, signer, earlier_terms))
+
+
+def _terms(config: RunConfig, signer: Signer, earlier: Signed[Terms] | None) -> Signed[Terms]:
+    terms = Terms(
+        number=earlier.message.number if earlier else 0,
+        model=Path(config.model).name if os.path.isabs(config.model) else config.model,
+        precision=config.verification.precision,
+        replay_precision="float32",
+        thresholds=THRESHOLDS[config.verification.precision],
+        max_lag=config.train.max_lag,
+        verifiers=[signer.identity.peer_id],
+    )
+    if earlier is None:
+        return signer.sign(terms)
+    return earlier if terms == earlier.message else signer.sign(replace(terms, number=terms.number + 1))

@@ -1,0 +1,157 @@
+"""run.toml. Each part of the system owns its section; this puts them together and explains what is wrong."""
+
+import difflib
+import os
+import re
+import tomllib
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Annotated, Any
+
+import msgspec
+from msgspec import Meta, Struct, inspect
+from msgspec.structs import replace
+
+from commonweight.environments.config import BudgetConfig, EnvironmentConfig, SamplingConfig
+from commonweight.errors import UsageError
+from commonweight.runtime.text_files import read_text
+from commonweight.swarm.config import SwarmConfig
+from commonweight.trainer.config import TrainConfig, WarmupConfig
+from commonweight.verification.config import VerificationConfig
+
+_MAX_BYTES = 1_000_000
+_UNREPLAYABLE = {"top_k", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty"}
+_TYPE_NAMES = {
+    "int": "a whole number",
+    "float": "a number",
+    "str": "text in quotes",
+    "bool": "true or false",
+    "array": "a list",
+    "object": "a table",
+}
+
+
+class RunConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    model: Annotated[str, Meta(min_length=1, description="A Hugging Face id or a folder.")]
+    steps: Annotated[int, Meta(ge=1, description="Optimizer steps in the whole run.")] = 100
+    seed: Annotated[int, Meta(ge=0, lt=1 << 63, description="Decides the order of the data and the budgets.")] = 0
+    environment: Annotated[list[EnvironmentConfig], Meta(min_length=1)]
+    budget: BudgetConfig = BudgetConfig(mode="off")
+    sampling: SamplingConfig = SamplingConfig()
+    warmup: WarmupConfig | None = None
+    train: TrainConfig = TrainConfig()
+    verification: VerificationConfig = VerificationConfig()
+    swarm: SwarmConfig = SwarmConfig()
+
+    def as_plain_data(self) -> dict[str, Any]:
+        plain: dict[str, Any] = msgspec.to_builtins(self, enc_hook=os.fspath)
+        return plain
+
+
+def load_config(path: Path, overrides: Sequence[str] = ()) -> RunConfig:
+    """`overrides` are "section.key=value". Paths, theirs too, are relative to the file."""
+    try:
+        table = tomllib.loads(read_text(path, _MAX_BYTES))
+    except (ValueError, RecursionError) as error:
+        raise UsageError(f"{path} is not valid TOML: {error}.") from None
+    for override in overrides:
+        _apply(override, table)
+    _refuse_unknown_keys(table, inspect.type_info(RunConfig), "")
+    folder = path.absolute().parent
+
+    def locate(_: type, text: object) -> Path:
+        if not isinstance(text, str) or "\0" in text:
+            raise TypeError("Expected a path in quotes")
+        return Path(os.path.normpath(folder / os.path.expanduser(text)))
+
+    try:
+        config = msgspec.convert(table, RunConfig, dec_hook=locate)
+    except msgspec.ValidationError as error:
+        raise UsageError(f"{path}: {_explain(str(error))}.") from None
+    model = locate(Path, config.model.replace("\0", ""))
+    if not model.is_dir() and not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", config.model):
+        raise UsageError(f"The model's folder {model} does not exist; check `model` in {path}.")
+    return replace(
+        config,
+        model=str(model) if model.is_dir() else config.model,
+        environment=[replace(e, reward=str(locate(Path, e.reward))) if e.reward else e for e in config.environment],
+    )
+
+
+def settings(kind: inspect.Type | None = None, prefix: str = "") -> Iterator[tuple[str, inspect.Field]]:
+    """Every key by its dotted name."""
+    for field in _fields(kind or inspect.type_info(RunConfig)):
+        if _fields(field.type):
+            yield from settings(field.type, f"{prefix}{field.name}.")
+        else:
+            yield prefix + field.name, field
+
+
+def _fields(kind: inspect.Type) -> tuple[inspect.Field, ...]:
+    match kind:
+        case inspect.StructType(fields=fields):
+            return fields
+        case inspect.Metadata(type=inner) | inspect.ListType(item_type=inner) | inspect.UnionType(types=(inner, *_)):
+            return _fields(inner)
+    return ()
+
+
+def _apply(override: str, table: dict[str, Any]) -> None:
+    name, equals, text = override.partition("=")
+    if not equals:
+        raise UsageError(f"--set {override} has no value; write it like --set train.learning_rate=1e-6.")
+    try:
+        value = tomllib.loads(f"value = {text}")["value"]
+    except (ValueError, RecursionError):
+        value = text
+    *sections, key = re.sub(r"\[(\d+)]", r".\1", name.strip()).split(".")
+    place: Any = table
+    for section in sections:
+        if isinstance(place, list) and section.isdecimal() and int(section) < len(place):
+            place = place[int(section)]
+        elif isinstance(place, dict):
+            place = place.setdefault(section, {})
+        else:
+            place = None
+    if isinstance(place, list) and len(place) == 1:
+        place = place[0]
+    if not isinstance(place, dict):
+        raise UsageError(f"--set {name} names no setting; write it like train.max_lag or environment.0.data.")
+    place[key] = value
+
+
+def _refuse_unknown_keys(value: object, kind: inspect.Type, prefix: str) -> None:
+    fields = {field.name: field.type for field in _fields(kind)}
+    if not fields:
+        return
+    for table in value if isinstance(value, list) else [value]:
+        for key, inner in table.items() if isinstance(table, dict) else ():
+            if key in _UNREPLAYABLE:
+                raise UsageError(f"Remove `{prefix}{key}`: it would bias the gradient, and could not be replayed.")
+            if key not in fields:
+                raise UsageError(f"`{prefix}{key}` is not a setting; the nearest is `{_nearest(key, prefix, fields)}`.")
+            _refuse_unknown_keys(inner, fields[key], f"{prefix}{key}.")
+
+
+def _nearest(key: str, prefix: str, siblings: dict[str, inspect.Type]) -> str:
+    """A close sibling, or else the closest key anywhere, as this one may be in the wrong section."""
+    anywhere = {name.rpartition(".")[2]: name for name, _ in settings()}
+    if key not in anywhere and (close := difflib.get_close_matches(key.lower(), siblings, n=1)):
+        return prefix + close[0]
+    return anywhere[difflib.get_close_matches(key.lower(), anywhere, n=1, cutoff=0)[0]]
+
+
+def _explain(error: str) -> str:
+    """msgspec's message, in the terms of someone who writes TOML."""
+    fault, _, place = error.removesuffix("`").partition(" - at `$.")
+    name = re.sub(r"\[\d+]", "", place)
+    if missing := re.fullmatch(r"Object missing required field `(\w+)`?", fault):
+        return f"`{name}{'.' if name else ''}{missing[1]}` is missing; add it"
+    if name == "environment" and fault.endswith("got `object`"):
+        return "write [[environment]], with double brackets"
+    if fault.startswith("Invalid enum value"):
+        kind = dict(settings())[name].type
+        assert isinstance(kind, inspect.Metadata) and isinstance(kind.type, inspect.LiteralType)
+        return f"`{place}` can't be {fault.partition('value ')[2]}; choose from {', '.join(map(str, kind.type.values))}"
+    fault = re.sub(r"`(\w+)( \| null)?`", lambda found: _TYPE_NAMES.get(found[1], found[0]), fault)
+    return f"in `{place}`, {fault[0].lower()}{fault[1:]}"

@@ -1,0 +1,157 @@
+"""Answers nodes. A request counts only if the peer at the other end of its stream signed it."""
+
+import time
+from collections import OrderedDict
+
+from commonweight.coordinator.folder import Signer
+from commonweight.coordinator.leases import Leases
+from commonweight.coordinator.policies import Policies
+from commonweight.errors import VersionError
+from commonweight.ledger.reader import LedgerReader
+from commonweight.protocol import limits
+from commonweight.protocol.envelope import Message, Signed, verify
+from commonweight.protocol.ids import Cid, PeerId
+from commonweight.protocol.messages import (
+    Ask,
+    Decline,
+    Delegation,
+    Fetch,
+    Hello,
+    Offer,
+    Outcome,
+    Recall,
+    Received,
+    Refusal,
+    Result,
+    Terms,
+    Welcome,
+)
+from commonweight.protocol.precision import admits
+from commonweight.runtime.tasks import Change
+from commonweight.verification.checks import Finding
+
+SILENCE_S = 45.0
+_MAX_REMEMBERED_NODES = 100_000
+_DECLINE_WINDOW_S = 10.0
+
+
+class Desk:
+    def __init__(
+        self,
+        signer: Signer,
+        delegation: Signed[Delegation],
+        terms: Signed[Terms],
+        ledger: LedgerReader,
+        leases: Leases,
+        policies: Policies,
+        change: Change,
+    ) -> None:
+        self._signer = signer
+        self._welcome = Welcome(delegation.raw, terms.raw)
+        self._terms = terms
+        self._ledger = ledger
+        self._leases = leases
+        self._policies = policies
+        self._change = change
+        self._heard_at: OrderedDict[PeerId, float] = OrderedDict()
+        self.pinned: set[Cid] = set()  # policies that evaluations need
+        self.finished = False
+
+    def is_present(self, node: PeerId) -> bool:
+        return node in self._heard_at and time.monotonic() - self._heard_at[node] < SILENCE_S
+
+    def present(self) -> list[PeerId]:
+        return [node for node in self._heard_at if self.is_present(node)]
+
+    async def answer_fetch(self, peer: PeerId, request: bytes) -> bytes:
+        fetch = verify(request, self._signer.run, peer, Fetch).message
+        return b"" if peer in self._leases.standings.bans else self._policies.read_block(fetch.file, fetch.block)
+
+    async def answer(self, peer: PeerId, request: bytes) -> bytes:
+        try:
+            signed: Signed[Message] = verify(request, self._signer.run, peer, Hello, Ask, Result, Decline, Recall)
+        except VersionError:
+            # The first byte of any reply tells the node which version to get.
+            return self._signer.sign(Refusal("This run speaks another version of the protocol.")).raw
+        return self._signer.sign(await self._reply(peer, signed)).raw
+
+    async def _reply(self, node: PeerId, signed: Signed[Message]) -> Message:
+        match signed.message:
+            case Ask() as ask:
+                return await self._offer(node, ask)
+            case Result() as result:
+                known = self._leases.receive(Signed(result, node, signed.raw))
+                return Received(signed.id) if known else Refusal("That lease was not given to this node.")
+            case Decline() as decline:
+                self._take_back(node, decline)
+                return Received(signed.id)
+            case Recall(context=context):
+                return self._ledger.context(context) or Refusal("That context is unknown.")
+        return self._welcome
+
+    async def _offer(self, node: PeerId, ask: Ask) -> Offer:
+        self._hear(node)
+        # A lease that the node doesn't know of was in a reply that never arrived.
+        known = set(ask.unsettled)
+        for lease in self._leases.of(node):
+            if lease.signed.id not in known and not lease.result:
+                self._leases.settle(lease, Finding(Outcome.LOST, "the node does not hold the lease"))
+
+        deadline = time.monotonic() + ask.wait_s
+        while True:
+            offer = self._offer_now(node, ask)
+            news = offer.leases or offer.verdicts or offer.finished or offer.banned
+            if news or next(iter(offer.policies), None) != ask.latest or time.monotonic() >= deadline:
+                break
+            await self._change.wait(deadline - time.monotonic())
+        if offer.finished or offer.banned:
+            self._heard_at.pop(node, None)
+            self._change.notify()
+        return offer
+
+    def _offer_now(self, node: PeerId, ask: Ask) -> Offer:
+        latest, ban = self._policies.latest, self._leases.standings.bans.get(node)
+        lowest = self._terms.message.precision
+        leases = []
+        if ban:
+            reason = ban
+        elif not admits(lowest, ask.precision):
+            reason = f"an engine that computes in {lowest} or finer"
+        elif latest is None:
+            reason = "the run's first policy"
+        else:
+            leases = self._leases.issue(node, ask, self._policies.leasable)
+            reason = "" if leases else self._why_no_lease(node, ask, latest.id)
+        verdicts = (self._ledger.verdict_on(lease) for lease in ask.unsettled if lease not in self._leases.open)
+        return Offer(
+            terms=self._terms.id,
+            policies=[latest.id, *sorted(self.pinned - {latest.id})][: limits.MAX_POLICIES] if latest else [],
+            leases=[lease.raw for lease in leases],
+            verdicts=[verdict.raw for verdict in verdicts if verdict and verdict.message.node == node],
+            reason=reason[: limits.MAX_TEXT_CHARACTERS],
+            finished=self.finished,
+            banned=ban is not None,
+        )
+
+    def _why_no_lease(self, node: PeerId, ask: Ask, latest: Cid) -> str:
+        smallest = min((turn.size for turn in self._leases.scheduler.waiting()), default=None)
+        if smallest is None:
+            return "the run to need more rollouts"
+        if latest not in ask.policies:
+            return "the latest policy"
+        if ask.turns and smallest > ask.tokens:
+            return f"a turn that fits: the shortest has {smallest} tokens, and this node has room for {ask.tokens}"
+        return "verdicts on its results" if self._leases.of(node) else "a policy that an evaluation needs"
+
+    def _take_back(self, node: PeerId, decline: Decline) -> None:
+        lease = self._leases.open.get(decline.lease)
+        if lease and lease.grant.node == node and not lease.result:
+            at_once = time.monotonic() - lease.grant.granted_at < _DECLINE_WINDOW_S
+            finding = Finding(Outcome.LOST, f"the node declined it: {decline.reason}")
+            self._leases.settle(lease, finding, blameless=at_once)
+
+    def _hear(self, node: PeerId) -> None:
+        self._heard_at[node] = time.monotonic()
+        self._heard_at.move_to_end(node)
+        while len(self._heard_at) > _MAX_REMEMBERED_NODES or not self.is_present(next(iter(self._heard_at))):
+            self._heard_at.popitem(last=False)

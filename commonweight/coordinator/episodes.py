@@ -1,0 +1,76 @@
+"""Plays a task's episodes on the swarm. Each turn's ids extend the last one's; nothing is ever encoded again."""
+
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+
+from commonweight.coordinator.scheduler import Job, WantedTurn
+from commonweight.environments.interface import Score, Task
+from commonweight.errors import UsageError
+from commonweight.ledger.records import ScoredEpisode
+from commonweight.protocol.ids import Cid, PeerId
+from commonweight.protocol.messages import Context
+from commonweight.protocol.tokens import pack_tokens
+from commonweight.runtime.tasks import run_together
+
+
+@dataclass(frozen=True)
+class VerifiedTurn:
+    """Turn `index` of `lease`, sampled by the policy of `step`. `logprobs` are the verifier's, never the node's."""
+
+    tokens: list[int]
+    logprobs: list[float]
+    lease: Cid
+    index: int
+    node: PeerId
+    step: int
+
+
+RequestTurn = Callable[[WantedTurn, list[int]], Awaitable[VerifiedTurn]]
+
+
+class Episode:
+    """The `Sampler` that an environment is handed, and the record of what it asked for."""
+
+    def __init__(self, job: Job, member: int, request: RequestTurn, context_length: int) -> None:
+        self._job = job
+        self._member = member
+        self._request = request
+        self._context_length = context_length
+        self._last_prompt: Context | None = None
+        self.tokens: list[int] = []
+        self.turns: list[VerifiedTurn] = []
+        self.starts: list[int] = []
+
+    async def __call__(self, new_tokens: list[int], max_tokens: int, stop: list[int]) -> list[int]:
+        tokens = self.tokens + new_tokens
+        if len(tokens) + max_tokens > self._context_length:
+            raise UsageError(
+                f"A prompt of {len(tokens)} tokens leaves no room for {max_tokens} more in the model's context of "
+                f"{self._context_length}; shorten it, or lower sampling.max_tokens."
+            )
+        parent = self._last_prompt
+        since_parent = tokens[self.starts[-1] :] if parent else tokens
+        prompt = Context(parent.id if parent else None, pack_tokens(since_parent))
+        wanted = WantedTurn(self._job, self._member, len(self.turns), prompt, parent, len(tokens), max_tokens, stop)
+        turn = await self._request(wanted, tokens)
+        self._last_prompt = prompt
+        self.starts.append(len(tokens))
+        self.turns.append(turn)
+        self.tokens = tokens + turn.tokens
+        return turn.tokens
+
+    def scored(self, score: Score) -> ScoredEpisode:
+        turns = [(turn.lease, turn.index) for turn in self.turns]
+        return ScoredEpisode(turns, score.reward, score.accuracy, score.thinking_tokens, score.cut_off)
+
+
+@dataclass(frozen=True)
+class Player:
+    request: RequestTurn
+    context_length: int
+
+    async def play(self, task: Task, job: Job, members: int) -> tuple[list[Episode], list[ScoredEpisode]]:
+        """Raises `RewardError` or `UsageError` if the task can't be played or scored."""
+        episodes = [Episode(job, member, self.request, self.context_length) for member in range(members)]
+        scores = await run_together(*(task.play(episode) for episode in episodes))
+        return episodes, [episode.scored(score) for episode, score in zip(episodes, scores, strict=True)]

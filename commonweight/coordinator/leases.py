@@ -1,0 +1,194 @@
+"""The life of a lease, from a wanted turn to a signed verdict.
+
+Every lease ends in exactly one outcome, and only in `settle`. A turn goes back to its episode only if it was
+accepted; otherwise it is leased again, with a new seed.
+"""
+
+import asyncio
+import logging
+from collections import Counter
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+from commonweight.coordinator.episodes import VerifiedTurn
+from commonweight.coordinator.folder import Signer
+from commonweight.coordinator.scheduler import Grant, Scheduler, WantedTurn
+from commonweight.ledger.records import Assignment, Ban
+from commonweight.ledger.writer import Ledger
+from commonweight.protocol.envelope import Signed
+from commonweight.protocol.ids import Cid, PeerId, content_id
+from commonweight.protocol.limits import MAX_TEXT_CHARACTERS
+from commonweight.protocol.messages import Ask, Lease, Outcome, Result, Turn, Verdict
+from commonweight.protocol.tokens import unpack_tokens
+from commonweight.rollout.architecture import vocab_size
+from commonweight.runtime.tasks import Change
+from commonweight.verification.checks import Finding, check_shape
+from commonweight.verification.standing import Standings
+from commonweight.weights.store import Policy
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(eq=False)
+class OpenLease:
+    signed: Signed[Lease]
+    grant: Grant
+    policy: Policy
+    prompts: list[list[int]]  # one for each turn, in full
+    result: Signed[Result] | None = None
+
+
+@dataclass(frozen=True)
+class _Waiter:
+    prompt: list[int]
+    future: asyncio.Future[VerifiedTurn]
+
+
+class Leases:
+    def __init__(self, ledger: Ledger, signer: Signer, terms: Cid, change: Change, clock: Callable[[], float]) -> None:
+        self._ledger = ledger
+        self._signer = signer
+        self._terms = terms
+        self._change = change
+        self._clock = clock
+        self._number = ledger.lease_count()
+        self._waiters: dict[WantedTurn, _Waiter] = {}
+        self.scheduler = Scheduler()
+        self.standings = Standings(ledger.bans())
+        self.open: dict[Cid, OpenLease] = {}
+        self.outcomes: Counter[Outcome] = Counter()
+
+    async def request(self, turn: WantedTurn, prompt: list[int]) -> VerifiedTurn:
+        waiter = self._waiters[turn] = _Waiter(prompt, asyncio.get_running_loop().create_future())
+        self.scheduler.want(turn)
+        self._change.notify()
+        try:
+            return await waiter.future
+        finally:
+            del self._waiters[turn]
+            self.scheduler.withdraw(turn)
+
+    def of(self, node: PeerId) -> list[OpenLease]:
+        return [lease for lease in self.open.values() if lease.grant.node == node]
+
+    def policies_in_use(self) -> set[Cid]:
+        return {lease.policy.id for lease in self.open.values()}
+
+    def issue(self, node: PeerId, ask: Ask, policies: Mapping[Cid, Policy]) -> list[Signed[Lease]]:
+        unsettled = self.of(node)
+        room = self.standings.quota(node) - sum(len(lease.grant.turns) for lease in unsettled)
+        backlog = sum(turn.max_tokens for lease in unsettled if not lease.result for turn in lease.grant.turns)
+        held = {cid: policies[cid].message.step for cid in ask.policies if cid in policies}
+        grants = self.scheduler.grant(node, held, max(min(room, ask.turns), 0), ask.tokens, backlog, self._clock())
+        return [self._sign_lease(grant, policies[grant.policy]) for grant in grants]
+
+    def receive(self, result: Signed[Result]) -> bool:
+        """False if the signer was never given that lease. Sending a result again changes nothing."""
+        lease = self.open.get(result.message.lease)
+        if lease is None:
+            verdict = self._ledger.verdict_on(result.message.lease)
+            return verdict is not None and verdict.message.node == result.signer
+        if lease.grant.node != result.signer:
+            return False
+        if lease.result is None:
+            lease.result = result
+            self._ledger.add_result(result)
+            self.scheduler.record_speed(lease.grant, self._clock())
+            if rejection := check_shape(lease.signed.message, result.message, vocab_size(lease.policy.message.config)):
+                self.settle(lease, rejection)
+            self._change.notify()
+        return True
+
+    def expire(self, is_present: Callable[[PeerId], bool]) -> None:
+        now = self._clock()
+        for lease in [lease for lease in self.open.values() if not lease.result]:
+            if not is_present(lease.grant.node):
+                self.settle(lease, Finding(Outcome.LOST, "the node fell silent"))
+            elif now > lease.grant.deadline:
+                self.scheduler.record_speed(lease.grant, now)
+                self.settle(lease, Finding(Outcome.LATE, f"no result came within {lease.grant.seconds} s"))
+
+    def settle(self, lease: OpenLease, finding: Finding, *, blameless: bool = False) -> None:
+        if self.open.pop(lease.signed.id, None) is None:
+            return  # a ban ended it while it was being replayed
+        node, turns = lease.grant.node, lease.grant.turns
+        self._record(lease.signed.id, node, lease.result.id if lease.result else None, finding)
+        if not blameless:
+            self.standings.record(node, finding.outcome, len(turns), finding.reason)
+        for index, turn in enumerate(turns):
+            waiter = self._waiters.get(turn)
+            if waiter is None or waiter.future.done():
+                continue  # its episode was given up
+            if finding.outcome is Outcome.ACCEPTED:
+                waiter.future.set_result(_verified(lease, index, finding))
+            else:
+                self.scheduler.want(turn)
+        if finding.outcome is Outcome.REJECTED:
+            log.warning("Banned node %s: %s", node, finding.reason)
+            for other in self.of(node):
+                self.settle(other, Finding(Outcome.LOST, "the node was banned"), blameless=True)
+        self._change.notify()
+
+    def close_all(self) -> None:
+        """End the leases that a stop, or an earlier crash, leaves open. That is no node's fault."""
+        self.open.clear()
+        for lease, node, result in self._ledger.open_leases():
+            self._record(lease, node, result, Finding(Outcome.UNCHECKED, "the coordinator stopped first"))
+
+    def _sign_lease(self, grant: Grant, policy: Policy) -> Signed[Lease]:
+        job = grant.turns[0].job
+        prompts = list(dict.fromkeys(turn.prompt for turn in grant.turns))
+        turns = [
+            Turn(
+                prompts.index(t.prompt),
+                self._signer.seed(job.name, t.member, t.index, grant.attempt),
+                t.max_tokens,
+                t.stop,
+            )
+            for t in grant.turns
+        ]
+        signed = self._signer.sign(
+            Lease(
+                number=self._number,
+                node=grant.node,
+                terms=self._terms,
+                policy=policy.id,
+                attempt=grant.attempt,
+                temperature=job.temperature,
+                seconds=grant.seconds,
+                prompts=prompts,
+                turns=turns,
+            )
+        )
+        self._number += 1
+        assignment = Assignment(signed.id, job.name, [(turn.member, turn.index) for turn in grant.turns])
+        self._ledger.add_lease(signed, assignment, [turn.parent for turn in grant.turns if turn.parent])
+        self.open[signed.id] = OpenLease(signed, grant, policy, [self._waiters[turn].prompt for turn in grant.turns])
+        return signed
+
+    def _record(self, lease: Cid, node: PeerId, result: Cid | None, finding: Finding) -> None:
+        accepted = finding.outcome is Outcome.ACCEPTED
+        verdict = self._signer.sign(
+            Verdict(
+                lease=lease,
+                node=node,
+                result=result,
+                outcome=finding.outcome,
+                reason=finding.reason[:MAX_TEXT_CHARACTERS],
+                checks=finding.checks,
+                margins=content_id(finding.margins) if finding.margins else None,
+                credit=sum(len(replay.margins) for replay in finding.replays) if accepted else 0,
+            )
+        )
+        ban = None
+        if finding.outcome is Outcome.REJECTED:
+            ban = Ban(node, verdict.id, finding.reason, self._ledger.steps_touched_by(node))
+        self._ledger.add_verdict(verdict, finding.margins, ban)
+        self.outcomes[finding.outcome] += 1
+
+
+def _verified(lease: OpenLease, index: int, finding: Finding) -> VerifiedTurn:
+    assert lease.result
+    tokens = unpack_tokens(lease.result.message.turns[index].tokens)
+    logprobs = finding.replays[index].logprobs
+    return VerifiedTurn(tokens, logprobs, lease.signed.id, index, lease.grant.node, lease.policy.message.step)

@@ -1,0 +1,191 @@
+"""The run's main loop. Generation, verification, training and weight transfer all overlap from here."""
+
+import asyncio
+import logging
+import time
+from contextlib import suppress
+
+from commonweight.coordinator.batcher import Batcher, QueuedGroup
+from commonweight.coordinator.charter import Charter
+from commonweight.coordinator.collecting import Collecting
+from commonweight.coordinator.config import RunConfig
+from commonweight.coordinator.desk import Desk
+from commonweight.coordinator.diagnosis import Snapshot, diagnose
+from commonweight.coordinator.episodes import Player
+from commonweight.coordinator.evaluating import Evaluating
+from commonweight.coordinator.folder import RunFolder
+from commonweight.coordinator.leases import Leases
+from commonweight.coordinator.policies import Policies
+from commonweight.coordinator.training import Training
+from commonweight.coordinator.verifying import Verifying
+from commonweight.environments.curriculum import Curriculum
+from commonweight.errors import InterruptedCallError
+from commonweight.ledger.status import FINISHED
+from commonweight.ledger.writer import Ledger
+from commonweight.protocol.limits import MAX_TURN_TOKENS
+from commonweight.rollout.architecture import context_length
+from commonweight.rollout.policy_worker import PolicyWorker
+from commonweight.runtime.tasks import Change, Spawn, in_background
+from commonweight.runtime.workers import Worker
+from commonweight.trainer.interface import Trace
+from commonweight.weights.store import Policy, Store
+
+_TICK_S = 1.0
+_REMINDER_S = 30.0
+_FAREWELL_S = 10.0
+
+log = logging.getLogger(__name__)
+
+
+class Pipeline:
+    def __init__(
+        self,
+        config: RunConfig,
+        curriculum: Curriculum,
+        charter: Charter,
+        folder: RunFolder,
+        ledger: Ledger,
+        trainer: Worker,
+        replayer: PolicyWorker,
+    ) -> None:
+        self._config = config
+        self._curriculum = curriculum
+        self._ledger = ledger
+        self._trainer = trainer
+        self._change = change = Change()
+        signer, terms = charter.signer, charter.terms
+        self._policies = policies = Policies(Store(folder.path), ledger, signer, config.train.max_lag)
+        self._leases = leases = Leases(ledger, signer, terms.id, change, time.monotonic)
+        self._verifying = Verifying(replayer, leases, policies, terms.message.thresholds, change)
+        self._training = Training(config, trainer, folder, ledger, policies)
+        self._checkpoint = next(reversed(folder.checkpoint_steps()), None)
+        self._batcher = Batcher(config.train, self._checkpoint or 0, config.steps)
+        self._collecting: Collecting | None = None
+        self.desk = Desk(signer, charter.delegation, terms, ledger, leases, policies, change)
+        self._state = "starting"
+        self._trainer_is_busy = True
+        self._stopping = False
+
+    def stop(self) -> bool:
+        """Ask `run` to save a checkpoint and return. False if nothing would be lost by cancelling it instead."""
+        if self._state not in ("training", "evaluating"):
+            return False
+        log.info("Stopping once the checkpoint is saved; press Ctrl-C again to stop at once.")
+        self._state, self._stopping = "stopping", True
+        self._trainer.interrupt()
+        self._change.notify()
+        return True
+
+    async def run(self, warm_up: list[list[Trace]]) -> None:
+        self._leases.close_all()
+        try:
+            async with in_background(self._verifying.run(), self._keep_time()):
+                await self._learn(await self._start(warm_up))
+                if not self._stopping:
+                    await self._say_farewell()
+        finally:
+            self._leases.close_all()
+        if not self._stopping:
+            self._ledger.set_activity(FINISHED, "nothing")
+
+    async def _start(self, warm_up: list[list[Trace]]) -> Policy:
+        if self._checkpoint is not None:
+            await self._training.restore(self._checkpoint)
+        elif warm_up:
+            self._state = "warming up"
+            await self._training.warm_up(warm_up)
+        policy = await self._training.publish_start(self._checkpoint)
+        self._state = "training"
+        return policy
+
+    async def _learn(self, start: Policy) -> None:
+        config, ledger, standings = self._config, self._ledger, self._leases.standings
+        player = Player(
+            self._leases.request, min(context_length(start.message.config) or MAX_TURN_TOKENS, MAX_TURN_TOKENS)
+        )
+        evaluating = Evaluating(config, self._curriculum, player, ledger)
+        self._collecting = collecting = Collecting(
+            self._curriculum, config.sampling, player, self._batcher, standings, ledger, self._change
+        )
+        async with in_background(collecting.run()) as background:
+            self._evaluate_if_due(evaluating, ledger.policy_at(0), background)
+            with suppress(InterruptedCallError):
+                await self._take_steps(collecting)
+            if not self._stopping:
+                self._state = "evaluating"
+                self._evaluate_if_due(evaluating, self._policies.latest, background)
+            await self._training.save_checkpoint(self._batcher.step)
+            self._trainer_is_busy = False
+            while self.desk.pinned and not self._stopping:
+                await self._change.wait()
+
+    async def _take_steps(self, collecting: Collecting) -> None:
+        batcher = self._batcher
+        # The first checkpoint spares a resume the warm-up.
+        if self._config.warmup:
+            await self._training.save_checkpoint(batcher.step)
+        while batcher.step < self._config.steps and (batch := await self._next_batch(collecting)):
+            await self._training.step(batcher, batch)
+            self._policies.prune(self._leases.policies_in_use() | self.desk.pinned)
+            self._change.notify()
+            if batcher.step % self._config.train.checkpoint_every == 0:
+                await self._training.save_checkpoint(batcher.step)
+
+    async def _next_batch(self, collecting: Collecting) -> list[QueuedGroup] | None:
+        self._trainer_is_busy = False
+        batch = None
+        while not batch and not self._stopping:
+            collecting.retry_unusable_groups()
+            if not (batch := self._batcher.take(time.monotonic())):
+                await self._change.wait(_TICK_S)
+        self._trainer_is_busy = True
+        return batch
+
+    def _evaluate_if_due(self, evaluating: Evaluating, policy: Policy | None, background: Spawn) -> None:
+        async def evaluate(policy: Policy) -> None:
+            await evaluating.evaluate(policy)
+            self.desk.pinned.discard(policy.id)
+            self._change.notify()
+
+        if policy and evaluating.is_due(policy) and self._policies.reopen(policy):
+            self.desk.pinned.add(policy.id)
+            background(evaluate(policy))
+
+    async def _say_farewell(self) -> None:
+        """Let nodes collect their last verdicts, and learn that the run is over."""
+        self._leases.close_all()
+        self.desk.finished = True
+        self._change.notify()
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_FAREWELL_S):
+                while self.desk.present():
+                    await self._change.wait()
+
+    async def _keep_time(self) -> None:
+        """Expire leases, and keep saying what the run is waiting for."""
+        said, reminded_at, step = None, time.monotonic(), self._batcher.step
+        while True:
+            self._leases.expire(self.desk.is_present)
+            activity = self._state, diagnose(self._snapshot())
+            if activity != said:
+                self._ledger.set_activity(*(said := activity))
+            if step != self._batcher.step or self._trainer_is_busy:
+                reminded_at, step = time.monotonic(), self._batcher.step
+            elif time.monotonic() - reminded_at > _REMINDER_S:
+                log.info("Waiting for %s", activity[1])
+                reminded_at = time.monotonic()
+            await asyncio.sleep(_TICK_S)
+
+    def _snapshot(self) -> Snapshot:
+        to_verify = len(self._verifying.backlog())
+        return Snapshot(
+            state=self._state,
+            trainer_is_busy=self._trainer_is_busy,
+            nodes=len(self.desk.present()),
+            banned=len(self._leases.standings.bans),
+            generating=len(self._leases.open) - to_verify,
+            to_verify=to_verify,
+            queued=self._batcher.queued,
+            needed=self._config.train.groups_per_step,
+            flat_in_a_row=self._collecting.flat_in_a_row if self._collecting else 0,
+        )

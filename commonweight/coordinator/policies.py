@@ -1,0 +1,97 @@
+"""Publishes policies, and prunes the shards of old ones. Patches stay, so any policy can be rebuilt."""
+
+import asyncio
+import time
+from collections.abc import Collection, Iterable
+
+from commonweight.coordinator.folder import Signer
+from commonweight.ledger.reader import LedgerReader
+from commonweight.protocol.ids import Cid
+from commonweight.protocol.messages import FULL_WEIGHTS, Manifest
+from commonweight.rollout.interface import PolicyFiles
+from commonweight.runtime.workers import Worker
+from commonweight.weights.history import patch_from
+from commonweight.weights.store import Policy, Store
+
+_DOWNLOAD_GRACE_S = 120.0
+_MAX_KEPT_FOR_DOWNLOADS = 2
+
+
+class Policies:
+    def __init__(self, store: Store, ledger: LedgerReader, signer: Signer, max_lag: int) -> None:
+        self._store = store
+        self._signer = signer
+        self._max_lag = max_lag
+        self._read_at: dict[Cid, float] = {}
+        self.newest = ledger.last_message(Manifest)  # on a resume, perhaps one that is about to be superseded
+        self.leasable: dict[Cid, Policy] = {}
+
+        held = [policy for policy in ledger.messages(Manifest) if store.holds(policy.message.shards)]
+        # A policy without a patch starts a chain, so its shards are kept for good.
+        self._chain_starts = _shard_ids(policy for policy in held if not policy.message.patches)
+        self._held = {policy.id: policy for policy in reversed(held)}
+
+    @property
+    def latest(self) -> Policy | None:
+        """None until this launch has announced one."""
+        return self.newest if self.leasable else None
+
+    def files(self, policy: Policy) -> PolicyFiles:
+        return PolicyFiles(policy.message.config, self._store.paths(policy.message.shards))
+
+    def read_block(self, file: Cid, index: int) -> bytes:
+        block = self._store.read_block(file, index)
+        if block and index:  # manifests and lists of blocks have only a block 0
+            self._read_at[file] = time.monotonic()
+        return block
+
+    async def prepare(self, trainer: Worker, step: int, trained_from: Cid | None) -> Policy:
+        """Put the trainer's weights in the store. Nobody learns of the policy until it is announced."""
+        with self._store.scratch() as scratch:
+            written = await trainer.call("write_policy", scratch, returns=PolicyFiles)
+            shards = [await asyncio.to_thread(self._store.adopt, path) for path in written.shards]
+        newest = self.newest
+        if newest and (newest.message.step, newest.message.shards) == (step, shards):
+            return newest
+        patch = await asyncio.to_thread(patch_from, newest, shards, self._store) if newest else None
+        manifest = Manifest(
+            version=newest.message.version + 1 if newest else 0,
+            step=step,
+            trained_from=trained_from,
+            kind=FULL_WEIGHTS,
+            base=None,
+            config=written.config,
+            shards=shards,
+            patches=[patch] if patch else [],
+        )
+        policy = self._signer.sign(manifest)
+        self._store.put(policy.raw)
+        return policy
+
+    def announce(self, policy: Policy) -> None:
+        """Call once the ledger holds the policy."""
+        self.newest = self.leasable[policy.id] = self._held[policy.id] = policy
+        if not policy.message.patches:
+            self._chain_starts |= _shard_ids([policy])
+
+    def reopen(self, policy: Policy) -> bool:
+        """Let leases name an earlier policy again, if its shards are still here."""
+        if policy.id in self._held:
+            self.leasable[policy.id] = policy
+        return policy.id in self._held
+
+    def prune(self, pinned: Collection[Cid]) -> None:
+        assert self.newest
+        oldest_useful = self.newest.message.step - self._max_lag
+        self.leasable = {c: p for c, p in self.leasable.items() if p.message.step >= oldest_useful or c in pinned}
+        self._read_at = {file: at for file, at in self._read_at.items() if time.monotonic() - at < _DOWNLOAD_GRACE_S}
+        # A slow node must be able to finish its first download, but nobody may pin every policy by reading it.
+        old = [policy for policy in self._held.values() if policy.id not in self.leasable]
+        downloading = [p for p in old if _shard_ids([p]) & self._read_at.keys() - self._chain_starts]
+        kept = [*downloading[:_MAX_KEPT_FOR_DOWNLOADS], *self.leasable.values()]
+        self._store.remove(_shard_ids(old) - _shard_ids(kept) - self._chain_starts)
+        self._held = {policy.id: policy for policy in kept}
+
+
+def _shard_ids(policies: Iterable[Policy]) -> set[Cid]:
+    return {shard.id for policy in policies for shard in policy.message.shards}

@@ -1,0 +1,63 @@
+"""Feeds results to the verifier's process, a policy at a time, and settles their leases."""
+
+import logging
+from itertools import islice
+
+from commonweight.coordinator.leases import Leases, OpenLease
+from commonweight.coordinator.policies import Policies
+from commonweight.errors import CommonweightError, WorkerError
+from commonweight.protocol.messages import Outcome, Thresholds
+from commonweight.protocol.tokens import unpack_tokens
+from commonweight.rollout.interface import TurnRequest
+from commonweight.rollout.policy_worker import PolicyWorker
+from commonweight.runtime.tasks import Change
+from commonweight.verification.checks import Finding, check_replay
+from commonweight.verification.interface import Replay
+
+_LEASES_PER_CALL = 16
+_MAX_FAILURES_IN_A_ROW = 5
+
+log = logging.getLogger(__name__)
+
+
+class Verifying:
+    def __init__(
+        self, replayer: PolicyWorker, leases: Leases, policies: Policies, thresholds: Thresholds, change: Change
+    ) -> None:
+        self._replayer = replayer
+        self._leases = leases
+        self._policies = policies
+        self._thresholds = thresholds
+        self._change = change
+
+    def backlog(self) -> list[OpenLease]:
+        return [lease for lease in self._leases.open.values() if lease.result]
+
+    async def run(self) -> None:
+        failures = 0
+        while True:
+            while not (backlog := self.backlog()):
+                await self._change.wait()
+            batch = [lease for lease in backlog if lease.policy is backlog[0].policy][:_LEASES_PER_CALL]
+            findings = await self._findings(batch)
+            for lease, finding in zip(batch, findings, strict=True):
+                self._leases.settle(lease, finding)
+            failures = failures + 1 if all(each.outcome is Outcome.UNCHECKED for each in findings) else 0
+            if failures == _MAX_FAILURES_IN_A_ROW:
+                raise CommonweightError(f"Verification failed {failures} times in a row: {findings[0].reason}")
+
+    async def _findings(self, batch: list[OpenLease]) -> list[Finding]:
+        results = [lease.result.message for lease in batch if lease.result]
+        requests = [
+            TurnRequest(prompt, turn.seed, lease.signed.message.temperature, turn.max_tokens, turn.stop)
+            for lease in batch
+            for prompt, turn in zip(lease.prompts, lease.signed.message.turns, strict=True)
+        ]
+        tokens = [unpack_tokens(turn.tokens) for result in results for turn in result.turns]
+        try:
+            await self._replayer.use(self._policies.files(batch[0].policy))
+            replays = iter(await self._replayer.call("replay", requests, tokens, returns=list[Replay]))
+        except WorkerError as error:
+            log.warning("%s Its results will be leased again.", error)
+            return [Finding(Outcome.UNCHECKED, str(error))] * len(batch)
+        return [check_replay(each, list(islice(replays, len(each.turns))), self._thresholds) for each in results]

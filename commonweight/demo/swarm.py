@@ -1,0 +1,42 @@
+"""Runs the demo: a bootstrap peer, the coordinator, two honest nodes and a forger, all on loopback."""
+
+import json
+import shutil
+from pathlib import Path
+
+from commonweight.coordinator.config import load_config
+from commonweight.coordinator.launch import launch
+from commonweight.demo.problems import write_data
+from commonweight.errors import CommonweightError
+from commonweight.node.local import start_local_nodes
+from commonweight.protocol.invite import Invite
+from commonweight.runtime.children import Children
+from commonweight.runtime.signals import Shutdown
+
+_HONEST_NODES = 2
+
+
+def write_inputs(folder: Path, seed: int) -> Path:
+    """The config and its data, unless an earlier start left them."""
+    config = folder / "inputs" / "run.toml"
+    if not config.exists():
+        write_data(config.parent, seed)
+        shutil.copyfile(Path(__file__).with_name("run.toml"), config)
+    return config
+
+
+async def run_swarm(config: Path, folder: Path, seed: int, shutdown: Shutdown) -> None:
+    folder = folder.absolute()
+    async with Children() as children:
+        bootstrap = await children.start("bootstrap", "commonweight", "bootstrap", "--home", str(folder / "bootstrap"))
+        assert bootstrap.stdout
+        address = (await bootstrap.stdout.readline()).decode().strip()
+        if not address:
+            raise CommonweightError("The bootstrap peer did not start; its error is above.")
+
+        async def start_nodes(invite: Invite) -> None:
+            await children.start("forger", "commonweight.demo.forger", str(invite), str(folder / "nodes" / "forger"))
+            await start_local_nodes(children, invite, folder / "nodes", _HONEST_NODES)
+
+        settings = [f"seed={seed}", f"swarm.entry_peers={json.dumps([address])}"]
+        await launch(load_config(config, settings), folder, shutdown, start_nodes)

@@ -1,0 +1,88 @@
+"""The volunteer's daemon. It only dials out, and keeps everything in its home."""
+
+import logging
+from contextlib import AsyncExitStack, closing
+from dataclasses import dataclass
+from pathlib import Path
+
+from commonweight.errors import CommonweightError, UsageError
+from commonweight.ledger.reader import LEDGER_NAME
+from commonweight.ledger.receipts import Receipts
+from commonweight.ledger.status import BANNED, FINISHED
+from commonweight.node.link import Link
+from commonweight.node.session import Session
+from commonweight.protocol.invite import Invite
+from commonweight.protocol.messages import Offer
+from commonweight.rollout.interface import EngineInfo, EngineSettings
+from commonweight.rollout.policy_worker import PolicyWorker
+from commonweight.runtime.files import lock_folder
+from commonweight.swarm.addresses import peer_of
+from commonweight.swarm.home import load_identity
+from commonweight.swarm.host import Swarm
+from commonweight.weights.store import Store
+
+_KEY_NAME = "node.key"
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class NodeSettings:
+    home: Path
+    device: str = "auto"
+    threads: int | None = None
+    engine: str = "commonweight.rollout.transformers_engine:TransformersEngine"
+
+
+async def volunteer(invite: Invite, settings: NodeSettings) -> None:
+    """Work for the run until it finishes. Raises `CommonweightError` if it bans us."""
+    home = settings.home.absolute()
+    for address in invite.addresses:
+        peer_of(address)
+    # A node deletes whatever its store holds beyond its policies, so that store must be its own.
+    if (home / LEDGER_NAME).exists() or ((home / "store").exists() and not (home / _KEY_NAME).exists()):
+        raise UsageError(f"{home} holds something other than a node's home; choose another --home.")
+    async with AsyncExitStack() as stack:
+        stack.enter_context(lock_folder(home, "give each node its own --home"))
+        identity = load_identity(home / _KEY_NAME)
+        log.info("This is node %s; its key is %s", identity.peer_id, home / _KEY_NAME)
+        store = Store(home)
+        store.create()
+        receipts = stack.enter_context(closing(Receipts(home, identity.peer_id, invite.run)))
+        swarm = await stack.enter_async_context(Swarm(identity, entry_peers=invite.addresses))
+        link, reporter = Link(swarm, identity, invite), _Reporter(receipts)
+        reporter.report("starting", "the network")
+        while not (ending := await _session(link, settings, store, receipts, reporter)):
+            log.info("The run's terms have changed")
+        if ending.banned:
+            reporter.report(BANNED, ending.reason)
+            raise CommonweightError(f"The run has banned this node: {ending.reason}.")
+        reporter.report(FINISHED, "nothing")
+        log.info("The run has finished; this node earned %d tokens of credit", receipts.totals()[1])
+
+
+class _Reporter:
+    """Keeps `status` up to date, and logs what the node is waiting for when that changes."""
+
+    def __init__(self, receipts: Receipts) -> None:
+        self._receipts = receipts
+        self._last = ("", "")
+
+    def report(self, state: str, waiting_for: str) -> None:
+        if (state, waiting_for) != self._last:
+            self._last = state, waiting_for
+            self._receipts.set_activity(state, waiting_for)
+            if state == "waiting":
+                log.info("Waiting for %s", waiting_for)
+
+
+async def _session(
+    link: Link, settings: NodeSettings, store: Store, receipts: Receipts, reporter: _Reporter
+) -> Offer | None:
+    terms = await link.join(lambda reason: reporter.report("waiting", reason))
+    reporter.report("starting", "its engine")
+    engine_settings = EngineSettings(terms.message.precision, settings.device, settings.threads)
+    async with PolicyWorker("engine", settings.engine, engine_settings) as engine:
+        info = await engine.call("describe", returns=EngineInfo)
+        log.info("Joined a run of %s, with %s on %s in %s", terms.message.model, info.name, info.device, info.precision)
+        return await Session(link, terms, engine, info, store, receipts, reporter.report).run()

@@ -1,0 +1,217 @@
+"""A node's work under one set of terms: ask for leases, generate their turns, deliver the results.
+
+Asking is also the heartbeat, so it goes on while the engine generates and while a policy downloads.
+"""
+
+import logging
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import islice
+
+from commonweight.errors import ProtocolError, UnreachableError, WorkerError
+from commonweight.ledger.receipts import Receipts
+from commonweight.node.holdings import Holdings
+from commonweight.node.link import Link
+from commonweight.node.requests import Requests
+from commonweight.protocol import limits
+from commonweight.protocol.envelope import Signed
+from commonweight.protocol.ids import Cid
+from commonweight.protocol.messages import (
+    Ask,
+    Context,
+    Decline,
+    Lease,
+    Offer,
+    Outcome,
+    Recall,
+    Received,
+    Result,
+    Terms,
+    TurnResult,
+    Verdict,
+)
+from commonweight.protocol.tokens import fingerprint, pack_tokens
+from commonweight.rollout.interface import EngineInfo, PolicyFiles, SampledTurn, TurnRequest
+from commonweight.rollout.policy_worker import PolicyWorker
+from commonweight.runtime.tasks import Change, in_background
+from commonweight.weights.follower import Follower
+from commonweight.weights.store import Policy, Store
+
+_HEARTBEAT_S = 5.0
+_MAX_CRASHES_IN_A_ROW = 3
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class _Work:
+    lease: Cid
+    policy: Policy
+    requests: list[TurnRequest]
+
+
+class Session:
+    def __init__(
+        self,
+        link: Link,
+        terms: Signed[Terms],
+        engine: PolicyWorker,
+        info: EngineInfo,
+        store: Store,
+        receipts: Receipts,
+        report: Callable[[str, str], None],
+    ) -> None:
+        self._link = link
+        self._terms = terms
+        self._engine = engine
+        self._info = info
+        self._store = store
+        self._receipts = receipts
+        self._report = report
+        self._change = Change()
+        self._requests = Requests(lambda context: link.call(Recall(context), Context))
+        follower = Follower(store, link.fetch_block, link.run, link.coordinator)
+        self._holdings = Holdings(follower, self._change, self._policies_in_use)
+        self._offered: list[Cid] = []  # the policies named in the request that is under way
+        self._work: dict[Cid, _Work] = {}
+        # What to send about each lease. Those left from before a restart have a result, or are handed back.
+        self._outbox = {
+            lease: receipts.result_for(lease) or self._decline(lease, "it was restarted")
+            for lease in receipts.unsettled()
+        }
+
+    async def run(self) -> Offer | None:
+        """Returns the offer that ends the node's part in the run, or None if the terms have changed."""
+        async with in_background(self._holdings.follow(), self._generate()):
+            while True:
+                try:
+                    offer = await self._exchange()
+                except (UnreachableError, ProtocolError) as error:
+                    log.warning("%s", error)
+                    await self._change.wait(1.0)
+                    if (await self._link.join(lambda reason: self._report("waiting", reason))).id != self._terms.id:
+                        return None
+                    continue
+                if offer.finished or offer.banned:
+                    return offer
+                if offer.terms != self._terms.id:
+                    return None
+                self._report(*self._activity(offer))
+                if self._is_occupied() and not self._outbox and self._offered == self._holdings.usable():
+                    await self._change.wait(_HEARTBEAT_S)
+
+    async def _exchange(self) -> Offer:
+        await self._deliver()
+        idle = not self._work
+        self._offered = self._holdings.usable()
+        offer = await self._link.call(
+            Ask(
+                engine=self._info.name,
+                precision=self._info.precision,
+                turns=self._info.max_turns if idle else 0,
+                tokens=self._info.max_tokens if idle else 0,
+                policies=self._offered,
+                unsettled=self._receipts.unsettled(),
+                latest=next(iter(self._holdings.wanted), None),
+                # Only a node that has nothing of its own to wake up for lets the coordinator keep it waiting.
+                wait_s=0 if self._is_occupied() else limits.MAX_WAIT_S,
+            ),
+            Offer,
+        )
+        for raw in offer.verdicts:
+            self._keep_verdict(self._link.verify(raw, Verdict))
+        self._work |= await self._accept([self._link.verify(raw, Lease) for raw in offer.leases])
+        self._holdings.wanted = offer.policies
+        self._change.notify()
+        return offer
+
+    async def _deliver(self) -> None:
+        while self._outbox:
+            lease, message = next(iter(self._outbox.items()))
+            with suppress(ProtocolError):  # sending it again would be refused again
+                await self._link.call(message, Received)
+            del self._outbox[lease]
+
+    def _keep_verdict(self, verdict: Signed[Verdict]) -> None:
+        self._receipts.add_verdict(verdict)
+        self._work.pop(verdict.message.lease, None)
+        if verdict.message.outcome is not Outcome.ACCEPTED:
+            log.warning("A lease ended as %s: %s", verdict.message.outcome, verdict.message.reason)
+
+    async def _accept(self, leases: list[Signed[Lease]]) -> dict[Cid, _Work]:
+        accepted = {}
+        held = [request for work in self._work.values() for request in work.requests]
+        for signed in leases:
+            lease = signed.message
+            self._receipts.add_lease(signed.id)
+            try:
+                if lease.node != self._link.node or lease.terms != self._terms.id or lease.policy not in self._offered:
+                    raise ProtocolError("The lease is for another node, other terms, or a policy that we don't hold.")
+                if len(held) + len(lease.turns) > self._info.max_turns:
+                    raise ProtocolError("The lease has more turns than this node has room for.")
+                policy = self._holdings.held[lease.policy]
+                room = self._info.max_tokens - sum(len(request.prompt) + request.max_tokens for request in held)
+                requests = await self._requests.of(lease, policy.message.config, room)
+            except (ProtocolError, UnreachableError) as error:
+                self._outbox[signed.id] = self._decline(signed.id, str(error))
+            else:
+                accepted[signed.id] = _Work(signed.id, policy, requests)
+                held += requests
+        return accepted
+
+    async def _generate(self) -> None:
+        crashes = 0
+        while True:
+            while not self._work:
+                await self._change.wait()
+            policy = next(iter(self._work.values())).policy
+            batch = [work for work in self._work.values() if work.policy is policy]
+            try:
+                messages = await self._results(policy, batch)
+                crashes = 0
+            except WorkerError as error:
+                crashes += 1
+                if crashes == _MAX_CRASHES_IN_A_ROW:
+                    raise
+                log.warning("%s Starting another.", error)
+                messages = {work.lease: self._decline(work.lease, "its engine crashed") for work in batch}
+            for lease, message in messages.items():
+                if self._work.pop(lease, None):
+                    self._outbox[lease] = message
+            self._change.notify()
+
+    async def _results(self, policy: Policy, batch: list[_Work]) -> dict[Cid, bytes]:
+        await self._engine.use(PolicyFiles(policy.message.config, self._store.paths(policy.message.shards)))
+        self._info = await self._engine.call("describe", returns=EngineInfo)  # its room depends on the model
+        started = time.monotonic()
+        requests = [request for work in batch for request in work.requests]
+        sampled = await self._engine.call("generate", requests, returns=list[SampledTurn])
+        tokens = sum(len(turn.tokens) for turn in sampled)
+        log.info(
+            "Generated %d turns on step %d at %.0f tokens/s; credit so far: %d",
+            *(len(sampled), policy.message.step, tokens / (time.monotonic() - started), self._receipts.totals()[1]),
+        )
+        turns = (TurnResult(pack_tokens(turn.tokens), fingerprint(turn.logprobs)) for turn in sampled)
+        results = {}
+        for work in batch:
+            results[work.lease] = self._link.sign(Result(work.lease, list(islice(turns, len(work.requests))))).raw
+            self._receipts.add_result(work.lease, results[work.lease])
+        return results
+
+    def _decline(self, lease: Cid, reason: str) -> bytes:
+        return self._link.sign(Decline(lease, reason[: limits.MAX_TEXT_CHARACTERS])).raw
+
+    def _policies_in_use(self) -> set[Cid]:
+        return {*self._offered, *(work.policy.id for work in self._work.values())}
+
+    def _is_occupied(self) -> bool:
+        return bool(self._work or self._holdings.missing)
+
+    def _activity(self, offer: Offer) -> tuple[str, str]:
+        if self._work:
+            return "generating", "its engine"
+        if self._holdings.missing:
+            return "downloading", "the latest policy"
+        return "idle" if self._holdings.held else "waiting", offer.reason

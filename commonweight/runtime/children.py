@@ -1,0 +1,50 @@
+"""Other commands of ours, run as children that can't outlive us."""
+
+import asyncio
+import os
+import signal
+import sys
+from contextlib import suppress
+from typing import Self
+
+from commonweight.runtime.terminal import LABEL_VARIABLE
+from commonweight.runtime.workers import exit_with_parent
+
+_GRACE_S = 15.0
+
+
+class Children:
+    def __init__(self) -> None:
+        self._processes: list[asyncio.subprocess.Process] = []
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await asyncio.gather(*map(_stop, self._processes))
+
+    async def start(self, label: str, module: str, *arguments: str) -> asyncio.subprocess.Process:
+        """Run `python -m module`. Its log lines carry `label`, and its stdout comes to us."""
+        process = await asyncio.create_subprocess_exec(
+            *(sys.executable, "-P", "-m", module, *arguments),
+            stdin=asyncio.subprocess.PIPE,
+            stdout=asyncio.subprocess.PIPE,
+            env={**os.environ, LABEL_VARIABLE: label},
+            start_new_session=True,
+        )
+        self._processes.append(process)
+        return process
+
+
+def stop_with_parent_if_child() -> None:
+    if LABEL_VARIABLE in os.environ:
+        exit_with_parent(lambda: os.kill(os.getpid(), signal.SIGTERM))
+
+
+async def _stop(process: asyncio.subprocess.Process) -> None:
+    with suppress(ProcessLookupError):
+        process.terminate()
+        with suppress(TimeoutError):
+            await asyncio.wait_for(process.wait(), _GRACE_S)
+        process.kill()
+    await process.wait()

@@ -1,0 +1,15 @@
+"""The `[verification]` section of run.toml."""
+
+from typing import Annotated
+
+from msgspec import Meta, Struct
+
+from commonweight.protocol.precision import Precision
+
+
+class VerificationConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    precision: Annotated[Precision, Meta(description="The lowest that a node may compute in.")] = "float16"
+    device: Annotated[str, Meta(min_length=1, description="auto, cpu, mps, cuda or cuda:N.")] = "auto"
+    threads: Annotated[
+        Annotated[int, Meta(ge=1, le=1024)] | None, Meta(description="CPU threads; PyTorch chooses if left out.")
+    ] = None
