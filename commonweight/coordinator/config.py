@@ -34,7 +34,7 @@ _TYPE_NAMES = {
 class RunConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     model: Annotated[str, Meta(min_length=1, description="A Hugging Face id or a folder.")]
     steps: Annotated[int, Meta(ge=1, description="Optimizer steps in the whole run.")] = 100
-    seed: Annotated[int, Meta(ge=0, lt=1 << 63, description="Decides the order of the data and the budgets.")] = 0
+    seed: Annotated[int, Meta(ge=0, lt=1 << 32, description="Decides the order of the data and the budgets.")] = 0
     environment: Annotated[list[EnvironmentConfig], Meta(min_length=1)]
     budget: BudgetConfig = BudgetConfig(mode="off")
     sampling: SamplingConfig = SamplingConfig()
