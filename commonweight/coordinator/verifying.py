@@ -6,7 +6,8 @@ from itertools import islice
 from commonweight.coordinator.leases import Leases, OpenLease
 from commonweight.coordinator.policies import Policies
 from commonweight.errors import CommonweightError, WorkerError
-from commonweight.protocol.messages import Outcome, Thresholds
+from commonweight.protocol.messages import Outcome
+from commonweight.protocol.thresholds import Thresholds
 from commonweight.protocol.tokens import unpack_tokens
 from commonweight.rollout.interface import TurnRequest
 from commonweight.rollout.policy_worker import PolicyWorker

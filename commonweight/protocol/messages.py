@@ -13,6 +13,7 @@ from commonweight.protocol import limits
 from commonweight.protocol.envelope import Message
 from commonweight.protocol.ids import Cid, PeerId, cid_bytes, content_id
 from commonweight.protocol.precision import Precision
+from commonweight.protocol.thresholds import Thresholds
 
 WORK_PROTOCOL = "/commonweight/work"
 BLOCKS_PROTOCOL = "/commonweight/blocks"
@@ -32,14 +33,6 @@ class Delegation(Message, frozen=True):
     KIND = 1
     number: Count
     coordinator: PeerId
-
-
-class Thresholds(Struct, frozen=True):
-    """A token is an outlier if its margin, or the gap between its fingerprint and the replay's, is over these."""
-
-    margin: float
-    fingerprint_gap: float
-    outliers_to_reject: Count
 
 
 class Terms(Message, frozen=True):

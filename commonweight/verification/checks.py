@@ -5,8 +5,9 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from commonweight.protocol.messages import Check, Lease, Outcome, Result, Thresholds, Turn
+from commonweight.protocol.messages import Check, Lease, Outcome, Result, Turn
 from commonweight.protocol.precision import Precision
+from commonweight.protocol.thresholds import Thresholds
 from commonweight.protocol.tokens import fingerprint, fingerprint_nats, unpack_tokens
 from commonweight.verification.interface import Replay
 
