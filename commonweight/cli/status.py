@@ -24,7 +24,7 @@ def _print_run(run: RunStatus) -> None:
     rows = [("state", run.state), ("waiting for", run.waiting_for), ("step", f"{run.step} of {run.steps}")]
     if run.metrics:
         rows.append(("last step", "reward {reward:.3f}, accuracy {accuracy:.2f}".format_map(run.metrics)))
-    print_table([*rows, ("leases", outcome_counts(run.outcomes)), ("invite", run.invite)])
+    print_table([*rows, ("leases", outcome_counts(run.outcomes)), ("invite", run.invite or "not in this folder")])
     if run.nodes:
         print()
         shown = [
@@ -50,3 +50,5 @@ def _print_node(node: NodeStatus) -> None:
             ("credit", f"{node.credit} tokens"),
         ]
     )
+    if node.forks:
+        print(f"\nThe coordinator has rewritten its log. The evidence is in the table `forks` of {RECEIPTS_NAME}.")

@@ -3,12 +3,14 @@
 import time
 from collections import OrderedDict
 
+from msgspec.structs import replace
+
 from commonweight.coordinator.folder import Signer
 from commonweight.coordinator.leases import Leases
 from commonweight.coordinator.policies import Policies
 from commonweight.errors import VersionError
-from commonweight.ledger.reader import LedgerReader
-from commonweight.protocol import limits
+from commonweight.ledger.writer import Ledger
+from commonweight.protocol import limits, merkle
 from commonweight.protocol.envelope import Message, Signed, verify
 from commonweight.protocol.ids import Cid, PeerId
 from commonweight.protocol.messages import (
@@ -20,6 +22,7 @@ from commonweight.protocol.messages import (
     Offer,
     Outcome,
     Recall,
+    Receipt,
     Received,
     Refusal,
     Result,
@@ -41,7 +44,7 @@ class Desk:
         signer: Signer,
         delegation: Signed[Delegation],
         terms: Signed[Terms],
-        ledger: LedgerReader,
+        ledger: Ledger,
         leases: Leases,
         policies: Policies,
         change: Change,
@@ -100,13 +103,16 @@ class Desk:
         deadline = time.monotonic() + ask.wait_s
         while True:
             offer = self._offer_now(node, ask)
-            news = offer.leases or offer.verdicts or offer.finished or offer.banned
+            news = offer.leases or offer.receipts or offer.finished or offer.banned
             if news or next(iter(offer.policies), None) != ask.latest or time.monotonic() >= deadline:
                 break
             await self._change.wait(deadline - time.monotonic())
         if offer.finished or offer.banned:
             self._heard_at.pop(node, None)
             self._change.notify()
+        if head := self._ledger.last_head():
+            consistency = merkle.consistency_proof(ask.log_size, head.message.size, self._ledger.subtree)
+            return replace(offer, head=head.raw, consistency=consistency)
         return offer
 
     def _offer_now(self, node: PeerId, ask: Ask) -> Offer:
@@ -122,16 +128,28 @@ class Desk:
         else:
             leases = self._leases.issue(node, ask, self._policies.leasable)
             reason = "" if leases else self._why_no_lease(node, ask, latest.id)
-        verdicts = (self._ledger.verdict_on(lease) for lease in ask.unsettled if lease not in self._leases.open)
+        receipts, complete = self._receipts(node, ask, parting=self.finished or ban is not None)
         return Offer(
             terms=self._terms.id,
             policies=[latest.id, *sorted(self.pinned - {latest.id})][: limits.MAX_POLICIES] if latest else [],
             leases=[lease.raw for lease in leases],
-            verdicts=[verdict.raw for verdict in verdicts if verdict and verdict.message.node == node],
+            receipts=receipts,
             reason=reason[: limits.MAX_TEXT_CHARACTERS],
-            finished=self.finished,
-            banned=ban is not None,
+            finished=self.finished and complete,
+            banned=ban is not None and complete,
         )
+
+    def _receipts(self, node: PeerId, ask: Ask, parting: bool) -> tuple[list[Receipt], bool]:
+        """And whether they are all that the node is owed. Only a node that is leaving can't wait for the next head."""
+        settled = (lease for lease in dict.fromkeys(ask.unsettled) if lease not in self._leases.open)
+        owed = [at for lease in settled if (at := self._ledger.verdict_position(lease, node)) is not None]
+        if not owed:
+            return [], True
+        if parting and max(owed) >= self._ledger.sealed_size():
+            self._ledger.seal(self._signer.sign)
+        size = self._ledger.sealed_size()
+        ready = [position for position in owed if position < size][: limits.MAX_OFFER_RECEIPTS]
+        return [self._ledger.receipt(position, size) for position in ready], len(ready) == len(owed)
 
     def _why_no_lease(self, node: PeerId, ask: Ask, latest: Cid) -> str:
         smallest = min((turn.size for turn in self._leases.scheduler.waiting()), default=None)

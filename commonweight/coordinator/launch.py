@@ -16,7 +16,7 @@ from commonweight.environments.traces import Traces
 from commonweight.errors import UsageError
 from commonweight.ledger.reader import LEDGER_NAME
 from commonweight.ledger.receipts import RECEIPTS_NAME
-from commonweight.ledger.records import Launch
+from commonweight.ledger.records import Launch, Opening
 from commonweight.ledger.writer import Ledger
 from commonweight.protocol import limits
 from commonweight.protocol.invite import Invite
@@ -75,7 +75,9 @@ async def launch(
         keep_listen_addresses(folder.path, peers.listen, swarm.listening)
         # With entry peers the invite leaves out our own address, so it survives a move to another machine.
         invite = charter.invite(peers.entry_peers or await swarm.addresses())
-        ledger.add_launch(Launch(str(invite), config.as_plain_data()), charter.delegation, charter.terms)
+        opening = Opening(invite.root_key, invite.nonce, config.steps)
+        ledger.add_launch(opening, Launch(str(invite), config.as_plain_data()), charter.delegation, charter.terms)
+        ledger.seal(charter.signer.sign)
         await swarm.serve(WORK_PROTOCOL, pipeline.desk.answer, max_request_bytes=limits.MAX_REQUEST_BYTES)
         await swarm.serve(BLOCKS_PROTOCOL, pipeline.desk.answer_fetch, max_request_bytes=limits.MAX_FETCH_BYTES)
         await swarm.provide(invite.run)

@@ -51,6 +51,7 @@ class Pipeline:
         self._config = config
         self._curriculum = curriculum
         self._ledger = ledger
+        self._signer = charter.signer
         self._trainer = trainer
         self._change = change = Change()
         signer, terms = charter.signer, charter.terms
@@ -85,6 +86,7 @@ class Pipeline:
                     await self._say_farewell()
         finally:
             self._leases.close_all()
+            self._ledger.seal(self._signer.sign)
         if not self._stopping:
             self._ledger.set_activity(FINISHED, "nothing")
 
@@ -162,10 +164,12 @@ class Pipeline:
                     await self._change.wait()
 
     async def _keep_time(self) -> None:
-        """Expire leases, and keep saying what the run is waiting for."""
+        """Expire leases, sign a head, and keep saying what the run is waiting for."""
         said, reminded_at, step = None, time.monotonic(), self._batcher.step
         while True:
             self._leases.expire(self.desk.is_present)
+            if self._ledger.seal(self._signer.sign):
+                self._change.notify()
             activity = self._state, diagnose(self._snapshot())
             if activity != said:
                 self._ledger.set_activity(*(said := activity))

@@ -4,16 +4,17 @@ import sqlite3
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import msgspec
 
 from commonweight.errors import CommonweightError, UsageError
 from commonweight.ledger.database import open_for_reading
-from commonweight.ledger.records import Evaluation, Record
+from commonweight.ledger.records import Evaluation, Private, Record
+from commonweight.protocol import merkle
 from commonweight.protocol.envelope import Message, Signed, reopen
-from commonweight.protocol.ids import Cid, PeerId
-from commonweight.protocol.messages import Context, Manifest, Outcome, Verdict
+from commonweight.protocol.ids import Cid, PeerId, content_id
+from commonweight.protocol.messages import Context, Head, Manifest, Outcome, Receipt, Verdict
 from commonweight.protocol.tokens import unpack_tokens
 
 LEDGER_NAME = "ledger.sqlite"
@@ -33,10 +34,46 @@ class LedgerReader:
     def __init__(self, connection: sqlite3.Connection) -> None:
         self._db = connection
 
+    def rows(self, query: str, *values: object) -> Iterator[Any]:
+        """For those who read whole tables: the audit, and the copy that is shared."""
+        return self._db.execute(query, values)
+
+    def size(self) -> int:
+        return int(self._db.execute("SELECT coalesce(max(position) + 1, 0) FROM entries").fetchone()[0])
+
+    def sealed_size(self) -> int:
+        """How many entries are under a signed head."""
+        return int(self._db.execute("SELECT coalesce(max(size), 0) FROM heads").fetchone()[0])
+
+    def last_head(self) -> Signed[Head] | None:
+        row = self._db.execute("SELECT data FROM heads ORDER BY size DESC").fetchone()
+        return reopen(row[0], Head) if row else None
+
+    def subtree(self, level: int, index: int) -> bytes:
+        query = "SELECT CAST(hashes AS BLOB) FROM entries WHERE position = ?"
+        row = self._db.execute(query, (((index + 1) << level) - 1,)).fetchone()
+        if row is None:
+            raise CommonweightError("The ledger's log has a gap; `commonweight audit` says where.")
+        return bytes(row[0][level * merkle.HASH_BYTES :][: merkle.HASH_BYTES])
+
+    def verdict_position(self, lease: Cid, node: PeerId) -> int | None:
+        row = self._db.execute(
+            "SELECT verdict_position FROM leases WHERE id = ? AND node = ?", (lease, node)
+        ).fetchone()
+        return row[0] if row else None
+
+    def receipt(self, position: int, size: int) -> Receipt:
+        """For the verdict at `position`, under the head of `size` entries."""
+        path = merkle.inclusion_proof(position, size, self.subtree)
+        (cid,) = self._db.execute("SELECT (SELECT object FROM entries WHERE position = ?)", (position,)).fetchone()
+        return Receipt(self.data(cid), position, path)
+
     def data(self, cid: Cid) -> bytes:
-        row = self._db.execute("SELECT data FROM objects WHERE id = ?", (cid,)).fetchone()
+        row = self._db.execute("SELECT CAST(data AS BLOB) FROM objects WHERE id = ?", (cid,)).fetchone()
         if row is None:
             raise CommonweightError(f"The ledger does not hold {cid}.")
+        if content_id(row[0]) != cid:
+            raise CommonweightError(f"What the ledger holds as {cid} has another content id.")
         return bytes(row[0])
 
     def message(self, cid: Cid, kind: type[M]) -> Signed[M]:
@@ -50,21 +87,26 @@ class LedgerReader:
         return next(self.messages(kind), None)
 
     def records(self, kind: type[R]) -> Iterator[R]:
-        """Newest first."""
+        """Newest first. A shared copy has no private ones."""
         return (msgspec.json.decode(self.data(cid), type=kind) for cid in self._newest_first(kind))
 
     def last_record(self, kind: type[R]) -> R | None:
         return next(self.records(kind), None)
 
     def context(self, cid: Cid) -> Context | None:
-        row = self._db.execute("SELECT parent, tokens FROM contexts WHERE id = ?", (cid,)).fetchone()
-        return Context(*row) if row else None
+        row = self._db.execute("SELECT parent, CAST(tokens AS BLOB) FROM contexts WHERE id = ?", (cid,)).fetchone()
+        return Context(*row) if row and Context(*row).id == cid else None
+
+    def ancestors(self, context: Context) -> Iterator[Context]:
+        """Its parent first."""
+        while context.parent:
+            parent = self.context(context.parent)
+            if parent is None:
+                raise CommonweightError(f"The ledger does not hold the context {context.parent}.")
+            yield (context := parent)
 
     def tokens_of(self, context: Context) -> list[int]:
-        parts = [context.tokens]
-        while context.parent and (parent := self.context(context.parent)):
-            parts.append(parent.tokens)
-            context = parent
+        parts = [each.tokens for each in (context, *self.ancestors(context))]
         return unpack_tokens(b"".join(reversed(parts)))
 
     def policy_at(self, step: int) -> Signed[Manifest] | None:
@@ -129,7 +171,8 @@ class LedgerReader:
         return state, waiting_for
 
     def _newest_first(self, kind: type) -> Iterator[Cid]:
-        query = "SELECT object FROM entries WHERE kind = ? ORDER BY position DESC"
+        held = "AND EXISTS (SELECT 1 FROM objects WHERE id = object)" if issubclass(kind, Private) else ""
+        query = f"SELECT object FROM entries WHERE kind = ? {held} ORDER BY position DESC"
         return (cid for (cid,) in self._db.execute(query, (kind.__name__,)))
 
 

@@ -1,31 +1,47 @@
-"""A node's own record: each lease that it took, and the coordinator's signed verdict on it."""
+"""A node's own record: each lease that it took, the signed verdict on it, and proof that the verdict is in the log."""
 
 import sqlite3
 from pathlib import Path
 
+from commonweight.errors import CommonweightError, ProtocolError
 from commonweight.ledger.database import open_for_writing
-from commonweight.protocol.envelope import Signed
+from commonweight.protocol import merkle
+from commonweight.protocol.envelope import Signed, reopen
 from commonweight.protocol.ids import Cid, PeerId
 from commonweight.protocol.limits import MAX_UNSETTLED_LEASES
-from commonweight.protocol.messages import Outcome, Verdict
+from commonweight.protocol.messages import Head, Outcome, Receipt, Verdict
 
 RECEIPTS_NAME = "receipts.sqlite"
 
 _SCHEMA = """
 CREATE TABLE leases (
-    id TEXT PRIMARY KEY, run TEXT NOT NULL, result BLOB, verdict BLOB, outcome TEXT, credit INTEGER NOT NULL DEFAULT 0
+    id TEXT PRIMARY KEY, run TEXT NOT NULL, result BLOB, verdict BLOB, outcome TEXT, credit INTEGER NOT NULL DEFAULT 0,
+    position INTEGER, path BLOB, head BLOB
 );
+CREATE TABLE heads (run TEXT PRIMARY KEY, head BLOB NOT NULL);
+CREATE TABLE forks (run TEXT NOT NULL, kept BLOB NOT NULL, offered BLOB NOT NULL, consistency BLOB NOT NULL);
 CREATE TABLE activity (node TEXT, run TEXT, state TEXT NOT NULL, waiting_for TEXT NOT NULL);
 CREATE INDEX leases_by_outcome ON leases (run, outcome, credit);
 INSERT INTO activity VALUES (NULL, NULL, 'starting', 'the node to start');
 """
 
 
+class ForkError(CommonweightError):
+    """The coordinator signed a head that does not extend one that it had signed before."""
+
+
 class Receipts:
     def __init__(self, home: Path, node: PeerId, run: Cid) -> None:
         self._db = open_for_writing(home / RECEIPTS_NAME, _SCHEMA)
+        self._path = home / RECEIPTS_NAME
         self._run = run
+        kept = self._db.execute("SELECT head FROM heads WHERE run = ?", (run,)).fetchone()
+        self._head = reopen(kept[0], Head) if kept else None
         self._write("UPDATE activity SET node = ?, run = ?", node, run)
+
+    @property
+    def log_size(self) -> int:
+        return self._head.message.size if self._head else 0
 
     def close(self) -> None:
         self._db.close()
@@ -36,10 +52,40 @@ class Receipts:
     def add_result(self, lease: Cid, result: bytes) -> None:
         self._write("UPDATE leases SET result = ? WHERE id = ?", result, lease)
 
-    def add_verdict(self, verdict: Signed[Verdict]) -> None:
-        message = verdict.message
-        query = "UPDATE leases SET verdict = ?, outcome = ?, credit = ? WHERE id = ? AND outcome IS NULL"
-        self._write(query, verdict.raw, message.outcome.value, message.credit, message.lease)
+    def add_head(self, head: Signed[Head], consistency: bytes) -> None:
+        """Raises `ForkError` once for each fork: a restored backup looks the same, so the owner decides."""
+        kept, new = self._head, head.message
+        if head == kept:
+            return
+        old = kept.message if kept else new
+        extends = merkle.is_consistent(self.log_size, old.root, consistency, new.size, new.root)
+        with self._db:
+            self._db.execute("INSERT OR REPLACE INTO heads VALUES (?, ?)", (self._run, head.raw))
+            if kept and not extends:
+                self._db.execute("INSERT INTO forks VALUES (?, ?, ?, ?)", (self._run, kept.raw, head.raw, consistency))
+        self._head = head
+        if kept and not extends:
+            raise ForkError(
+                f"The run's log has forked: the coordinator's head of {new.size} entries (root {new.root.hex()[:16]}) "
+                f"does not extend the one of {old.size} (root {old.root.hex()[:16]}) that it gave this node before, "
+                f"so credit may have been erased. Both signed heads are in the table `forks` of {self._path}. "
+                "Ask the operator why; starting the node again accepts the new log."
+            )
+
+    def add_verdict(self, verdict: Signed[Verdict], receipt: Receipt) -> None:
+        """Raises `ProtocolError` unless the receipt puts the verdict under the last head."""
+        head, message = self._head, verdict.message
+        leaf = merkle.entry_hash(Verdict.__name__, verdict.id)
+        if not (
+            head and merkle.is_included(leaf, receipt.position, receipt.path, head.message.size, head.message.root)
+        ):
+            raise ProtocolError("The coordinator's receipt does not show that its verdict is in the log.")
+        self._write(
+            "UPDATE leases SET verdict = ?, outcome = ?, credit = ?, position = ?, path = ?, head = ? "
+            "WHERE id = ? AND outcome IS NULL",
+            *(verdict.raw, message.outcome.value, message.credit, receipt.position, receipt.path, head.raw),
+            message.lease,
+        )
 
     def unsettled(self) -> list[Cid]:
         query = "SELECT id FROM leases WHERE run = ? AND outcome IS NULL ORDER BY rowid DESC LIMIT ?"

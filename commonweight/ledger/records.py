@@ -1,8 +1,9 @@
 """What the ledger holds besides signed messages. Each is stored as JSON."""
 
+import secrets
 from typing import Any, Literal
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from commonweight.protocol.ids import Cid, PeerId
 
@@ -11,7 +12,21 @@ class Record(Struct, frozen=True):
     pass
 
 
-class Launch(Record, frozen=True):
+class Private(Record, frozen=True, kw_only=True):
+    """Left out of shared copies. The salt keeps anyone from testing a guess at it against its content id."""
+
+    salt: str = field(default_factory=lambda: secrets.token_hex(16))
+
+
+class Opening(Record, frozen=True):
+    """What anyone may know of a start or a resume. The run id follows from `root_key` and `nonce`."""
+
+    root_key: bytes
+    nonce: bytes
+    steps: int
+
+
+class Launch(Private, frozen=True):
     """A start or a resume, with the whole config that applies from here on."""
 
     invite: str
@@ -55,8 +70,8 @@ class Group(Record, frozen=True):
     fate: Literal["queued", "flat", "evaluated"]
 
 
-class Failure(Record, frozen=True):
-    """A task that could not be posed or scored."""
+class Failure(Private, frozen=True):
+    """A task that could not be posed or scored. `reason` may quote a path or a gold answer."""
 
     task: str
     reason: str
@@ -104,3 +119,6 @@ class Evaluation(Record, frozen=True):
     policy: Cid
     overall: Scores
     by_budget: list[Scores]
+
+
+PRIVATE_KINDS = frozenset(kind.__name__ for kind in Private.__subclasses__())

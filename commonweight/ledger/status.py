@@ -2,20 +2,20 @@
 
 from contextlib import closing
 from pathlib import Path
-from typing import Any
 
 from msgspec import Struct
 
 from commonweight.ledger import receipts
 from commonweight.ledger.database import open_for_reading
 from commonweight.ledger.reader import NodeSummary, read_ledger
-from commonweight.ledger.records import Evaluation, Launch, Step
+from commonweight.ledger.records import Evaluation, Launch, Opening, Step
 from commonweight.protocol.ids import Cid, PeerId
 from commonweight.protocol.messages import Manifest, Outcome
 from commonweight.runtime.files import is_locked
 
 FINISHED = "finished"
 BANNED = "banned"
+FORKED = "forked"
 
 
 class RunStatus(Struct, frozen=True):
@@ -38,6 +38,7 @@ class NodeStatus(Struct, frozen=True):
     waiting_for: str
     outcomes: dict[str, int]
     credit: int
+    forks: int
 
 
 def run_status(folder: Path) -> RunStatus:
@@ -45,11 +46,11 @@ def run_status(folder: Path) -> RunStatus:
     with read_ledger(folder) as ledger:
         launch, policy, nodes = ledger.last_record(Launch), ledger.last_message(Manifest), ledger.nodes()
         step = policy.message.step if policy else 0
-        config: dict[str, Any] = launch.config if launch else {}
+        opening = ledger.last_record(Opening)
         state, waiting_for = _unless_stopped(running, *ledger.activity())
         return RunStatus(
             step=step,
-            steps=config.get("steps"),
+            steps=opening.steps if opening else None,
             state=state,
             waiting_for=waiting_for,
             invite=launch.invite if launch else None,
@@ -65,11 +66,12 @@ def node_status(home: Path) -> NodeStatus:
     running = is_locked(home)
     with closing(open_for_reading(home / receipts.RECEIPTS_NAME)) as connection:
         node, run, *activity = connection.execute("SELECT node, run, state, waiting_for FROM activity").fetchone()
-        return NodeStatus(node, run, *_unless_stopped(running, *activity), *receipts.totals(connection, run))
+        (forks,) = connection.execute("SELECT count(*) FROM forks WHERE run = ?", (run,)).fetchone()
+        return NodeStatus(node, run, *_unless_stopped(running, *activity), *receipts.totals(connection, run), forks)
 
 
 def _unless_stopped(running: bool, state: str, waiting_for: str) -> tuple[str, str]:
     # A process that was killed could not say so; its lock tells.
-    if running or state in (FINISHED, BANNED):
+    if running or state in (FINISHED, BANNED, FORKED):
         return state, waiting_for
     return "stopped", "the same command to be run again"

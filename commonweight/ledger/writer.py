@@ -1,29 +1,47 @@
 """Appends to the ledger.
 
-`entries` is the log: it only grows, and names `objects` by content id. The other tables index it, and change in the
-same transaction as the entry that they follow from. `activity` alone is no part of the record.
+`entries` is the log: it only grows, and names `objects` by content id. Each entry also holds the `hashes` of the Merkle
+subtrees that end with it, and `heads` are signed roots. The other tables index the log, and change in the same
+transaction as the entry that they follow from. `activity` and the entries' times are no part of the record.
 """
 
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 import msgspec
 
 from commonweight.ledger.database import open_for_writing
 from commonweight.ledger.reader import LEDGER_NAME, LedgerReader
-from commonweight.ledger.records import Assignment, Ban, Drop, Evaluation, Failure, Group, Launch, Record, Rewind, Step
+from commonweight.ledger.records import (
+    Assignment,
+    Ban,
+    Drop,
+    Evaluation,
+    Failure,
+    Group,
+    Launch,
+    Opening,
+    Record,
+    Rewind,
+    Step,
+)
+from commonweight.protocol import merkle
 from commonweight.protocol.envelope import Message, Signed
 from commonweight.protocol.ids import Cid, content_id
-from commonweight.protocol.messages import Context, Delegation, Lease, Manifest, Result, Terms, Verdict
+from commonweight.protocol.messages import Context, Delegation, Head, Lease, Manifest, Result, Terms, Verdict
 
-_SCHEMA = """
-CREATE TABLE entries (position INTEGER PRIMARY KEY, time REAL NOT NULL, kind TEXT NOT NULL, object TEXT NOT NULL);
+SCHEMA = """
+CREATE TABLE entries (
+    position INTEGER PRIMARY KEY, time REAL NOT NULL, kind TEXT NOT NULL, object TEXT NOT NULL, hashes BLOB NOT NULL
+);
+CREATE TABLE heads (size INTEGER PRIMARY KEY, data BLOB NOT NULL);
 CREATE TABLE objects (id TEXT PRIMARY KEY, data BLOB NOT NULL);
 CREATE TABLE contexts (id TEXT PRIMARY KEY, parent TEXT, tokens BLOB NOT NULL);
 CREATE TABLE leases (
     number INTEGER PRIMARY KEY, id TEXT NOT NULL UNIQUE, node TEXT NOT NULL, task TEXT NOT NULL,
-    attempt INTEGER NOT NULL, result TEXT, verdict TEXT, outcome TEXT, credit INTEGER NOT NULL DEFAULT 0, step INTEGER
+    attempt INTEGER NOT NULL, result TEXT, verdict TEXT, verdict_position INTEGER, outcome TEXT,
+    credit INTEGER NOT NULL DEFAULT 0, step INTEGER
 );
 CREATE TABLE policies (
     version INTEGER PRIMARY KEY, id TEXT NOT NULL UNIQUE, step INTEGER NOT NULL, superseded INTEGER NOT NULL DEFAULT 0
@@ -41,7 +59,7 @@ INSERT INTO activity VALUES ('starting', 'the run to start');
 
 class Ledger(LedgerReader):
     def __init__(self, run_folder: Path) -> None:
-        super().__init__(open_for_writing(run_folder / LEDGER_NAME, _SCHEMA))
+        super().__init__(open_for_writing(run_folder / LEDGER_NAME, SCHEMA))
 
     def close(self) -> None:
         self._db.close()
@@ -50,8 +68,12 @@ class Ledger(LedgerReader):
         with self._db:
             self._append(entry)
 
-    def add_launch(self, launch: Launch, delegation: Signed[Delegation], terms: Signed[Terms]) -> None:
+    def add_launch(
+        self, opening: Opening, launch: Launch, delegation: Signed[Delegation], terms: Signed[Terms]
+    ) -> None:
         with self._db:
+            self._db.execute("UPDATE activity SET state = 'starting', waiting_for = 'the run to start'")
+            self._append(opening)
             for message in (delegation, terms):
                 if message != self.last_message(type(message.message)):
                     self._append(message)
@@ -82,8 +104,8 @@ class Ledger(LedgerReader):
         with self._db:
             self._append(verdict)
             self._db.execute(
-                "UPDATE leases SET verdict = ?, outcome = ?, credit = ? WHERE id = ?",
-                (verdict.id, message.outcome.value, message.credit, message.lease),
+                "UPDATE leases SET verdict = ?, verdict_position = ?, outcome = ?, credit = ? WHERE id = ?",
+                (verdict.id, self.size() - 1, message.outcome.value, message.credit, message.lease),
             )
             if margins:
                 self._keep(margins)
@@ -118,6 +140,19 @@ class Ledger(LedgerReader):
             self._add_policy(policy)
         self._flush()
 
+    def seal(self, sign: Callable[[Head], Signed[Head]]) -> bool:
+        """Sign a head over all entries, unless there is one. That waits for the disk, so do it seldom."""
+        size = self.size()
+        if size == self.sealed_size():
+            return False
+        head = sign(Head(size, merkle.root(size, self.subtree)))
+        # A head that a node holds and a power cut took from us would look like a fork.
+        self._db.execute("PRAGMA synchronous = FULL")
+        with self._db:
+            self._db.execute("INSERT OR IGNORE INTO heads VALUES (?, ?)", (size, head.raw))
+        self._db.execute("PRAGMA synchronous = NORMAL")
+        return True
+
     def set_activity(self, state: str, waiting_for: str) -> None:
         with self._db:
             self._db.execute("UPDATE activity SET state = ?, waiting_for = ?", (state, waiting_for))
@@ -134,7 +169,9 @@ class Ledger(LedgerReader):
             kind, cid = type(entry.message).__name__, self._keep(entry.raw)
         else:
             kind, cid = type(entry).__name__, self._keep(msgspec.json.encode(entry))
-        self._db.execute("INSERT INTO entries (time, kind, object) VALUES (?, ?, ?)", (time.time(), kind, cid))
+        position = self.size()  # `_keep` took the write lock, so no other process can take this position
+        hashes = b"".join(merkle.completed_by(merkle.entry_hash(kind, cid), position, self.subtree))
+        self._db.execute("INSERT INTO entries VALUES (?, ?, ?, ?, ?)", (position, time.time(), kind, cid, hashes))
         return cid
 
     def _keep(self, data: bytes) -> Cid:

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from commonweight.errors import CommonweightError, UsageError
 from commonweight.ledger.reader import LEDGER_NAME
-from commonweight.ledger.receipts import Receipts
-from commonweight.ledger.status import BANNED, FINISHED
+from commonweight.ledger.receipts import ForkError, Receipts
+from commonweight.ledger.status import BANNED, FINISHED, FORKED
 from commonweight.node.link import Link
 from commonweight.node.session import Session
 from commonweight.protocol.invite import Invite
@@ -52,8 +52,12 @@ async def volunteer(invite: Invite, settings: NodeSettings) -> None:
         swarm = await stack.enter_async_context(Swarm(identity, entry_peers=invite.addresses))
         link, reporter = Link(swarm, identity, invite), _Reporter(receipts)
         reporter.report("starting", "the network")
-        while not (ending := await _session(link, settings, store, receipts, reporter)):
-            log.info("The run's terms have changed")
+        try:
+            while not (ending := await _session(link, settings, store, receipts, reporter)):
+                log.info("The run's terms have changed")
+        except ForkError:
+            reporter.report(FORKED, "its owner, as the coordinator has rewritten its log")
+            raise
         if ending.banned:
             reporter.report(BANNED, ending.reason)
             raise CommonweightError(f"The run has banned this node: {ending.reason}.")

@@ -22,10 +22,12 @@ from commonweight.protocol.messages import (
     Ask,
     Context,
     Decline,
+    Head,
     Lease,
     Offer,
     Outcome,
     Recall,
+    Receipt,
     Received,
     Result,
     Terms,
@@ -117,11 +119,14 @@ class Session:
                 latest=next(iter(self._holdings.wanted), None),
                 # Only a node that has nothing of its own to wake up for lets the coordinator keep it waiting.
                 wait_s=0 if self._is_occupied() else limits.MAX_WAIT_S,
+                log_size=self._receipts.log_size,
             ),
             Offer,
         )
-        for raw in offer.verdicts:
-            self._keep_verdict(self._link.verify(raw, Verdict))
+        if offer.head:
+            self._receipts.add_head(self._link.verify(offer.head, Head), offer.consistency)
+        for receipt in offer.receipts:
+            self._keep_verdict(receipt)
         self._work |= await self._accept([self._link.verify(raw, Lease) for raw in offer.leases])
         self._holdings.wanted = offer.policies
         self._change.notify()
@@ -134,8 +139,9 @@ class Session:
                 await self._link.call(message, Received)
             del self._outbox[lease]
 
-    def _keep_verdict(self, verdict: Signed[Verdict]) -> None:
-        self._receipts.add_verdict(verdict)
+    def _keep_verdict(self, receipt: Receipt) -> None:
+        verdict = self._link.verify(receipt.verdict, Verdict)
+        self._receipts.add_verdict(verdict, receipt)
         self._work.pop(verdict.message.lease, None)
         if verdict.message.outcome is not Outcome.ACCEPTED:
             log.warning("A lease ended as %s: %s", verdict.message.outcome, verdict.message.reason)

@@ -14,6 +14,12 @@ MAX_UNSETTLED_LEASES = 1024
 MAX_POLICIES = 16
 MAX_WAIT_S = 5.0
 
+MAX_OFFER_RECEIPTS = 64  # at most 4.2 MiB, which fits a reply beside the 9 MiB that leases can take
+MAX_VERDICT_BYTES = 64 << 10
+MAX_HEAD_BYTES = 1 << 10
+MAX_PATH_BYTES = 54 * 32  # for a log of 2**53 entries
+MAX_PROOF_FILE_BYTES = 16 << 20
+
 BLOCK_BYTES = 1 << 20
 MAX_FILE_BYTES = 32 << 30  # its list of block hashes fits one block
 MAX_SHARDS = 2048

@@ -22,6 +22,7 @@ Count = Annotated[int, Meta(ge=0, lt=1 << 53)]
 Text = Annotated[str, Meta(max_length=limits.MAX_TEXT_CHARACTERS)]
 TokenId = Annotated[int, Meta(ge=0, lt=1 << 32)]
 PackedTokens = Annotated[bytes, Meta(max_length=4 * limits.MAX_TURN_TOKENS)]
+MerklePath = Annotated[bytes, Meta(max_length=limits.MAX_PATH_BYTES)]
 
 
 # What a run is
@@ -156,7 +157,7 @@ class Outcome(StrEnum):
 class Check(Struct, frozen=True):
     """Passes if `value` is at most `threshold`."""
 
-    name: Text
+    name: Annotated[str, Meta(max_length=200)]
     value: float
     threshold: float
 
@@ -179,6 +180,25 @@ class Verdict(Message, frozen=True):
     credit: Count
 
 
+# The log
+
+
+class Head(Message, frozen=True):
+    """The coordinator's word that the first `size` entries of its log have this Merkle root, for good."""
+
+    KIND = 17
+    size: Annotated[int, Meta(ge=1, lt=1 << 53)]
+    root: Annotated[bytes, Meta(min_length=32, max_length=32)]
+
+
+class Receipt(Struct, frozen=True):
+    """`path` shows that `verdict` is entry `position` of the log, under the head that comes with it."""
+
+    verdict: Annotated[bytes, Meta(max_length=limits.MAX_VERDICT_BYTES)]
+    position: Count
+    path: MerklePath
+
+
 # A node's requests to the coordinator, each followed by its reply
 
 
@@ -197,6 +217,7 @@ class Ask(Message, frozen=True):
 
     `turns` and `tokens` are the room that the node has now, `policies` those that it can generate on, and `unsettled`
     its leases with no verdict yet. With nothing new to say since `latest`, the coordinator may wait `wait_s` to answer.
+    `log_size` is the size of the last head that the node kept.
     """
 
     KIND = 11
@@ -208,17 +229,23 @@ class Ask(Message, frozen=True):
     unsettled: Annotated[list[Cid], Meta(max_length=limits.MAX_UNSETTLED_LEASES)]
     latest: Cid | None
     wait_s: Annotated[float, Meta(ge=0, le=limits.MAX_WAIT_S)]
+    log_size: Count = 0
 
 
 class Offer(Message, frozen=True):
-    """`policies` are those that leases will need, the latest first. `reason` says why there is no lease."""
+    """`policies` are those that leases will need, the latest first. `reason` says why there is no lease.
+
+    `receipts` are under `head`, and `consistency` shows that it extends the head of the node's `log_size`.
+    """
 
     KIND = 12
     terms: Cid
     policies: Annotated[list[Cid], Meta(max_length=limits.MAX_POLICIES)]
     leases: Annotated[list[bytes], Meta(max_length=limits.MAX_OFFER_TURNS)]
-    verdicts: Annotated[list[bytes], Meta(max_length=limits.MAX_UNSETTLED_LEASES)]
+    receipts: Annotated[list[Receipt], Meta(max_length=limits.MAX_OFFER_RECEIPTS)]
     reason: Text
+    head: Annotated[bytes, Meta(max_length=limits.MAX_HEAD_BYTES)] = b""
+    consistency: MerklePath = b""
     finished: bool = False
     banned: bool = False
 
