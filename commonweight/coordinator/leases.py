@@ -23,7 +23,7 @@ from commonweight.protocol.tokens import unpack_tokens
 from commonweight.rollout.architecture import vocab_size
 from commonweight.runtime.tasks import Change
 from commonweight.verification.checks import Finding, check_shape
-from commonweight.verification.standing import Standings
+from commonweight.verification.standing import Standing, Standings
 from commonweight.weights.store import Policy
 
 log = logging.getLogger(__name__)
@@ -54,7 +54,7 @@ class Leases:
         self._number = ledger.lease_count()
         self._waiters: dict[WantedTurn, _Waiter] = {}
         self.scheduler = Scheduler()
-        self.standings = Standings(ledger.bans())
+        self.standings = Standings({node: Standing(ban=reason) for node, reason in ledger.bans().items()})
         self.open: dict[Cid, OpenLease] = {}
         self.outcomes: Counter[Outcome] = Counter()
 
@@ -114,7 +114,7 @@ class Leases:
         node, turns = lease.grant.node, lease.grant.turns
         self._record(lease.signed.id, node, lease.result.id if lease.result else None, finding)
         if not blameless:
-            self.standings.record(node, finding.outcome, len(turns), finding.reason)
+            self.standings.record(node, finding, len(turns))
         for index, turn in enumerate(turns):
             waiter = self._waiters.get(turn)
             if waiter is None or waiter.future.done():

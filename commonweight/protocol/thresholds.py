@@ -1,11 +1,28 @@
-"""What the terms hold a node's tokens to."""
+"""What the terms hold a node's tokens to. docs/verification.md says how each is used and calibrated."""
 
-from msgspec import Struct
+from typing import Annotated
+
+from msgspec import Meta, Struct
+
+MIN_NATS, MAX_NATS = 1e-12, 1e6
+
+Nats = Annotated[float, Meta(ge=MIN_NATS, le=MAX_NATS)]
 
 
 class Thresholds(Struct, frozen=True):
-    """A token is an outlier if its margin, or the gap between its fingerprint and the replay's, is over these."""
+    """A token's *gap* is the distance between its fingerprint and the replay's."""
 
-    margin: float
-    fingerprint_gap: float
-    outliers_to_reject: int
+    # One token over either makes its result doubtful.
+    margin: Nats
+    fingerprint_gap: Nats
+
+    # This many tokens over either, and it is rejected.
+    outliers_to_reject: Annotated[int, Meta(ge=2, le=1 << 20)]
+    blatant_margin: Nats
+    blatant_gap: Nats
+
+    # The sequential test clips each token's values, and takes an honest node's to average at most these means.
+    margin_clip: Nats
+    gap_clip: Nats
+    mean_margin: Nats
+    mean_gap: Nats

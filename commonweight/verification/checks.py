@@ -9,25 +9,26 @@ from commonweight.protocol.messages import Check, Lease, Outcome, Result, Turn
 from commonweight.protocol.precision import Precision
 from commonweight.protocol.thresholds import Thresholds
 from commonweight.protocol.tokens import fingerprint, fingerprint_nats, unpack_tokens
+from commonweight.verification.floors import FLOORS
 from commonweight.verification.interface import Replay
+from commonweight.verification.sequential import Evidence, weigh
 
-# Each margin lies well above the largest that honest rounding in that precision was seen to cause.
-THRESHOLDS: dict[Precision, Thresholds] = {
-    "float32": Thresholds(margin=0.001, fingerprint_gap=0.005, outliers_to_reject=3),
-    "float16": Thresholds(margin=0.25, fingerprint_gap=0.5, outliers_to_reject=3),
-    "bfloat16": Thresholds(margin=2.0, fingerprint_gap=4.0, outliers_to_reject=3),
-}
+# For a run that has not calibrated yet.
+THRESHOLDS: dict[Precision, Thresholds] = {precision: room.thresholds() for precision, room in FLOORS.items()}
 
 _LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
 
 
 @dataclass(frozen=True)
 class Finding:
+    """`evidence` is for the sequential test, and empty unless a whole replay stands behind the finding."""
+
     outcome: Outcome
     reason: str
     checks: list[Check] = field(default_factory=list)
     margins: bytes | None = None
     replays: Sequence[Replay] = ()
+    evidence: Sequence[Evidence] = ()
 
 
 def check_shape(lease: Lease, result: Result, vocab_size: int) -> Finding | None:
@@ -45,38 +46,41 @@ def check_shape(lease: Lease, result: Result, vocab_size: int) -> Finding | None
 
 
 def check_replay(result: Result, replays: Sequence[Replay], thresholds: Thresholds) -> Finding:
-    margins_T = np.concatenate([replay.margins for replay in replays])
-    logprobs_T = np.concatenate([replay.raw_logprobs for replay in replays])
+    """What one result shows by itself. `Standings.judge` adds the node's past."""
+    margins_T = np.array([margin for replay in replays for margin in replay.margins], np.float64)
+    logprobs_T = np.array([logprob for replay in replays for logprob in replay.raw_logprobs], np.float64)
+    sizes = [(4 * len(replay.margins), 2 * len(replay.margins)) for replay in replays]
+    if not len(margins_T) or sizes != [(len(turn.tokens), len(turn.fingerprint)) for turn in result.turns]:
+        return Finding(Outcome.UNCHECKED, "the replay does not fit the result")
+    tokens_T = np.array(unpack_tokens(b"".join(turn.tokens for turn in result.turns)))
     claimed_T = fingerprint_nats(b"".join(turn.fingerprint for turn in result.turns))
-    gaps_T = np.abs(claimed_T - fingerprint_nats(fingerprint(logprobs_T)))
+    gaps_T = np.abs(claimed_T - fingerprint_nats(fingerprint(logprobs_T))).astype(np.float64)
 
     # Where our own replay broke down, the node can't be judged.
     unknown_T = np.isnan(margins_T) | np.isnan(logprobs_T)
     margins_T = np.where(unknown_T, 0, margins_T).clip(0, _LARGEST_FLOAT32)
     gaps_T = np.where(unknown_T, 0, gaps_T)
 
-    forged = int((margins_T > thresholds.margin).sum())
-    mismatched = int((gaps_T > thresholds.fingerprint_gap).sum())
     tolerated = thresholds.outliers_to_reject - 1
-    checks = [
-        Check("largest margin", float(margins_T.max()), thresholds.margin),
-        Check("tokens over the margin", forged, tolerated),
-        Check("largest fingerprint gap", float(gaps_T.max()), thresholds.fingerprint_gap),
-        Check("tokens over the fingerprint gap", mismatched, tolerated),
-    ]
+    margin = Check("largest margin", float(margins_T.max()), thresholds.margin)
+    gap = Check("largest fingerprint gap", float(gaps_T.max()), thresholds.fingerprint_gap)
+    forged = Check("tokens with a blatant margin", int((margins_T > thresholds.blatant_margin).sum()), tolerated)
+    # Turns that begin alike repeat one rounding error, so each token id counts once.
+    mismatched = Check("tokens with a blatant gap", len(set(tokens_T[gaps_T > thresholds.blatant_gap])), tolerated)
+
     faults = []
-    if forged:
+    if not margin.passed:
         faults.append(
-            f"{forged} of {len(margins_T)} tokens are not what the lease's seed and policy give "
-            f"(margins up to {margins_T.max():.3g}, where rounding explains {thresholds.margin:g})"
+            f"{(margins_T > margin.threshold).sum()} of {len(margins_T)} tokens are not what the lease's seed and "
+            f"policy give (margins up to {margin.value:.3g}, where rounding explains {margin.threshold:g})"
         )
-    if mismatched:
+    if not gap.passed:
         faults.append(
-            f"{mismatched} of {len(gaps_T)} log-probabilities are not the policy's "
-            f"(off by up to {gaps_T.max():.3g}, where rounding explains {thresholds.fingerprint_gap:g})"
+            f"{(gaps_T > gap.threshold).sum()} of {len(gaps_T)} log-probabilities are not the policy's "
+            f"(off by up to {gap.value:.3g}, where rounding explains {gap.threshold:g})"
         )
 
-    if max(forged, mismatched) > tolerated:
+    if faults and not (forged.passed and mismatched.passed):
         outcome, reason = Outcome.REJECTED, "; ".join(faults)
     elif unknown_T.any():
         outcome, reason = Outcome.UNCHECKED, "the verifier's own replay gave NaN"
@@ -84,7 +88,9 @@ def check_replay(result: Result, replays: Sequence[Replay], thresholds: Threshol
         outcome, reason = Outcome.DOUBTFUL, "; ".join(faults)
     else:
         outcome, reason = Outcome.ACCEPTED, f"all {len(margins_T)} tokens follow from the lease's seed and policy"
-    return Finding(outcome, reason, checks, margins_T.astype("<f4").tobytes(), replays)
+    evidence = () if outcome is Outcome.UNCHECKED else weigh(margins_T, gaps_T, thresholds)
+    checks = [margin, forged, gap, mismatched]
+    return Finding(outcome, reason, checks, margins_T.astype("<f4").tobytes(), replays, evidence)
 
 
 def _ends_where_it_must(turn: Turn, tokens: list[int]) -> bool:

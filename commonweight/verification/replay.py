@@ -2,15 +2,21 @@
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedModel
 
+from commonweight.errors import CommonweightError
 from commonweight.protocol.precision import Precision
+from commonweight.protocol.thresholds import Thresholds
 from commonweight.rollout.devices import compute_precision, dtype_of, pick_device
-from commonweight.rollout.interface import PolicyFiles, TurnRequest
+from commonweight.rollout.interface import PolicyFiles, SampledTurn, TurnRequest
 from commonweight.rollout.models import PolicyModel
 from commonweight.rollout.sampling import gumbel_noise, margins
 from commonweight.rollout.scoring import Batch, Passage, Scorer
 from commonweight.runtime.workers import raise_if_interrupted
+from commonweight.verification.calibration import calibrate
+from commonweight.verification.drawing import draw
 from commonweight.verification.interface import Replay
+from commonweight.verification.self_test import PROBE_TOKENS
 
 # Attention within a batch costs the square of its size, which only an accelerator can spare.
 _CPU_BATCH_TOKENS = 384
@@ -27,10 +33,25 @@ class Replayer:
         self._policy = PolicyModel(self._device, dtype_of(compute_precision(self._device, precision)))
         self._batch_tokens = _CPU_BATCH_TOKENS if self._device.type == "cpu" else _ACCELERATOR_BATCH_TOKENS
         self._scorer: Scorer | None = None
+        self._files: PolicyFiles | None = None
 
     def load(self, policy: PolicyFiles) -> None:
         self._scorer = None  # it holds the old model, and two may not fit
         self._policy.load(policy)
+        self._files = policy
+
+    def calibrate(self, requests: list[TurnRequest], precision: Precision) -> Thresholds:
+        """Thresholds for nodes that compute in `precision`. Raises `UsageError` if the model overflows in it."""
+        return calibrate(self._model_in("float32"), self._model_in(precision), requests, precision)
+
+    def probe(self, requests: list[TurnRequest]) -> list[SampledTurn]:
+        """The first tokens of each turn in float32, for nodes to test themselves against."""
+        turns = []
+        for tokens, logits_TV in draw(self._model_in("float32"), requests, PROBE_TOKENS):
+            if not logits_TV.isfinite().all():
+                raise CommonweightError("The model's logits are not finite, even in float32: its weights are broken.")
+            turns.append(SampledTurn(tokens, logits_TV.log_softmax(-1)[range(len(tokens)), tokens].tolist()))
+        return turns
 
     @torch.no_grad()
     def replay(self, requests: list[TurnRequest], tokens: list[list[int]]) -> list[Replay]:
@@ -54,6 +75,15 @@ class Replayer:
             for index, turn_3N in zip(batch.indices, found_3N.split(lengths, dim=1), strict=True):
                 replays[index] = Replay(*turn_3N.tolist())
         return [replays[index] for index in range(len(requests))]
+
+    def _model_in(self, precision: Precision) -> PreTrainedModel:
+        """The policy that is loaded, or a copy of it that lasts as long as the caller holds it."""
+        if self._policy.model.dtype == dtype_of(precision):
+            return self._policy.model
+        assert self._files, "a policy is loaded"
+        copy = PolicyModel(self._device, dtype_of(precision))
+        copy.load(self._files)
+        return copy.model
 
 
 def _measure(scorer: Scorer, batch: Batch, seeds: list[bytes]) -> Tensor:

@@ -1,32 +1,133 @@
 """How far each node is trusted. No I/O.
 
+The coordinator builds `Standings` from the last `Standing` that it stored for each node. Then:
+
+- For a replayed result, `judge(node, check_replay(...))` says what it comes to, and changes nothing. If that is a
+  rejection, it replays the result again and judges that finding instead.
+- For each lease that ends, unless blamelessly, it calls `record` with the final finding and stores what it returns,
+  as it does after `ban` and `unban`.
+- It leases a node no more than `quota`, and all that are `on_probation` no more than `newcomer_room` between them.
+- While `paused`, it tells the operator and calibrates again. With the new terms it calls `clear_suspicion`.
+
 Holding back a result buys a redraw, so a node's quota grows with accepted work and halves when work comes to nothing.
 """
 
+import dataclasses
+from collections import deque
 from collections.abc import Mapping
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from commonweight.protocol.ids import PeerId
 from commonweight.protocol.limits import MAX_OFFER_TURNS
-from commonweight.protocol.messages import Outcome
+from commonweight.protocol.messages import Check, Outcome
+from commonweight.verification.checks import Finding
+from commonweight.verification.sequential import BAN_SCORE, MAX_RISE, SUSPECT_SCORE, TESTS, advance
 
 NEWCOMER_TURNS = 16
 FEWEST_TURNS = 8
+PROBATION_TOKENS = 2048
+NEWCOMERS_SHARE = 0.25
+
+_CLEAR = (0.0,) * len(TESTS)
+_RECENT_RESULTS = 1024  # a node with none among them has left, and has no say in a pause
+
+
+class Standing(Struct, frozen=True):
+    """`quota` is in turns, `scores` are the sequential test's, and `ban` is the reason for one."""
+
+    quota: int = NEWCOMER_TURNS
+    accepted_tokens: int = 0
+    scores: tuple[float, ...] = _CLEAR
+    ban: str | None = None
+
+    @property
+    def suspicion(self) -> float:
+        return max(self.scores)
+
+    @property
+    def on_probation(self) -> bool:
+        return self.accepted_tokens < PROBATION_TOKENS
 
 
 class Standings:
-    def __init__(self, bans: Mapping[PeerId, str]) -> None:
-        self.bans = dict(bans)
-        self._quotas: dict[PeerId, int] = {}
+    def __init__(self, stored: Mapping[PeerId, Standing]) -> None:
+        self._nodes = dict(stored)
+        self._recent: deque[PeerId] = deque(maxlen=_RECENT_RESULTS)
+        self.bans = {node: each.ban for node, each in stored.items() if each.ban is not None}
+
+    def of(self, node: PeerId) -> Standing:
+        return self._nodes.get(node, Standing())
 
     def quota(self, node: PeerId) -> int:
         """How many turns the node may have without a verdict."""
-        return 0 if node in self.bans else self._quotas.get(node, NEWCOMER_TURNS)
+        return 0 if node in self.bans else self.of(node).quota
 
-    def record(self, node: PeerId, outcome: Outcome, turns: int, reason: str) -> None:
-        match outcome:
+    @property
+    def paused(self) -> bool:
+        """Most established nodes drift together, so the verifier or the thresholds are likelier at fault than they."""
+        drifting = [self.of(node).suspicion >= MAX_RISE for node in set(self._recent)]
+        return sum(drifting) > max(len(drifting) / 2, 1)
+
+    def judge(self, node: PeerId, finding: Finding) -> Finding:
+        """What a finding comes to, given the node's past."""
+        if not finding.evidence:
+            return finding
+        score, test = max(zip(advance(self.of(node).scores, finding.evidence), TESTS, strict=True))
+        outcome, reason = finding.outcome, finding.reason
+        drift = f"the node's recent {test} are beyond honest rounding (suspicion {score:.3g}"
+        if outcome is not Outcome.REJECTED and score >= BAN_SCORE:
+            outcome, reason = Outcome.REJECTED, f"{drift}, and {BAN_SCORE:g} bans)"
+        elif outcome is Outcome.ACCEPTED and score > SUSPECT_SCORE:
+            outcome, reason = Outcome.DOUBTFUL, f"{drift}, where work is used up to {SUSPECT_SCORE:g})"
+        if outcome is Outcome.REJECTED and self.paused:
+            outcome, reason = Outcome.DOUBTFUL, f"{reason}; bans are paused, as most established nodes drift together"
+        checks = [*finding.checks, Check("suspicion", score, SUSPECT_SCORE)]
+        return dataclasses.replace(finding, outcome=outcome, reason=reason, checks=checks)
+
+    def record(self, node: PeerId, finding: Finding, turns: int) -> Standing:
+        """Take note of how a lease of `turns` ended."""
+        standing = self.of(node)
+        if finding.evidence:
+            standing = replace(standing, scores=advance(standing.scores, finding.evidence))
+            if not standing.on_probation:
+                self._recent.append(node)
+        match finding.outcome:
             case Outcome.ACCEPTED:
-                self._quotas[node] = min(self.quota(node) + turns, MAX_OFFER_TURNS)
+                tokens = standing.accepted_tokens + sum(len(replay.margins) for replay in finding.replays)
+                standing = replace(standing, quota=min(standing.quota + turns, MAX_OFFER_TURNS), accepted_tokens=tokens)
             case Outcome.DOUBTFUL | Outcome.LATE | Outcome.LOST:
-                self._quotas[node] = max(self.quota(node) // 2, FEWEST_TURNS)
+                standing = replace(standing, quota=max(standing.quota // 2, FEWEST_TURNS))
             case Outcome.REJECTED:
-                self.bans.setdefault(node, reason)
+                standing = replace(standing, ban=self.bans.setdefault(node, finding.reason))
+        return self._keep(node, standing)
+
+    def ban(self, node: PeerId, reason: str) -> Standing:
+        self.bans[node] = reason
+        return self._keep(node, replace(self.of(node), ban=reason))
+
+    def unban(self, node: PeerId) -> Standing:
+        """The node starts again as a newcomer. One that was not banned stays as it is."""
+        if self.bans.pop(node, None) is None:
+            return self.of(node)
+        self._recent = deque((each for each in self._recent if each != node), _RECENT_RESULTS)
+        return self._keep(node, Standing())
+
+    def clear_suspicion(self) -> dict[PeerId, Standing]:
+        """Forget scores that were earned under thresholds found wrong. Returns the standings that changed."""
+        suspects = [node for node, each in self._nodes.items() if each.suspicion]
+        return {node: self._keep(node, replace(self.of(node), scores=_CLEAR)) for node in suspects}
+
+    def _keep(self, node: PeerId, standing: Standing) -> Standing:
+        self._nodes[node] = standing
+        return standing
+
+
+def newcomer_room(open_turns: int, held_by_newcomers: int, established_want_work: bool) -> int:
+    """How many more turns may go to nodes on probation, all together, as keys are free.
+
+    `open_turns` counts those that wait for a node, and those that are leased with no verdict yet.
+    """
+    share = max(int(open_turns * NEWCOMERS_SHARE), 1) if established_want_work else open_turns
+    return max(share - held_by_newcomers, 0)

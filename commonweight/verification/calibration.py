@@ -1,0 +1,80 @@
+"""Thresholds from how far a node's arithmetic moves this model's distributions on these prompts.
+
+Turns are drawn token by token in the node's precision, giving q at each position, and scored in one float32 pass,
+giving p. No noise has to be tried: over all noise, a token's mean margin is at most KL(q || p).
+
+Axes: T tokens, V vocabulary.
+"""
+
+import torch
+from msgspec.structs import replace
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from commonweight.errors import CommonweightError, UsageError
+from commonweight.protocol.precision import Precision
+from commonweight.protocol.thresholds import Thresholds
+from commonweight.rollout.interface import TurnRequest
+from commonweight.rollout.scoring import Passage, Scorer
+from commonweight.runtime.workers import raise_if_interrupted
+from commonweight.verification.drawing import draw
+from commonweight.verification.floors import FLOORS, Room
+from commonweight.verification.rounding import UpcastProducts
+
+# Multiples of the root mean square error of a log-probability, whose tail is far heavier than a normal one.
+_MARGIN_SPREADS = 16
+_GAP_SPREADS = 32
+_MEAN_HEADROOM = 2
+
+_MAX_TURNS = 16
+_FLOAT32_TURNS = 4  # its errors lie far below the floors
+_CPU_TOKENS = (128, 24)  # of a prompt, and drawn
+_ACCELERATOR_TOKENS = (1024, 64)
+
+
+@torch.no_grad()
+def calibrate(
+    exact: PreTrainedModel, rounded: PreTrainedModel, requests: list[TurnRequest], precision: Precision
+) -> Thresholds:
+    """`exact` and `rounded` hold one policy, in float32 and in `precision`. The worst prompt sets each threshold."""
+    rooms = [FLOORS[precision].at(min((request.temperature for request in requests), default=1))]
+    prompt_tokens, drawn_tokens = _CPU_TOKENS if exact.device.type == "cpu" else _ACCELERATOR_TOKENS
+    requests = [
+        replace(request, prompt=_shortened(request.prompt, prompt_tokens))
+        for request in requests[: _FLOAT32_TURNS if precision == "float32" else _MAX_TURNS]
+    ]
+    with UpcastProducts():
+        turns = draw(rounded, requests, drawn_tokens)
+    scorer = Scorer(exact)
+    for request, turn in zip(requests, turns, strict=True):
+        raise_if_interrupted()
+        [batch] = scorer.batches([Passage.of_turn(request.prompt, turn.tokens)], 0)
+        exact_TV = torch.cat([chunk.logits_RV for chunk in scorer.chunks(scorer.states(batch))]).cpu()
+        if not exact_TV.isfinite().all():
+            raise CommonweightError("The model's logits are not finite, even in float32: its weights are broken.")
+        if not turn.logits_TV.isfinite().all():
+            wider = "bfloat16" if precision == "float16" else "float32"
+            raise UsageError(f'The model overflows in {precision}; set verification.precision to "{wider}".')
+        rooms.append(_room(exact_TV.double(), turn.logits_TV.double(), request.temperature))
+    return Room(*map(max, zip(*rooms, strict=True))).thresholds()
+
+
+def _room(exact_TV: Tensor, rounded_TV: Tensor, temperature: float) -> Room:
+    chances_TV = (rounded_TV / temperature).softmax(-1)
+    errors_TV = (rounded_TV / temperature).log_softmax(-1) - (exact_TV / temperature).log_softmax(-1)
+    gaps_TV = (rounded_TV.log_softmax(-1) - exact_TV.log_softmax(-1)).abs()
+
+    def mean(values_TV: Tensor) -> float:
+        return float((chances_TV * values_TV).sum(-1).mean())
+
+    return Room(
+        margin=_MARGIN_SPREADS * mean(errors_TV.square()) ** 0.5,
+        gap=_GAP_SPREADS * mean(gaps_TV.square()) ** 0.5,
+        mean_margin=_MEAN_HEADROOM * mean(errors_TV),
+        mean_gap=_MEAN_HEADROOM * mean(gaps_TV),
+    )
+
+
+def _shortened(prompt: list[int], length: int) -> list[int]:
+    """The start stays, as attention leans on the first tokens."""
+    return prompt if len(prompt) <= length else prompt[: length // 2] + prompt[-length // 2 :]

@@ -1,0 +1,59 @@
+"""The sequential test: CUSUM scores that rise while a node's tokens are worse than honest rounding.
+
+Each test sees a value x between 0 and 1 for each token, whose mean is at most m for an honest node, and keeps
+
+    score = max(0, score + bet * x - (exp(bet) - 1) * m)
+
+The exponential of each step then has a mean of at most 1, so an honest score is over s with probability at most
+exp(-s), whatever the distribution of x. A score never falls below 0, so good behaviour can't be banked.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from commonweight.protocol.thresholds import Thresholds
+
+BAN_SCORE = 30.0
+SUSPECT_SCORE = 15.0
+MAX_RISE = 12.0  # for one result: its turns share a prompt, and one odd prompt must not make a suspect
+
+_BETS = (0.5, 2.0)  # the small one finds a slight excess, and the large one is quick on a gross one
+_BLATANT_BET = 6.0
+_BLATANT_RATE = 1e-5
+
+TESTS = (*("margins" for _ in _BETS), *("fingerprints" for _ in _BETS), "blatant tokens")
+
+
+class Evidence(NamedTuple):
+    """What one result does to one score: the sum of its steps, and the score that it leaves if that starts at 0."""
+
+    total: float
+    from_zero: float
+
+
+def weigh(margins_T: NDArray[np.float64], gaps_T: NDArray[np.float64], thresholds: Thresholds) -> list[Evidence]:
+    """One for each of `TESTS`."""
+    clipped = [
+        (margins_T, thresholds.margin_clip, thresholds.mean_margin),
+        (gaps_T, thresholds.gap_clip, thresholds.mean_gap),
+    ]
+    return [
+        *(_evidence(each_T.clip(0, clip) / clip, mean / clip, bet) for each_T, clip, mean in clipped for bet in _BETS),
+        _evidence((margins_T > thresholds.blatant_margin).astype(np.float64), _BLATANT_RATE, _BLATANT_BET),
+    ]
+
+
+def advance(scores: Sequence[float], evidence: Sequence[Evidence]) -> tuple[float, ...]:
+    return tuple(
+        min(max(score + each.total, each.from_zero), score + MAX_RISE, BAN_SCORE)
+        for score, each in zip(scores, evidence, strict=True)
+    )
+
+
+def _evidence(values_T: NDArray[np.float64], mean: float, bet: float) -> Evidence:
+    steps_T = bet * values_T - math.expm1(bet) * mean
+    return Evidence(float(steps_T.sum()), float(steps_T[::-1].cumsum().max(initial=0)))

@@ -1,0 +1,108 @@
+import math
+
+import msgspec
+import numpy as np
+import pytest
+from msgspec.structs import asdict
+
+from commonweight.protocol.ids import Identity, content_id
+from commonweight.protocol.limits import MAX_TURN_TOKENS
+from commonweight.protocol.messages import Context, Lease, Outcome, Result, Turn, TurnResult
+from commonweight.protocol.thresholds import Thresholds
+from commonweight.protocol.tokens import fingerprint, pack_tokens
+from commonweight.verification.checks import THRESHOLDS, check_replay, check_shape
+from commonweight.verification.interface import Replay
+
+CID = content_id(b"")
+STOP = 9
+every_precision = pytest.mark.parametrize("thresholds", THRESHOLDS.values(), ids=THRESHOLDS)
+
+
+def finding(thresholds, margins, claimed=None, true=None, tokens=None):
+    true = true or [-1.0] * len(margins)
+    turn = TurnResult(pack_tokens(tokens or range(len(margins))), fingerprint(claimed or true))
+    return check_replay(Result(CID, [turn]), [Replay(margins, true, true)], thresholds)
+
+
+def shape(*turns):
+    lease = Lease(
+        0, Identity.generate().peer_id, CID, CID, 0, 1.0, 1, [Context(None, bytes(4))], [Turn(0, bytes(32), 3, [STOP])]
+    )
+    return check_shape(lease, Result(CID, list(turns)), vocab_size=10)
+
+
+def turn_of(*tokens):
+    return TurnResult(pack_tokens(tokens), bytes(2 * len(tokens)))
+
+
+def test_a_turn_may_end_at_a_stop_id_or_its_cap():
+    assert shape(turn_of(STOP)) is shape(turn_of(1, 2, 3)) is shape(turn_of(1, 2, STOP)) is None
+
+
+@pytest.mark.parametrize(
+    ("turns", "fault"),
+    [
+        ([], "missing or extra"),
+        ([turn_of(STOP)] * 2, "missing or extra"),
+        ([TurnResult(pack_tokens([STOP]), b"")], "fingerprint"),
+        ([TurnResult(b"12", b"1")], "fingerprint"),
+        ([turn_of(10, STOP)], "vocabulary"),
+        *(([turn_of(*tokens)], "don't end") for tokens in ([], [1, 2], [STOP, 1, 2], [1, 2, 3, 4])),
+    ],
+)
+def test_a_misshapen_result_is_rejected(turns, fault):
+    found = shape(*turns)
+    assert found.outcome is Outcome.REJECTED and fault in found.reason and not found.checks[0].passed
+
+
+@every_precision
+@pytest.mark.parametrize("length", [1, MAX_TURN_TOKENS])
+def test_the_shortest_and_the_longest_turn_are_accepted(thresholds, length):
+    found = finding(thresholds, [0.0] * length)
+    assert found.outcome is Outcome.ACCEPTED and all(check.passed for check in found.checks)
+
+
+@every_precision
+@pytest.mark.parametrize("margin", [5.0, 1e300, math.inf])
+def test_one_outlier_is_only_doubtful_and_its_check_is_named(thresholds, margin):
+    found = finding(thresholds, [margin])
+    [failed] = [check for check in found.checks if not check.passed]
+    assert (found.outcome, failed.name, failed.threshold) == (Outcome.DOUBTFUL, "largest margin", thresholds.margin)
+    assert math.isfinite(failed.value) and np.isfinite(found.evidence).all()
+
+
+@every_precision
+def test_only_blatant_outliers_reject(thresholds):
+    assert finding(thresholds, [2 * thresholds.margin] * 50).outcome is Outcome.DOUBTFUL
+    assert finding(thresholds, [0.0] * 500 + [5.0] * 3).outcome is Outcome.REJECTED
+    assert finding(thresholds, [0.0] * 3, claimed=[-9.0] * 3).outcome is Outcome.REJECTED
+
+
+@every_precision
+def test_one_error_that_a_group_repeats_is_one_outlier(thresholds):
+    assert finding(thresholds, [0.0] * 8, claimed=[-9.0] * 8, tokens=[7] * 8).outcome is Outcome.DOUBTFUL
+
+
+@every_precision
+@pytest.mark.parametrize("claimed", [math.nan, -math.inf, math.inf])
+def test_a_fingerprint_that_is_not_finite_is_an_outlier(thresholds, claimed):
+    assert finding(thresholds, [0.0], claimed=[claimed], true=[-8.0]).outcome is Outcome.DOUBTFUL
+
+
+@every_precision
+def test_our_own_failure_is_no_evidence_against_the_node(thresholds):
+    for found in (
+        finding(thresholds, [math.nan, 0.0]),
+        finding(thresholds, [0.0], true=[math.nan]),
+        finding(thresholds, []),
+        check_replay(Result(CID, [turn_of(1)]), [], thresholds),
+        check_replay(Result(CID, [turn_of(1)]), [Replay([0.0] * 2, [0.0] * 2, [0.0] * 2)], thresholds),
+    ):
+        assert (found.outcome, found.evidence) == (Outcome.UNCHECKED, ())
+
+
+@pytest.mark.parametrize("name", Thresholds.__struct_fields__)
+@pytest.mark.parametrize("value", [0, -1, 10**9, math.nan, math.inf])
+def test_every_threshold_is_bounded(name, value):
+    with pytest.raises(msgspec.ValidationError, match=name):
+        msgspec.msgpack.decode(msgspec.msgpack.encode(asdict(THRESHOLDS["float16"]) | {name: value}), type=Thresholds)
