@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 import msgspec
 
 from commonweight.ledger.records import Estimate, Evaluation
+from commonweight.protocol.messages import Check
 from commonweight.runtime.terminal import printable
 
 
@@ -17,6 +18,13 @@ def print_table(rows: Iterable[Sequence[object]]) -> None:
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     for row in cells:
         print("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
+
+
+def print_checks(checks: Sequence[Check]) -> None:
+    if checks:
+        print()
+        rows = [(c.name, f"{c.value:.4g}", f"{c.threshold:.4g}", "ok" if c.passed else "over") for c in checks]
+        print_table([("check", "value", "threshold", ""), *rows])
 
 
 def outcome_counts(outcomes: dict[str, int]) -> str:

@@ -1,19 +1,25 @@
-"""`proof list` and `proof show`."""
+"""`proof list`, `proof show` and `proof export`."""
 
+import logging
 from argparse import Namespace
 from collections.abc import Callable, Sequence
 from itertools import zip_longest
 
-from commonweight.cli.output import print_json, print_table
+from commonweight.cli.output import print_checks, print_json, print_table
 from commonweight.coordinator.folder import RunFolder
 from commonweight.environments.chat import Chat
+from commonweight.errors import UsageError
 from commonweight.ledger.reader import read_ledger
-from commonweight.runtime.terminal import printable
-from commonweight.verification.proofs import Proof, ProvenTurn, find_proof, list_proofs
+from commonweight.runtime.files import write_atomically
+from commonweight.runtime.terminal import human_bytes, printable
+from commonweight.verification.proof_file import MAGIC, make_proof, open_proof, read_proof
+from commonweight.verification.proofs import Proof, ProvenTurn, find_proof, find_result, list_proofs
 
 SHORT_ID_CHARACTERS = 18
 
 Decode = Callable[[Sequence[int]], str]
+
+log = logging.getLogger(__name__)
 
 
 def list_all(options: Namespace) -> None:
@@ -35,6 +41,19 @@ def show(options: Namespace) -> None:
         _print_proof(proof, Chat.load(RunFolder(options.run).tokenizer).decode)
 
 
+def export(options: Namespace) -> None:
+    file = options.file
+    if file.exists() and not (file.is_file() and read_proof(file).startswith(MAGIC)):
+        raise UsageError(f"{file} already exists and is not a proof; name a new file.")
+    with read_ledger(options.run) as ledger:
+        _, lease = find_result(ledger, options.id)
+        data = make_proof(ledger, lease).encode()
+    outcome = open_proof(data).verdict.outcome  # a damaged ledger must not give a file that fails elsewhere
+    file.parent.mkdir(parents=True, exist_ok=True)
+    write_atomically(file, data)
+    log.info("Wrote the proof (%s) of a result that was %s to %s", human_bytes(len(data)), outcome, file)
+
+
 def _print_proof(proof: Proof, decode: Decode) -> None:
     print_table(
         [
@@ -45,11 +64,9 @@ def _print_proof(proof: Proof, decode: Decode) -> None:
             ("credit", f"{proof.credit} tokens"),
         ]
     )
-    if proof.checks:
-        print()
-        checks = [(c.name, f"{c.value:.4g}", f"{c.threshold:.4g}", "ok" if c.passed else "over") for c in proof.checks]
-        print_table([("check", "value", "threshold", ""), *checks])
-    print("\nTokens are parted by |. «token margin» marks one that the seed and policy did not give, and by how far.")
+    print_checks(proof.checks)
+    print("\nTokens are parted by |. «token margin» shows how far one was from being what the seed and policy give.")
+    print(f"Other margins are zero. ! marks those over the threshold of {proof.margin_threshold:.4g}.")
     shown_prompt = None
     for number, turn in enumerate(proof.turns, 1):
         if turn.prompt != shown_prompt:
@@ -63,5 +80,5 @@ def _marked(turn: ProvenTurn, threshold: float, decode: Decode) -> str:
     for token, margin in zip_longest(turn.tokens, turn.margins, fillvalue=0):
         # The model's own text must not be able to pass for a mark.
         text = printable(decode([int(token)]) or f"<{token}>").replace("«", "\\xab").replace("»", "\\xbb")
-        pieces.append(f"«{text} {margin:.3g}»" if margin > threshold else text)
+        pieces.append(f"«{text} {margin:.3g}{'!' if margin > threshold else ''}»" if margin else text)
     return "|".join(pieces)

@@ -167,8 +167,9 @@ class LedgerReader:
 
     def activity(self) -> tuple[str, str]:
         """The state last written by the coordinator, and what it was waiting for."""
-        state, waiting_for = self._db.execute("SELECT state, waiting_for FROM activity").fetchone()
-        return state, waiting_for
+        for state, waiting_for in self._db.execute("SELECT state, waiting_for FROM activity"):
+            return state, waiting_for
+        raise CommonweightError("The ledger is damaged: it does not say what the run was doing.")
 
     def _newest_first(self, kind: type) -> Iterator[Cid]:
         held = "AND EXISTS (SELECT 1 FROM objects WHERE id = object)" if issubclass(kind, Private) else ""

@@ -47,15 +47,19 @@ def list_proofs(ledger: LedgerReader) -> Iterator[ProofSummary]:
         yield ProofSummary(result, verdict.node, verdict.outcome, verdict.reason)
 
 
-def find_proof(ledger: LedgerReader, name: str) -> Proof:
-    """`name` is a result's id, or enough of its start, with or without the part that all ids share."""
+def find_result(ledger: LedgerReader, name: str) -> tuple[Cid, Cid]:
+    """(result, lease). `name` is a result's id, or enough of its start, with or without the part that all ids share."""
     prefix = CID_TEXT_PREFIX + name.strip().lower().removeprefix(CID_TEXT_PREFIX)
     matches = list(islice(ledger.results(prefix), 2))
     if not matches:
         raise UsageError(f"No result has an id that starts with {name}; `commonweight proof list` shows them all.")
     if len(matches) > 1:
         raise UsageError(f"Several results have an id that starts with {name}; give more of it.")
-    [(result_id, lease_id)] = matches
+    return matches[0]
+
+
+def find_proof(ledger: LedgerReader, name: str) -> Proof:
+    result_id, lease_id = find_result(ledger, name)
     lease, verdict = ledger.message(lease_id, Lease).message, _verdict(ledger, lease_id)
     return Proof(
         id=result_id,

@@ -5,6 +5,8 @@ import hashlib
 import logging
 import os
 from collections.abc import Awaitable, Callable, Iterable
+from contextlib import suppress
+from itertools import pairwise
 
 from commonweight.errors import CommonweightError, ProtocolError, UnreachableError
 from commonweight.protocol.envelope import verify
@@ -51,6 +53,22 @@ class Follower:
         if missing := [shard for shard in manifest.shards if not self._store.holds([shard])]:
             log.info("Downloading the policy of step %d (%s)", manifest.step, human_bytes(_size(missing)))
             await self._download(missing)
+
+    async def fetch_past(self, manifest: Manifest) -> None:
+        """For a policy whose shards may be pruned: the first of its chain, then every patch. Only its own are kept."""
+        with suppress(UnreachableError):
+            await self._download(manifest.shards)
+            return
+        chain = [manifest]
+        while chain[-1].patches:
+            base = (await self.manifest(chain[-1].patches[0].base)).message
+            if base.version >= chain[-1].version:
+                raise ProtocolError(f"The patch to policy {chain[-1].version} is not from an earlier one.")
+            chain.append(base)
+        await self._download(chain[-1].shards)
+        for base, target in pairwise(reversed(chain)):
+            await self._apply(base, target.patches[0], target)
+            self._store.keep_only({shard.id for shard in target.shards})
 
     def keep_only(self, policies: Iterable[Policy]) -> None:
         self._store.keep_only({cid for p in policies for cid in (p.id, *(shard.id for shard in p.message.shards))})

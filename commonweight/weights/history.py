@@ -1,6 +1,7 @@
 """The operator's chain of patches, from which any past policy can be rebuilt after its shards were pruned."""
 
 import shutil
+from collections.abc import Iterable
 from pathlib import Path
 
 from commonweight.errors import CommonweightError
@@ -22,6 +23,29 @@ def patch_from(base: Policy, shards: list[File], store: Store) -> Patch | None:
     return Patch(base.id, files)
 
 
+def lasting_files(manifest: Manifest) -> list[File]:
+    """Those that are never pruned: a policy's patch, or its shards if it starts a chain."""
+    return manifest.patches[0].files if manifest.patches else manifest.shards
+
+
+def copy_history(policies: Iterable[Policy], source: Store, target: Store) -> None:
+    """Just enough to rebuild each of the policies."""
+    for policy in policies:
+        target.path(policy.id).parent.mkdir(exist_ok=True)
+        target.path(policy.id).write_bytes(policy.raw)
+        for file in lasting_files(policy.message):
+            shutil.copyfile(source.path(file.id), target.path(file.id))
+
+
+def rebuild_in(folder: Path, manifest: Manifest, store: Store) -> list[Path]:
+    """Takes the place of any policy that was rebuilt in `folder` before."""
+    targets = [folder / f"{index}.safetensors" for index in range(len(manifest.shards))]
+    for target in targets:
+        target.unlink(missing_ok=True)  # it may still be mapped, and must not change under its reader
+    rebuild(manifest, store, targets)
+    return targets
+
+
 def rebuild(manifest: Manifest, store: Store, targets: list[Path]) -> None:
     """Write the policy's shards to `targets`, checked against their ids. The store is only read."""
     chain: list[Patch] = []
@@ -30,7 +54,7 @@ def rebuild(manifest: Manifest, store: Store, targets: list[Path]) -> None:
         if not start.patches:
             raise CommonweightError(f"The shards of policy {start.version} are missing from the store.")
         chain.append(start.patches[0])
-        start = store.policy(start.patches[0].base).message
+        start = _base(start, store)
     for index, target in enumerate(targets):
         shutil.copyfile(store.path(start.shards[index].id), target)
         for patch in reversed(chain):
@@ -39,3 +63,14 @@ def rebuild(manifest: Manifest, store: Store, targets: list[Path]) -> None:
             patched.replace(target)
         if file_id(target) != manifest.shards[index].id:
             raise CommonweightError(f"The store is damaged: shard {index} of policy {manifest.version} has another id.")
+
+
+def _base(manifest: Manifest, store: Store) -> Manifest:
+    """Checking the id also rules out a chain that loops."""
+    patch = manifest.patches[0]
+    if not store.holds(patch.files) or not store.path(patch.base).is_file():
+        raise CommonweightError(f"The store has neither the shards of policy {manifest.version} nor its patch.")
+    base = store.policy(patch.base)
+    if base.id != patch.base or not len(base.message.shards) == len(patch.files) == len(manifest.shards):
+        raise CommonweightError(f"The store is damaged: the patch to policy {manifest.version} does not fit its base.")
+    return base.message

@@ -1,0 +1,122 @@
+"""`proof verify`."""
+
+import asyncio
+import os
+import sys
+import tempfile
+from argparse import Namespace
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from commonweight.cli.output import print_checks, print_json, print_table
+from commonweight.errors import CommonweightError, ProtocolError, UsageError, VersionError
+from commonweight.protocol.ids import Cid, PeerId
+from commonweight.protocol.invite import Invite
+from commonweight.protocol.messages import Check, Outcome
+from commonweight.runtime.terminal import printable
+from commonweight.verification.judging import Judge, Validity
+from commonweight.verification.proof_file import Evidence, open_proof, read_proof
+from commonweight.weights.history import rebuild_in
+from commonweight.weights.store import Store
+
+
+@dataclass(frozen=True)
+class _Answer:
+    """`genuine` is about the file: whether its signatures and links hold. `validity` is about the node's work."""
+
+    validity: Validity
+    reason: str
+    genuine: bool = False
+    checks: list[Check] = field(default_factory=list)
+    agrees: bool | None = None
+    recorded: Outcome | None = None
+    recorded_reason: str | None = None
+    id: Cid | None = None
+    node: PeerId | None = None
+    run: Cid | None = None
+    root: PeerId | None = None
+    step: int | None = None
+
+
+def verify(options: Namespace) -> None:
+    source = _source(options.weights)
+    try:
+        data = read_proof(options.file)
+    except OSError as error:
+        raise UsageError(f"Can't read {options.file} ({error.strerror}); name a file from `proof export`.") from None
+    answer = _answer(data, source)
+    (print_json if options.json else _print_answer)(answer)
+    if answer.validity is not Validity.VALID:
+        sys.stdout.flush()
+        sys.exit(1)
+
+
+def _source(text: str) -> Path | Invite:
+    if os.path.isdir(folder := os.path.expanduser(text)):
+        return Path(folder)
+    if "cw" in text[:4]:
+        return Invite.parse(text)
+    raise UsageError(f"--weights {text} is neither a folder nor an invite; name a run, a node's home or an invite.")
+
+
+def _answer(data: bytes, source: Path | Invite) -> _Answer:
+    try:
+        evidence = open_proof(data)
+    except VersionError as error:
+        return _Answer(Validity.CANT_TELL, f"The file is damaged, or from another release. {error}".rstrip("."))
+    except ProtocolError as error:
+        return _Answer(Validity.INVALID, f"The file is not a genuine proof. {error}".rstrip("."))
+    with tempfile.TemporaryDirectory(prefix="commonweight-") as scratch:
+        judgement = Judge(lambda evidence: _shards(evidence, source, Path(scratch))).judge(evidence)
+    return _Answer(
+        validity=judgement.validity,
+        reason=judgement.reason,
+        genuine=True,
+        checks=judgement.checks,
+        agrees=judgement.agrees,
+        recorded=evidence.verdict.outcome,
+        recorded_reason=evidence.verdict.reason,
+        id=evidence.result.id,
+        node=evidence.result.signer,
+        run=evidence.run,
+        root=evidence.root,
+        step=evidence.policy.message.step,
+    )
+
+
+def _shards(evidence: Evidence, source: Path | Invite, scratch: Path) -> list[Path]:
+    """Anyone can make up a run around another's weights, so the source must know this very policy."""
+    if isinstance(source, Invite):
+        from commonweight.node.history import fetch_past_policy
+
+        if source.run != evidence.run:
+            raise CommonweightError(f"The invite is to run {source.run}, and the proof is from another.")
+        return asyncio.run(fetch_past_policy(source, evidence.policy, scratch))
+    if not Store(source).path(evidence.policy.id).is_file():
+        raise CommonweightError(
+            f"{source} does not hold the proof's policy; a node keeps only its latest, so name the run or its invite."
+        )
+    return rebuild_in(scratch, evidence.policy.message, Store(source))
+
+
+def _print_answer(answer: _Answer) -> None:
+    print(f"{answer.validity}: {printable(answer.reason)}.")
+    if not answer.genuine:
+        print("This says nothing about any node's work.")
+        return
+    if answer.validity is Validity.INVALID:
+        failed = ", ".join(check.name for check in answer.checks if not check.passed)
+        print(f"The file is a genuine record of a bad result, which fails these checks: {failed}.")
+    if answer.agrees is not None:
+        print(f"This {'agrees' if answer.agrees else 'DISAGREES'} with the recorded verdict, {answer.recorded}.")
+    print()
+    print_table(
+        [
+            ("result", f"{answer.id} (on step {answer.step})"),
+            ("node", answer.node),
+            ("run", answer.run),
+            ("root key", answer.root),
+            ("recorded", f"{answer.recorded}: {answer.recorded_reason}"),
+        ]
+    )
+    print_checks(answer.checks)

@@ -1,0 +1,36 @@
+"""Copies the ledger without its private records. The log names them only by content id, so it stays whole."""
+
+import sqlite3
+from collections.abc import Iterator
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+from commonweight.ledger.database import open_for_writing
+from commonweight.ledger.reader import LEDGER_NAME, LedgerReader
+from commonweight.ledger.records import PRIVATE_KINDS
+from commonweight.ledger.writer import SCHEMA
+
+# A table is private until it is named here.
+_PUBLIC_TABLES = ("entries", "heads", "contexts", "leases", "policies", "settled_tasks", "bans")
+
+
+def copy_public_ledger(ledger: LedgerReader, folder: Path) -> None:
+    """Row by row into a new file, as a copy of the old one would keep deleted rows in its free pages."""
+    private = f"SELECT object FROM entries WHERE kind IN ({_slots(len(PRIVATE_KINDS))})"
+    with closing(open_for_writing(folder / LEDGER_NAME, SCHEMA)) as copy:
+        with copy:
+            for table in _PUBLIC_TABLES:
+                _fill(copy, table, ledger.rows(f"SELECT * FROM {table}"))
+            _fill(copy, "objects", ledger.rows(f"SELECT * FROM objects WHERE id NOT IN ({private})", *PRIVATE_KINDS))
+            copy.execute("UPDATE activity SET state = ?, waiting_for = 'nothing'", ledger.activity()[:1])
+        copy.execute("PRAGMA journal_mode = DELETE")  # one file, which opens on a read-only disk too
+
+
+def _fill(copy: sqlite3.Connection, table: str, rows: Iterator[Any]) -> None:
+    columns = len(copy.execute(f"SELECT * FROM {table}").description)
+    copy.executemany(f"INSERT INTO {table} VALUES ({_slots(columns)})", rows)
+
+
+def _slots(count: int) -> str:
+    return ", ".join("?" * count)

@@ -1,0 +1,134 @@
+"""Checks a whole ledger, offline. Damage of any kind becomes a finding, never an exception."""
+
+import tempfile
+from contextlib import closing
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from commonweight.errors import CommonweightError, ProtocolError
+from commonweight.ledger.reader import LedgerReader
+from commonweight.ledger.status import FINISHED
+from commonweight.protocol.ids import Cid, PeerId
+from commonweight.protocol.invite import Invite
+from commonweight.protocol.messages import Manifest, Outcome
+from commonweight.runtime.terminal import Progress
+from commonweight.verification.audit_books import Books
+from commonweight.verification.audit_log import Fault, Faults, LogWalk
+from commonweight.verification.judging import Judge, Validity
+from commonweight.verification.proof_file import make_proof, open_proof
+from commonweight.weights.history import lasting_files, rebuild_in
+from commonweight.weights.store import Store, file_id
+
+
+@dataclass(frozen=True)
+class AuditedNode:
+    id: PeerId
+    credit: int
+    banned: bool
+    steps_touched: list[int] | None  # only for a banned node
+
+
+@dataclass(frozen=True)
+class Tokens:
+    """`replayed_share` is the part for which the operator's verifier recorded margins."""
+
+    count: int = 0
+    replayed_share: float | None = None
+
+
+@dataclass
+class Report:
+    """Steps, outcomes, tokens and credit count only what is under a signed head."""
+
+    ok: bool = False
+    findings: list[Fault] = field(default_factory=list)
+    finding_counts: dict[str, int] = field(default_factory=dict)
+    run: Cid | None = None
+    root: PeerId | None = None
+    proven_entries: int = 0
+    unproven_entries: int = 0
+    step: int = 0
+    outcomes: dict[str, int] = field(default_factory=dict)
+    open_leases: int = 0
+    accepted_tokens: Tokens = Tokens()
+    trained_tokens: Tokens = Tokens()
+    nodes: list[AuditedNode] = field(default_factory=list)
+    replays: dict[str, int] = field(default_factory=lambda: {validity.value: 0 for validity in Validity})
+
+
+def audit_ledger(ledger: LedgerReader, store: Store, invite: Invite | None = None, replays: int = 0) -> Report:
+    faults = Faults()
+    report = Report(findings=faults.kept, finding_counts=faults.counts)
+    log = LogWalk(ledger, invite, faults)
+    with closing(Books(ledger, faults)) as books:
+        with faults.under("database", "the ledger"):
+            # Rows are found through indexes, which could be made to show `status` other rows than the audit reads.
+            if (fault := next(ledger.rows("PRAGMA integrity_check(1)"))[0]) != "ok":
+                faults.add("database", fault)
+        with faults.under("database", "the ledger"):
+            for position, cid, entry in log.entries():
+                books.enter(position, cid, entry)
+            books.finish()
+        report.run, report.root = log.run, log.root
+        report.proven_entries, report.unproven_entries = log.proven, log.size - log.proven
+        _count(books, log.proven, report)
+        with faults.under("database", "the run's state"):
+            if ledger.activity()[0] == FINISHED and (report.unproven_entries or report.open_leases):
+                faults.add("head", "The run says that it has finished, but not all of it is settled and signed.")
+        _check_store(ledger, books, store, faults)
+        _replay(ledger, books, store, replays, report, faults)
+    report.ok = not faults.kept
+    return report
+
+
+def _count(books: Books, proven: int, report: Report) -> None:
+    query = "SELECT step FROM policies WHERE position < ? ORDER BY version DESC LIMIT 1"
+    (report.step,) = next(books.rows(query, proven), (0,))
+    counts = dict(books.rows("SELECT outcome, count(*) FROM leases WHERE verdict_position < ? GROUP BY 1", proven))
+    report.outcomes = {outcome.value: counts.get(outcome, 0) for outcome in Outcome}
+    (report.open_leases,) = next(books.rows("SELECT count(*) FROM leases WHERE outcome IS NULL"))
+
+    def tokens(column: str, position: str) -> Tokens:
+        query = f"SELECT total({column}), total({column} * replayed) FROM leases WHERE {position} < ?"
+        count, replayed = next(books.rows(query, proven))
+        return Tokens(int(count), replayed / count if count else None)
+
+    report.accepted_tokens = tokens("credit", "verdict_position")
+    report.trained_tokens = tokens("trained", "step_position")
+    query = """SELECT node, total(credit * (verdict_position < ?)), node IN (SELECT node FROM bans)
+        FROM leases GROUP BY node ORDER BY 2 DESC, 1"""
+    report.nodes = [
+        AuditedNode(node, int(credit), bool(banned), books.steps_touched_by(node) if banned else None)
+        for node, credit, banned in books.rows(query, proven)
+    ]
+
+
+def _check_store(ledger: LedgerReader, books: Books, store: Store, faults: Faults) -> None:
+    for version, cid in books.rows("SELECT version, id FROM policies"):
+        with faults.under("weights", f"policy {version}"):
+            for file in (cid, *(file.id for file in lasting_files(ledger.message(cid, Manifest).message))):
+                if not store.path(file).is_file() or file_id(store.path(file)) != file:
+                    raise CommonweightError(f"The file {file} is missing from the store, or has another id.")
+
+
+def _replay(ledger: LedgerReader, books: Books, store: Store, count: int, report: Report, faults: Faults) -> None:
+    """The operator can't foresee the draw, which is made here."""
+    query = """SELECT id, result, outcome FROM (
+        SELECT * FROM leases WHERE outcome IN ('accepted', 'rejected') AND verdict_position < ?
+        ORDER BY random() LIMIT ?
+    ) ORDER BY policy"""
+    count = min(count, report.outcomes[Outcome.ACCEPTED] + report.outcomes[Outcome.REJECTED])
+    if not count:
+        return
+    progress = Progress("Replaying", count)
+    with tempfile.TemporaryDirectory(prefix="commonweight-") as scratch:
+        judge = Judge(lambda evidence: rebuild_in(Path(scratch), evidence.policy.message, store))
+        for lease, result, outcome in books.rows(query, report.proven_entries, count):
+            with faults.under("replay", f"result {result}"):
+                judgement = judge.judge(open_proof(make_proof(ledger, lease).encode()))
+                report.replays[judgement.validity] += 1
+                if judgement.agrees is False:
+                    raise ProtocolError(f"It was {outcome}, but is {judgement.validity}: {judgement.reason}.")
+                if not judgement.checks:
+                    raise CommonweightError(f"It could not be replayed: {judgement.reason}.")
+            progress.advance(1)

@@ -1,0 +1,236 @@
+"""The audit's second half: does the log tell of a run that kept its rules?
+
+The books are written afresh from the log's entries, by other code than wrote the ledger's tables, and are kept on disk
+so that a run of any length fits. A rule that is broken raises `ProtocolError`.
+"""
+
+import json
+import sqlite3
+from collections.abc import Iterator
+from itertools import zip_longest
+from typing import Any
+
+import msgspec
+
+from commonweight.errors import ProtocolError
+from commonweight.ledger.reader import LedgerReader
+from commonweight.ledger.records import Assignment, Ban, Drop, Group, Rewind, Step
+from commonweight.protocol.envelope import Signed
+from commonweight.protocol.ids import Cid, PeerId
+from commonweight.protocol.messages import Lease, Manifest, Outcome, Result, Terms, Verdict
+from commonweight.verification.audit_log import Entry, Faults
+
+# `tokens` and `slots` are JSON lists with an item for each turn. `trained` counts the tokens that a step used.
+_SCHEMA = """
+CREATE TABLE leases (
+    number INTEGER PRIMARY KEY, id TEXT UNIQUE, node TEXT, attempt INTEGER, policy TEXT, task TEXT, slots TEXT,
+    result TEXT, tokens TEXT, verdict TEXT, verdict_position INTEGER, outcome TEXT, credit INTEGER DEFAULT 0,
+    replayed INTEGER DEFAULT 0, step INTEGER, step_position INTEGER, trained INTEGER DEFAULT 0
+);
+CREATE TABLE policies (
+    version INTEGER PRIMARY KEY, id TEXT UNIQUE, step INTEGER, trained_from TEXT, position INTEGER,
+    superseded INTEGER DEFAULT 0
+);
+CREATE TABLE terms (id TEXT PRIMARY KEY);
+CREATE TABLE queue (id TEXT PRIMARY KEY);
+CREATE TABLE trained_tasks (task TEXT PRIMARY KEY, step INTEGER);
+CREATE TABLE bans (node TEXT PRIMARY KEY, reason TEXT);
+CREATE INDEX leases_by_node ON leases (node);
+"""
+
+# What `status` and `proof` read from the ledger's tables.
+_INDEXES = {
+    "leases": "number, id, node, task, attempt, result, verdict, verdict_position, outcome, credit, step",
+    "policies": "version, id, step, superseded",
+    "bans": "node, reason",
+}
+
+
+class Books:
+    def __init__(self, ledger: LedgerReader, faults: Faults) -> None:
+        self._ledger = ledger
+        self._faults = faults
+        self._db = sqlite3.connect("")  # a temporary file
+        self._db.row_factory = sqlite3.Row
+        self._db.executescript(_SCHEMA)
+        self._terms: Terms | None = None
+        self._rewind: Rewind | None = None
+        self._awaits_step: Cid | None = None
+
+    def close(self) -> None:
+        self._db.close()
+
+    def rows(self, query: str, *values: object) -> Iterator[Any]:
+        return self._db.execute(query, values)
+
+    def enter(self, position: int, cid: Cid, entry: Entry) -> None:
+        body = entry.message if isinstance(entry, Signed) else entry
+        place = f"entry {position} ({type(body).__name__})"
+        awaited, self._awaits_step = self._awaits_step, None
+        if awaited != (body.policy if isinstance(body, Step) else None):
+            self._faults.add("lineage", f"{place}: A trained policy and its step must come together.")
+        check = {Manifest: "lineage", Rewind: "lineage", Terms: "terms", Step: "training", Ban: "ban"}.get(type(body))
+        with self._faults.under(check or "lease", place):
+            match body:
+                case Terms():
+                    self._add_terms(cid, body)
+                case Manifest():
+                    self._add_policy(position, cid, body)
+                case Rewind():
+                    self._go_back(body)
+                case Lease():
+                    self._add_lease(cid, body)
+                case Assignment():
+                    _require(self._open_lease(body.lease)["task"] is None, "The lease has a task already.")
+                    self._update(body.lease, task=body.task, slots=json.dumps(body.slots))
+                case Result() if isinstance(entry, Signed):
+                    self._add_result(cid, entry.signer, body)
+                case Verdict():
+                    self._add_verdict(position, cid, body, place)
+                case Ban():
+                    self._add_ban(body)
+                case Group(fate="queued"):
+                    self.rows("INSERT OR IGNORE INTO queue VALUES (?)", cid)
+                case Drop():
+                    self.rows("DELETE FROM queue WHERE id = ?", body.group)
+                case Step():
+                    for group in body.groups:
+                        with self._faults.under("training", f"step {body.step}, group {group}"):
+                            self._train(position, body, group)
+
+    def finish(self) -> None:
+        if self._awaits_step or self._rewind:
+            self._faults.add("lineage", "The log ends between a policy and its step or rewind.")
+        for table, columns in _INDEXES.items():
+            query = f"SELECT {columns} FROM {table} ORDER BY 1"
+            with self._faults.under("index", f"table {table}"):
+                for ours, theirs in zip_longest(self.rows(query), self._ledger.rows(query)):
+                    _require(ours and theirs, "It has other rows than the log gives.")
+                    for name, value, stored in zip(columns.split(", "), ours, theirs, strict=True):
+                        if value != stored:
+                            detail = f"table {table}, row {ours[0]}: `{name}` is {stored}, and the log gives {value}."
+                            self._faults.add("credit" if name == "credit" else "index", detail)
+
+    def steps_touched_by(self, node: PeerId) -> list[int]:
+        query = "SELECT DISTINCT step FROM leases WHERE node = ? AND step NOT NULL ORDER BY step"
+        return [step for (step,) in self.rows(query, node)]
+
+    def _add_terms(self, cid: Cid, terms: Terms) -> None:
+        earlier, self._terms = self._terms, terms
+        self.rows("INSERT OR IGNORE INTO terms VALUES (?)", cid)
+        _require(earlier is None or terms.number > earlier.number, "Its number is not above the last terms'.")
+
+    def _add_policy(self, position: int, cid: Cid, manifest: Manifest) -> None:
+        newest = self._one("SELECT * FROM policies ORDER BY version DESC")
+        _require(newest is None or manifest.version > newest["version"], "Its version is not above the last one.")
+        rewind, self._rewind = self._rewind, None
+        if newest is None or (rewind and rewind.step < 0):
+            expected = 0, None
+        elif rewind:
+            restored = self._one("SELECT * FROM policies WHERE step = ? AND NOT superseded", rewind.step)
+            expected = rewind.step, restored["trained_from"] if restored else None
+        else:
+            expected, self._awaits_step = (newest["step"] + 1, newest["id"]), cid
+        values = manifest.version, cid, manifest.step, manifest.trained_from, position
+        self.rows("INSERT INTO policies VALUES (?, ?, ?, ?, ?, 0)", *values)
+        _require(
+            (manifest.step, manifest.trained_from) == expected,
+            f"It should be step {expected[0]}, trained from {expected[1] or 'nothing'}.",
+        )
+
+    def _go_back(self, rewind: Rewind) -> None:
+        known = self._one("SELECT 1 FROM policies WHERE step = ? AND NOT superseded", rewind.step)
+        _require(known or rewind.step == -1, f"There is no step {rewind.step} to go back to.")
+        self._rewind = rewind
+        self.rows("UPDATE policies SET superseded = 1 WHERE step > ?", rewind.step)
+        self.rows("UPDATE leases SET step = NULL, step_position = NULL, trained = 0 WHERE step > ?", rewind.step)
+        self.rows("DELETE FROM trained_tasks WHERE step > ?", rewind.step)
+
+    def _add_lease(self, cid: Cid, lease: Lease) -> None:
+        _require(not self._one("SELECT 1 FROM leases WHERE number >= ?", lease.number), "Its number does not rise.")
+        query = "INSERT INTO leases (number, id, node, attempt, policy) VALUES (?, ?, ?, ?, ?)"
+        self.rows(query, lease.number, cid, lease.node, lease.attempt, lease.policy)
+        _require(self._one("SELECT 1 FROM terms WHERE id = ?", lease.terms), "Its terms are not in the log.")
+        self._policy_step(lease.policy)
+        for parent in {prompt.parent for prompt in lease.prompts if prompt.parent}:
+            _require(self._ledger.context(parent), f"The context {parent} is missing, or has another id.")
+
+    def _add_result(self, cid: Cid, signer: PeerId, result: Result) -> None:
+        lease = self._open_lease(result.lease)
+        _require(signer == lease["node"], f"It is by {signer}, and the lease was given to {lease['node']}.")
+        _require(lease["result"] is None, "The lease has a result already.")
+        self._update(result.lease, result=cid, tokens=json.dumps([len(turn.tokens) // 4 for turn in result.turns]))
+
+    def _add_verdict(self, position: int, cid: Cid, verdict: Verdict, place: str) -> None:
+        lease = self._open_lease(verdict.lease)
+        tokens = sum(json.loads(lease["tokens"] or "[]"))
+        credit, replayed = tokens if verdict.outcome is Outcome.ACCEPTED else 0, False
+        if verdict.credit != credit:
+            self._faults.add("credit", f"{place}: It gives {verdict.credit} tokens of credit, where {credit} are due.")
+        with self._faults.under("content id", place):
+            replayed = verdict.margins is not None and len(self._ledger.data(verdict.margins)) == 4 * tokens
+        if credit and not replayed:
+            self._faults.add("replay", f"{place}: It accepts a result without the margins that a replay gives.")
+        outcome = verdict.outcome.value
+        self._update(
+            verdict.lease, verdict=cid, verdict_position=position, outcome=outcome, credit=credit, replayed=replayed
+        )
+        _require((verdict.node, verdict.result) == (lease["node"], lease["result"]), "It names another node or result.")
+        judged = verdict.outcome in (Outcome.ACCEPTED, Outcome.REJECTED, Outcome.DOUBTFUL)
+        _require(verdict.result or not judged, f"A lease without a result can't be {outcome}.")
+
+    def _add_ban(self, ban: Ban) -> None:
+        self.rows("INSERT OR REPLACE INTO bans VALUES (?, ?)", ban.node, ban.reason)
+        query = "SELECT 1 FROM leases WHERE node = ? AND verdict = ?"
+        _require(self._one(query, ban.node, ban.verdict), "It names no verdict on that node.")
+        steps = self.steps_touched_by(ban.node)
+        _require(ban.steps == steps, f"It names the steps {ban.steps}, and the node touched {steps}.")
+
+    def _train(self, position: int, step: Step, cid: Cid) -> None:
+        policy = self._one("SELECT step FROM policies WHERE id = ?", step.policy)
+        _require(policy and policy["step"] == step.step, "The step's policy is of another step.")
+        _require(
+            self._one("SELECT 1 FROM queue WHERE id = ?", cid), "It was not queued, or was dropped or used before."
+        )
+        self.rows("DELETE FROM queue WHERE id = ?", cid)
+        group = msgspec.json.decode(self._ledger.data(cid), type=Group)
+        again = self._one("SELECT 1 FROM trained_tasks WHERE task = ?", group.task)
+        _require(not again, f"The task {group.task} was trained on before in this lineage.")
+        self.rows("INSERT INTO trained_tasks VALUES (?, ?)", group.task, step.step)
+        max_lag = self._terms.max_lag if self._terms else 0
+        for member, episode in enumerate(group.episodes):
+            for turn, (lease_id, index) in enumerate(episode.turns):
+                lease = self._one("SELECT * FROM leases WHERE id = ? AND outcome = 'accepted'", lease_id)
+                _require(lease, f"The lease {lease_id} was not accepted.")
+                slots, tokens = json.loads(lease["slots"] or "[]"), json.loads(lease["tokens"] or "[]")
+                fits = 0 <= index < min(len(slots), len(tokens)) and slots[index] == [member, turn]
+                _require(fits and lease["task"] == group.task, f"The lease {lease_id} was for other turns.")
+                lag = step.step - 1 - self._policy_step(lease["policy"])
+                fresh = 0 <= lag <= max_lag
+                # Earlier turns of an episode may be stale, and are then masked.
+                _require(fresh or turn < len(episode.turns) - 1, f"Its lag is {lag}, and max_lag is {max_lag}.")
+                trained = lease["trained"] + (tokens[index] if fresh else 0)
+                self._update(lease_id, step=step.step, step_position=position, trained=trained)
+
+    def _policy_step(self, cid: Cid) -> int:
+        policy = self._one("SELECT step FROM policies WHERE id = ? AND NOT superseded", cid)
+        _require(policy, f"The policy {cid} is not in the lineage.")
+        return int(policy["step"])
+
+    def _open_lease(self, cid: Cid) -> Any:
+        lease = self._one("SELECT * FROM leases WHERE id = ?", cid)
+        _require(lease, f"The lease {cid} is not in the log.")
+        _require(lease["outcome"] is None, f"The lease {cid} has an outcome already.")
+        return lease
+
+    def _update(self, lease: Cid, **columns: object) -> None:
+        settings = ", ".join(f"{name} = ?" for name in columns)
+        self.rows(f"UPDATE leases SET {settings} WHERE id = ?", *columns.values(), lease)
+
+    def _one(self, query: str, *values: object) -> Any:
+        return next(self.rows(f"{query} LIMIT 1", *values), None)
+
+
+def _require(condition: object, fault: str) -> None:
+    if not condition:
+        raise ProtocolError(fault)

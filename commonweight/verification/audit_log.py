@@ -1,0 +1,140 @@
+"""The audit's first half: is this the log that the run's coordinator signed? Nothing in the file is trusted."""
+
+import sqlite3
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+import msgspec
+
+from commonweight.errors import CommonweightError, ProtocolError
+from commonweight.ledger.reader import LedgerReader
+from commonweight.ledger.records import PRIVATE_KINDS, Opening, Private, Record
+from commonweight.protocol import merkle
+from commonweight.protocol.envelope import Message, Signed, reopen, verify
+from commonweight.protocol.ids import Cid, PeerId, peer_id_of
+from commonweight.protocol.invite import Invite, run_id
+from commonweight.protocol.messages import Delegation, Head, Lease, Manifest, Result, Terms, Verdict
+
+Entry = Signed[Message] | Record
+
+_MESSAGES: dict[str, type[Message]] = {k.__name__: k for k in (Delegation, Terms, Manifest, Lease, Result, Verdict)}
+_RECORDS = {kind.__name__: kind for kind in Record.__subclasses__() if kind is not Private}
+_KEPT_PER_CHECK = 10
+# SQLite lets any column hold any type, so these are what a row that was tampered with can raise.
+_DAMAGE = (
+    CommonweightError,
+    OSError,
+    sqlite3.Error,
+    msgspec.DecodeError,
+    ValueError,
+    TypeError,
+    OverflowError,
+    RecursionError,
+)
+
+
+@dataclass(frozen=True)
+class Fault:
+    check: str
+    detail: str
+
+
+@dataclass
+class Faults:
+    """Counts them all, and keeps the first few of each check."""
+
+    kept: list[Fault] = field(default_factory=list)
+    counts: dict[str, int] = field(default_factory=dict)
+
+    def add(self, check: str, detail: str) -> None:
+        self.counts[check] = self.counts.get(check, 0) + 1
+        if self.counts[check] <= _KEPT_PER_CHECK:
+            self.kept.append(Fault(check, detail[:1000]))
+
+    @contextmanager
+    def under(self, check: str, place: str) -> Iterator[None]:
+        """An error ends the block, and becomes a fault."""
+        try:
+            yield
+        except _DAMAGE as error:
+            self.add("database" if isinstance(error, sqlite3.Error) else check, f"{place}: {error}")
+
+
+class LogWalk:
+    """`proven` is how many entries are under a head that holds, once `entries` has been read to its end."""
+
+    def __init__(self, ledger: LedgerReader, invite: Invite | None, faults: Faults) -> None:
+        self._ledger = ledger
+        self._faults = faults
+        self._tree = merkle.Frontier()
+        self._coordinator: PeerId | None = None
+        self._delegation = -1
+        self.run: Cid | None = invite.run if invite else None
+        self.root: PeerId | None = invite.root if invite else None
+        self.proven = 0
+
+    @property
+    def size(self) -> int:
+        return self._tree.size
+
+    def entries(self) -> Iterator[tuple[int, Cid, Entry]]:
+        """Each public entry that is what its id and its signature say, with its position."""
+        query = "SELECT position, kind, object, hashes, data FROM entries LEFT JOIN heads ON size = position + 1"
+        for position, kind, cid, hashes, head in self._ledger.rows(f"{query} ORDER BY position"):
+            place, entry, expected = f"entry {position} ({kind})", None, self.size
+            with self._faults.under("log", place):
+                computed = b"".join(self._tree.append(merkle.entry_hash(str(kind), str(cid))))
+                if (position, hashes) != (expected, computed):
+                    raise ProtocolError("Its position or its hashes don't follow from the entries up to it.")
+            if data := self._data(kind, cid, place):
+                with self._faults.under("signature" if kind in _MESSAGES else "record", place):
+                    entry = self._open(kind, data)
+            if head is not None:
+                with self._faults.under("head", f"the head after entry {position}"):
+                    self._check_head(head)
+            if entry is not None:
+                yield position, cid, entry
+        if (sealed := self._ledger.sealed_size()) > self.size:
+            self._faults.add("head", f"A head is for {sealed} entries, and the log has only {self.size}.")
+        if not self.proven:
+            self._faults.add("head", "No entry is under a valid head.")
+
+    def _data(self, kind: str, cid: Cid, place: str) -> bytes | None:
+        with self._faults.under("content id", place):
+            if kind not in PRIVATE_KINDS:
+                return self._ledger.data(cid)
+            if next(self._ledger.rows("SELECT 1 FROM objects WHERE id = ?", cid), None):
+                self._ledger.data(cid)
+        return None
+
+    def _open(self, kind: str, data: bytes) -> Entry:
+        if kind in _MESSAGES:
+            signed = self._verify(data, _MESSAGES[kind])
+            if isinstance(signed.message, Delegation):
+                if signed.message.number <= self._delegation:
+                    raise ProtocolError("Its number is not above the last delegation's.")
+                self._delegation, self._coordinator = signed.message.number, signed.message.coordinator
+            return signed
+        if kind not in _RECORDS:
+            raise ProtocolError("This kind of entry is unknown; a newer release of Commonweight may know it.")
+        record = msgspec.json.decode(data, type=_RECORDS[kind])
+        if isinstance(record, Opening):
+            run, root = run_id(record.root_key, record.nonce), peer_id_of(record.root_key)
+            self.run, self.root = self.run or run, self.root or root
+            if (run, root) != (self.run, self.root):
+                self._faults.add("run", f"The ledger is of run {run}, not of {self.run}.")
+        return record
+
+    def _verify(self, data: bytes, kind: type[Message]) -> Signed[Message]:
+        signer = self.root if kind is Delegation else self._coordinator
+        if kind is Result:
+            signer = reopen(data, Result).signer  # the books compare it with the lease's node
+        if not (self.run and signer):
+            raise ProtocolError("No key that the run's root key vouched for could have signed it.")
+        return verify(data, self.run, signer, kind)
+
+    def _check_head(self, data: bytes) -> None:
+        if self._verify(data, Head).message != Head(self.size, self._tree.root()):
+            raise ProtocolError("The entries up to here are not those that it was signed over.")
+        self.proven = self.size

@@ -1,0 +1,109 @@
+"""A second opinion on a result, by anyone who has its proof and can get the weights."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from enum import StrEnum
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from commonweight.errors import CommonweightError, ProtocolError
+from commonweight.protocol import limits
+from commonweight.protocol.ids import Cid
+from commonweight.protocol.messages import FULL_WEIGHTS, Check, Outcome, Verdict
+from commonweight.protocol.tokens import unpack_tokens
+from commonweight.rollout.architecture import context_length, vocab_size
+from commonweight.rollout.interface import PolicyFiles, TurnRequest
+from commonweight.verification.checks import Finding, check_replay, check_shape
+from commonweight.verification.proof_file import Evidence
+
+if TYPE_CHECKING:
+    from commonweight.verification.replay import Replayer
+
+# Gives the shards of the evidence's policy, checked against their ids.
+GetShards = Callable[[Evidence], list[Path]]
+
+
+class Validity(StrEnum):
+    """Of the node's work, not of the file: a genuine record of a forgery is `invalid`."""
+
+    VALID = "valid"
+    INVALID = "invalid"
+    CANT_TELL = "can't tell"
+
+
+@dataclass(frozen=True)
+class Judgement:
+    """`agrees` is None unless both we and the recorded verdict either accept or reject the result."""
+
+    validity: Validity
+    reason: str
+    checks: list[Check] = field(default_factory=list)
+    agrees: bool | None = None
+
+
+class Judge:
+    """Keeps the last policy loaded, so hand it results a policy at a time."""
+
+    def __init__(self, get_shards: GetShards) -> None:
+        self._get_shards = get_shards
+        self._replayer: Replayer | None = None
+        self._loaded: Cid | None = None
+
+    def judge(self, evidence: Evidence) -> Judgement:
+        try:
+            finding = self._finding(evidence)
+        except (CommonweightError, OSError) as error:
+            return Judgement(Validity.CANT_TELL, str(error).rstrip("."))
+        except Exception as error:  # a model built from a stranger's config can fail in any way
+            return Judgement(Validity.CANT_TELL, f"The replay failed with {type(error).__name__}: {error}"[:500])
+        return _compare(finding, evidence.verdict)
+
+    def _finding(self, evidence: Evidence) -> Finding:
+        requests, result = _requests(evidence), evidence.result.message
+        if rejection := check_shape(evidence.lease, result, vocab_size(evidence.policy.message.config)):
+            return rejection
+        replays = self._load(evidence).replay(requests, [unpack_tokens(turn.tokens) for turn in result.turns])
+        return check_replay(result, replays, evidence.terms.thresholds)
+
+    def _load(self, evidence: Evidence) -> "Replayer":
+        if self._replayer is None or self._loaded != evidence.policy.id:
+            self._loaded = None
+            shards = self._get_shards(evidence)
+            from commonweight.verification.replay import Replayer  # torch takes seconds to import
+
+            self._replayer = self._replayer or Replayer("float32", "auto", None)
+            self._replayer.load(PolicyFiles(evidence.policy.message.config, shards))
+            self._loaded = evidence.policy.id
+        return self._replayer
+
+
+def _requests(evidence: Evidence) -> list[TurnRequest]:
+    """Raises `ProtocolError` for a lease or a model that a node would have refused."""
+    lease, manifest = evidence.lease, evidence.policy.message
+    if manifest.kind != FULL_WEIGHTS:
+        raise CommonweightError(f"The weights are of kind {manifest.kind!r}; upgrade Commonweight.")
+    requests = [
+        TurnRequest(evidence.prompts[turn.prompt], turn.seed, lease.temperature, turn.max_tokens, turn.stop)
+        for turn in lease.turns
+    ]
+    sizes = [len(request.prompt) + request.max_tokens for request in requests]
+    longest = min(context_length(manifest.config) or limits.MAX_TURN_TOKENS, limits.MAX_TURN_TOKENS)
+    if max(sizes) > longest or sum(sizes) > limits.MAX_LEASE_TOKENS:
+        raise ProtocolError("The lease has more tokens than the model or the protocol allows.")
+    if max(map(max, evidence.prompts)) >= vocab_size(manifest.config):
+        raise ProtocolError("A prompt has token ids outside the model's vocabulary.")
+    return requests
+
+
+def _compare(finding: Finding, recorded: Verdict) -> Judgement:
+    if finding.outcome not in (Outcome.ACCEPTED, Outcome.REJECTED):
+        return Judgement(Validity.CANT_TELL, f"The replay is {finding.outcome}: {finding.reason}", finding.checks)
+    # A node can also fail on its history, of which one result shows nothing.
+    repeated = {check.name for check in finding.checks}
+    others = [check.name for check in recorded.checks if not check.passed and check.name not in repeated]
+    if finding.outcome is Outcome.ACCEPTED and recorded.outcome is not Outcome.ACCEPTED and others:
+        reason = f"The result passes by itself, but failed checks that one proof can't repeat: {', '.join(others)}"
+        return Judgement(Validity.CANT_TELL, reason, finding.checks)
+    validity = Validity.VALID if finding.outcome is Outcome.ACCEPTED else Validity.INVALID
+    agrees = finding.outcome is recorded.outcome if recorded.outcome in (Outcome.ACCEPTED, Outcome.REJECTED) else None
+    return Judgement(validity, finding.reason, finding.checks, agrees)

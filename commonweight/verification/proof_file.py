@@ -1,0 +1,163 @@
+"""One result's proof as a file that needs nothing else but the weights. Whoever made the file is not trusted."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated
+
+import msgspec
+from msgspec import Meta, Struct
+
+from commonweight.errors import CommonweightError, ProtocolError, VersionError
+from commonweight.ledger.reader import LedgerReader
+from commonweight.ledger.records import Opening
+from commonweight.protocol import limits, merkle
+from commonweight.protocol.envelope import Signed, verify
+from commonweight.protocol.ids import Cid, PeerId, peer_id_of
+from commonweight.protocol.invite import run_id
+from commonweight.protocol.messages import (
+    Context,
+    Count,
+    Delegation,
+    Head,
+    Lease,
+    Manifest,
+    MerklePath,
+    Result,
+    Terms,
+    Verdict,
+)
+from commonweight.protocol.tokens import unpack_tokens
+
+MAGIC = b"commonweight proof\n"
+FORMAT = 1
+
+
+class ProofFile(Struct, frozen=True, array_like=True):
+    """`contexts` are those that the lease's prompts extend, ordered by id. `position` and `path` are the verdict's."""
+
+    root_key: Annotated[bytes, Meta(min_length=32, max_length=32)]
+    nonce: Annotated[bytes, Meta(min_length=16, max_length=16)]
+    delegation: bytes
+    terms: bytes
+    manifest: bytes
+    lease: bytes
+    contexts: Annotated[list[Context], Meta(max_length=limits.MAX_LEASE_TOKENS)]
+    result: bytes
+    verdict: bytes
+    position: Count
+    path: MerklePath
+    head: bytes
+
+    def encode(self) -> bytes:
+        return MAGIC + bytes([FORMAT]) + msgspec.msgpack.encode(self)
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """What a proof file holds, once every signature and link in it is checked. Its tokens are yet to be replayed."""
+
+    run: Cid
+    root: PeerId
+    terms: Terms
+    policy: Signed[Manifest]
+    lease: Lease
+    prompts: list[list[int]]  # one for each of the lease's prompts, in full
+    result: Signed[Result]
+    verdict: Verdict
+
+
+def make_proof(ledger: LedgerReader, lease_id: Cid) -> ProofFile:
+    signed, opening = ledger.message(lease_id, Lease), ledger.last_record(Opening)
+    lease, head = signed.message, ledger.last_head()
+    delegation = next((d for d in ledger.messages(Delegation) if d.message.coordinator == signed.signer), None)
+    verdict, position = ledger.verdict_on(lease_id), ledger.verdict_position(lease_id, lease.node)
+    if not (opening and delegation and verdict and verdict.message.result and position is not None):
+        raise CommonweightError(
+            f"The ledger lacks part of the proof of lease {lease_id}; `commonweight audit` says more."
+        )
+    if head is None or position >= head.message.size:
+        raise CommonweightError(
+            "No signed head covers that verdict yet; try again, or resume the run if it is stopped."
+        )
+    contexts = {context.id: context for prompt in lease.prompts for context in ledger.ancestors(prompt)}
+    return ProofFile(
+        root_key=opening.root_key,
+        nonce=opening.nonce,
+        delegation=delegation.raw,
+        terms=ledger.data(lease.terms),
+        manifest=ledger.data(lease.policy),
+        lease=signed.raw,
+        contexts=[contexts[cid] for cid in sorted(contexts)],
+        result=ledger.data(verdict.message.result),
+        verdict=verdict.raw,
+        position=position,
+        path=ledger.receipt(position, head.message.size).path,
+        head=head.raw,
+    )
+
+
+def read_proof(path: Path) -> bytes:
+    """At most one byte over the limit, which `open_proof` then refuses."""
+    with path.open("rb") as file:
+        return file.read(limits.MAX_PROOF_FILE_BYTES + 1)
+
+
+def open_proof(data: bytes) -> Evidence:
+    """Raises `ProtocolError` unless every byte is accounted for by a signature or a hash."""
+    file = _decode(data)
+    run, root = run_id(file.root_key, file.nonce), peer_id_of(file.root_key)
+    coordinator = verify(file.delegation, run, root, Delegation).message.coordinator
+    terms, policy = verify(file.terms, run, coordinator, Terms), verify(file.manifest, run, coordinator, Manifest)
+    lease = verify(file.lease, run, coordinator, Lease)
+    result = verify(file.result, run, lease.message.node, Result)
+    verdict, head = verify(file.verdict, run, coordinator, Verdict), verify(file.head, run, coordinator, Head).message
+
+    if (lease.message.terms, lease.message.policy) != (terms.id, policy.id):
+        raise ProtocolError("The lease names other terms or another policy.")
+    if result.message.lease != lease.id:
+        raise ProtocolError("The result is for another lease.")
+    if (verdict.message.lease, verdict.message.node, verdict.message.result) != (lease.id, result.signer, result.id):
+        raise ProtocolError("The verdict is on another result.")
+    leaf = merkle.entry_hash(Verdict.__name__, verdict.id)
+    if not merkle.is_included(leaf, file.position, file.path, head.size, head.root):
+        raise ProtocolError("The verdict is not in the log under the signed head.")
+    prompts = _prompts(lease.message, file.contexts)
+    return Evidence(run, root, terms.message, policy, lease.message, prompts, result, verdict.message)
+
+
+def _decode(data: bytes) -> ProofFile:
+    if len(data) > limits.MAX_PROOF_FILE_BYTES:
+        raise ProtocolError(f"The file is over {limits.MAX_PROOF_FILE_BYTES >> 20} MiB, which no proof is.")
+    if not data.startswith(MAGIC) or data == MAGIC:
+        raise ProtocolError("The file does not start as a proof does.")
+    if (version := data[len(MAGIC)]) != FORMAT:
+        raise VersionError(f"The file has format {version} and we read {FORMAT}; upgrade Commonweight.")
+    try:
+        file = msgspec.msgpack.decode(data[len(MAGIC) + 1 :], type=ProofFile)
+    except (ValueError, msgspec.DecodeError, RecursionError) as error:
+        raise ProtocolError(f"The file is malformed: {error}.") from None
+    if file.encode() != data:
+        raise ProtocolError("The file holds something besides a proof.")
+    return file
+
+
+def _prompts(lease: Lease, contexts: list[Context]) -> list[list[int]]:
+    known, used, room = {context.id: context for context in contexts}, set(), limits.MAX_LEASE_TOKENS
+    prompts = []
+    for context in lease.prompts:
+        parts = []
+        while True:
+            parts.append(unpack_tokens(context.tokens))
+            room -= len(parts[-1])
+            if not parts[-1] or room < 0:
+                raise ProtocolError("The lease's prompts have an empty part, or are too long.")
+            if context.parent is None:
+                break
+            if context.parent not in known:
+                raise ProtocolError("A context that a prompt extends is missing.")
+            used.add(context.parent)
+            context = known[context.parent]
+        prompts.append([token for part in reversed(parts) for token in part])
+    if [context.id for context in contexts] != sorted(used):
+        raise ProtocolError("The contexts are not exactly those that the prompts extend.")
+    return prompts
