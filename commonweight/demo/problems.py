@@ -6,9 +6,9 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-BUDGETS = (8, 16, 24)
+BUDGETS = (8, 24)
 
-_HELD_OUT = 8  # pairs of numbers; each gives one test problem for each operation
+_HELD_OUT = 12  # pairs of numbers; each gives one test problem for each operation
 _NAMES = ("Tom", "Ann", "Sam", "Mary", "Ben", "Lucy")
 _THINGS = ("apples", "books", "coins", "cards", "pens", "eggs")
 _STORIES = {
@@ -28,7 +28,6 @@ _STORIES = {
 # One way to think for each budget, about that many tokens long. Each continues the prefill in run.toml.
 _THOUGHTS = {
     8: "\n{work}",
-    16: ". We can work it out directly: {work}",
     24: ", so let me read the question and take it one step at a time: {work}",
 }
 
@@ -65,7 +64,7 @@ def write_data(folder: Path, seed: int) -> None:
         _write(folder / f"{name}.jsonl", ({"question": p.question, "answer": str(p.answer)} for p in problems))
     traces = (
         {"question": p.question, "budget": b, "completion": f"{_THOUGHTS[b].format(work=p.work)}</think>\n{p.answer}"}
-        for p in train[:40]
+        for p in train[:60]
         for b in BUDGETS
     )
     _write(folder / "traces.jsonl", traces)
