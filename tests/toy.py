@@ -2,7 +2,7 @@
 
 import json
 
-from tokenizers import Tokenizer, models, pre_tokenizers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from tests.tiny import tiny_model
@@ -45,10 +45,18 @@ def score(completion, row):
 """
 
 
-def toy_tokenizer(template=TEMPLATE):
+def toy_tokenizer(eos="<eos>"):
     words = Tokenizer(models.WordLevel({word: index for index, word in enumerate(WORDS)}, unk_token="<unk>"))
     words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    return PreTrainedTokenizerFast(tokenizer_object=words, unk_token="<unk>", eos_token="<eos>", chat_template=template)
+    return PreTrainedTokenizerFast(tokenizer_object=words, unk_token="<unk>", eos_token=eos, chat_template=TEMPLATE)
+
+
+def byte_tokenizer(template):
+    """A token for each byte, then <eos>. Most sequences of its ids are not UTF-8, and don't survive being decoded."""
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    bytewise = Tokenizer(models.BPE({letter: index for index, letter in enumerate(alphabet)}, []))
+    bytewise.pre_tokenizer, bytewise.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    return PreTrainedTokenizerFast(tokenizer_object=bytewise, eos_token="<eos>", chat_template=template)
 
 
 def write_rows(path, rows):
@@ -56,12 +64,12 @@ def write_rows(path, rows):
     return path
 
 
-def write_toy_inputs(folder, architecture="llama", template=TEMPLATE):
+def write_toy_inputs(folder, eos="<eos>"):
     """Returns the config's path."""
-    sizes = {"hidden_size": 64, "intermediate_size": 128} if architecture == "llama" else {}
-    model = tiny_model(architecture, vocab_size=len(WORDS), tied=False, initializer_range=0.02, **sizes)
+    sizes = {"hidden_size": 64, "intermediate_size": 128}
+    model = tiny_model("llama", vocab_size=len(WORDS), tied=False, initializer_range=0.02, **sizes)
     model.save_pretrained(folder / "model")
-    toy_tokenizer(template).save_pretrained(folder / "model")
+    toy_tokenizer(eos).save_pretrained(folder / "model")
     write_rows(folder / "train.jsonl", [{"question": word} for word in WORDS[5:]])
     write_rows(folder / "test.jsonl", [{"question": word} for word in WORDS[5:] * 4])
     (folder / "rewards.py").write_text(REWARDS)

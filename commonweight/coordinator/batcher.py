@@ -34,8 +34,8 @@ class QueuedGroup:
         return {turn.node for episode in self.episodes for turn in episode.turns}
 
     @property
-    def sampled_tokens(self) -> int:
-        return sum(len(turn.tokens) for episode in self.episodes for turn in episode.turns)
+    def lengths(self) -> list[int]:
+        return [sum(len(turn.tokens) for turn in episode.turns) for episode in self.episodes]
 
 
 class Batcher:

@@ -58,7 +58,7 @@ class Collecting:
         """Lease again the tasks of queued groups that have gone stale, or that a banned node had a part in."""
         banned = self._batcher.remove_touched_by(set(self._standings.bans))
         for group in [*banned, *self._batcher.remove_stale()]:
-            self._ledger.add(Drop(group.id, "banned" if group in banned else "stale", group.sampled_tokens))
+            self._ledger.add(Drop(group.id, "banned" if group in banned else "stale", group.lengths))
             self._batcher.retry(group.job)
             self._again.append(group.job)
             self._change.notify()

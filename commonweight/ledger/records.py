@@ -63,11 +63,11 @@ class Failure(Record, frozen=True):
 
 
 class Drop(Record, frozen=True):
-    """A queued group that was not trained on, and whose task was leased again."""
+    """A queued group that was not trained on, and whose task was leased again. `lengths` are its episodes'."""
 
     group: Cid
     reason: Literal["stale", "banned"]
-    tokens: int
+    lengths: list[int]
 
 
 class Step(Record, frozen=True):

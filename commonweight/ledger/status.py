@@ -1,5 +1,6 @@
 """Where a run or a node stands, read from its folder."""
 
+from collections import Counter
 from contextlib import closing
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,7 @@ from msgspec import Struct
 from commonweight.ledger import receipts
 from commonweight.ledger.database import open_for_reading
 from commonweight.ledger.reader import NodeSummary, read_ledger
-from commonweight.ledger.records import Evaluation, Launch, Step
+from commonweight.ledger.records import Drop, Evaluation, Launch, Step
 from commonweight.protocol.ids import Cid, PeerId
 from commonweight.protocol.messages import Manifest, Outcome
 from commonweight.runtime.files import is_locked
@@ -19,6 +20,8 @@ BANNED = "banned"
 
 
 class RunStatus(Struct, frozen=True):
+    """`stale_by_length` counts the episodes dropped for lag, under the power of two that their length reaches up to."""
+
     step: int
     steps: int | None
     state: str
@@ -27,6 +30,7 @@ class RunStatus(Struct, frozen=True):
     policy: Cid | None
     metrics: dict[str, float]
     outcomes: dict[str, int]
+    stale_by_length: dict[int, int]
     nodes: list[NodeSummary]
     evaluations: list[Evaluation]
 
@@ -47,6 +51,7 @@ def run_status(folder: Path) -> RunStatus:
         step = policy.message.step if policy else 0
         config: dict[str, Any] = launch.config if launch else {}
         state, waiting_for = _unless_stopped(running, *ledger.activity())
+        stale = (length for drop in ledger.records(Drop) if drop.reason == "stale" for length in drop.lengths)
         return RunStatus(
             step=step,
             steps=config.get("steps"),
@@ -56,6 +61,7 @@ def run_status(folder: Path) -> RunStatus:
             policy=policy.id if policy else None,
             metrics=next((each.metrics for each in ledger.records(Step) if each.step == step), {}),
             outcomes={outcome.value: sum(node.outcomes[outcome] for node in nodes) for outcome in Outcome},
+            stale_by_length=dict(sorted(Counter(1 << (length - 1).bit_length() for length in stale).items())),
             nodes=nodes,
             evaluations=ledger.evaluations(),
         )

@@ -44,8 +44,13 @@ class Follower:
     async def fetch(self, manifest: Manifest) -> None:
         """Return once the shards are in the store: by patches if those are smaller, or else whole."""
         try:
+            on_the_way: set[Cid] = set()  # shards that only lead to the next ones, and must not fill the disk
             for base, patch, target in await self._patch_chain(manifest):
+                new = {shard.id for shard in target.shards if not self._store.holds([shard])}
                 await self._apply(base, patch, target)
+                passed = on_the_way - {shard.id for shard in target.shards}
+                self._store.remove(passed)
+                on_the_way = on_the_way - passed | new
         except ProtocolError as error:
             log.warning("%s Downloading the whole policy instead.", error)
         if missing := [shard for shard in manifest.shards if not self._store.holds([shard])]:

@@ -1,0 +1,87 @@
+import random
+from types import SimpleNamespace
+
+import pytest
+
+from commonweight.coordinator.batcher import PATIENCE_S, Batcher, QueuedGroup
+from commonweight.coordinator.episodes import VerifiedTurn
+from commonweight.coordinator.scheduler import Job
+from commonweight.ledger.records import Group, ScoredEpisode
+from commonweight.trainer.config import TrainConfig
+
+
+def group(job, *steps, node="a"):
+    """Two episodes, with a turn sampled at each of `steps`. A turn's log-probability tells its step."""
+    turns = [VerifiedTurn([7], [float(step)], "lease", 0, node, step) for step in steps]
+    episode = SimpleNamespace(turns=turns, starts=[1 + 2 * i for i in range(len(steps))], tokens=[5, 7] * len(steps))
+    scored = [ScoredEpisode([], reward, reward, 0, False) for reward in (0.0, 1.0)]
+    return QueuedGroup(job.name, Group(job.name, "", None, scored, "queued"), job, [episode, episode])
+
+
+def batcher(step=0, max_lag=1, groups=2, last_step=1000):
+    return Batcher(TrainConfig(groups_per_step=groups, max_lag=max_lag), step, last_step)
+
+
+def admit_all(batching):
+    jobs = []
+    while batching.has_room():
+        batching.admit(job := Job("task", 1.0))
+        jobs.append(job)
+    return jobs
+
+
+@pytest.mark.parametrize("max_lag", [0, 1, 2])
+def test_however_slow_the_verifier_nothing_older_than_max_lag_is_trained_on_and_no_task_is_lost(max_lag):
+    chance, batching = random.Random(max_lag), batcher(max_lag=max_lag, last_step=60)
+    in_flight, admitted, trained, lags, dropped = [], [], [], set(), 0
+    for now in range(100_000):
+        stale = [each.job for each in batching.remove_stale()]
+        dropped += len(stale)
+        for job in stale:
+            batching.retry(job)
+        admitted += (new := admit_all(batching))
+        in_flight += [(now + chance.choice([1, 1, 1, 40]), group(job, batching.step)) for job in stale + new]
+        for due, verified in in_flight:
+            if due == now:
+                batching.enqueue(verified)
+        in_flight = [each for each in in_flight if each[0] > now]
+        if batch := batching.take(now):
+            lags |= {batching.step - e.turns[0].logprobs[0] for e in batching.episodes(batch)}
+            trained += [each.job for each in batch]
+            batching.finish_step(batch)
+        if batching.step == 60:
+            break
+    assert max(lags) == max_lag
+    assert len(trained) == len(admitted) == 120 and set(trained) == set(admitted)
+    assert dropped or max_lag == 0
+
+
+def test_nodes_may_run_ahead_of_the_trainer_by_max_lag_steps_but_not_past_the_end():
+    assert [job.min_step for job in admit_all(batcher(step=5, max_lag=2))] == [3, 3, 4, 4, 5, 5]
+    assert len(admit_all(batcher(step=5, max_lag=2, last_step=6))) == 2
+
+
+def test_in_a_long_episode_only_the_stale_turns_are_masked():
+    batching = batcher(step=5, groups=1)
+    batching.enqueue(group(Job("task", 1.0), 2, 4, 5))
+    worse, better = batching.episodes(batching.take(0))
+    assert [(turn.start, turn.advantage) for turn in better.turns] == [(3, 0.5), (5, 0.5)]
+    assert [turn.advantage for turn in worse.turns] == [-0.5, -0.5]
+
+
+def test_the_trainer_waits_a_bounded_time_for_a_task_on_its_second_attempt():
+    batching, slow = batcher(groups=1), Job("slow", 1.0)
+    batching.retry(slow)
+    batching.enqueue(group(Job("first", 1.0), 0))
+    batching.finish_step(batching.take(0))
+    batching.enqueue(group(Job("second", 1.0), 1))
+    assert batching.take(10) is None
+    assert batching.take(9 + PATIENCE_S) is None
+    assert [each.id for each in batching.take(10 + PATIENCE_S)] == ["second"]
+
+
+def test_a_banned_nodes_groups_leave_the_queue():
+    batching = batcher(groups=1)
+    batching.enqueue(group(Job("tainted", 1.0), 0, node="cheat"))
+    assert [each.id for each in batching.remove_touched_by({"cheat"})] == ["tainted"]
+    assert batching.take(0) is None

@@ -1,0 +1,93 @@
+import re
+from pathlib import Path
+
+import pytest
+
+import commonweight
+from commonweight.coordinator.config import load_config, settings
+from commonweight.errors import UsageError
+
+MINIMAL = 'model = "some/model"\n[[environment]]\nkind = "math"\ndata = "data/train.jsonl"\n'
+ROOT = Path(commonweight.__file__).parent.parent
+
+
+def load(folder, text=MINIMAL, *overrides, encoding="utf-8"):
+    (folder / "run.toml").write_bytes(text.encode(encoding))
+    return load_config(folder / "run.toml", overrides)
+
+
+def test_a_model_and_an_environment_are_enough_and_paths_are_relative_to_the_file(tmp_path):
+    config = load(tmp_path, MINIMAL + 'reward = "rewards.py:score"')
+    assert config.environment[0].data == tmp_path / "data" / "train.jsonl"
+    assert config.environment[0].reward == f"{tmp_path}/rewards.py:score"
+    assert (config.model, config.budget.mode, config.verification.precision) == ("some/model", "off", "float16")
+    (tmp_path / "some" / "model").mkdir(parents=True)
+    assert load(tmp_path).model == f"{tmp_path}/some/model"
+
+
+@pytest.mark.parametrize(("encoding", "line_end"), [("utf-8-sig", "\r\n"), ("utf-16", "\r\n"), ("utf-8", "\r")])
+def test_a_file_from_any_editor_reads_the_same(tmp_path, encoding, line_end):
+    assert load(tmp_path, MINIMAL.replace("\n", line_end), encoding=encoding) == load(tmp_path)
+
+
+def test_overrides(tmp_path):
+    overrides = ["steps=3", "budget.tokens=[8, 16]", "environment.data=a.jsonl", "environment.0.system=Be brief."]
+    config = load(tmp_path, MINIMAL, *overrides, "verification.precision=float32")
+    assert (config.steps, config.budget.tokens, config.verification.precision) == (3, [8, 16], "float32")
+    assert (config.environment[0].data, config.environment[0].system) == (tmp_path / "a.jsonl", "Be brief.")
+
+
+@pytest.mark.parametrize(
+    ("override", "sentence"),
+    [
+        ("train.learning_rat=1", "`train.learning_rat` is not a setting; the nearest is `train.learning_rate`."),
+        ("max_lag=1", "the nearest is `train.max_lag`."),
+        ("budgets.tokens=[1]", "the nearest is `budget`."),
+        ("environment.eval=x", "the nearest is `environment.eval_"),
+        ("sampling.top_p=0.9", "Remove `sampling.top_p`"),
+        ("steps=0", "in `steps`, expected a whole number >= 1."),
+        ("steps=many", "in `steps`, expected a whole number, got text in quotes."),
+        ("sampling.temperature=nan", "in `sampling.temperature`"),
+        ("verification.precision=fp8", "can't be 'fp8'; choose from bfloat16, float16, float32."),
+        ("environment.kind=chess", "`environment[0].kind` can't be 'chess'; choose from math."),
+        ("environment.data=3", "expected a path in quotes"),
+        ("budget.mode=max", "`tokens` must list a budget"),
+        ("warmup.steps=2", "`warmup.data` is missing"),
+        ("model=./nowhere", "does not exist"),
+        ("swarm.listen=['here']", "here"),
+        ("steps", "has no value"),
+        ("environment.7.data=x", "names no setting"),
+        ("model.name=x", "names no setting"),
+    ],
+)
+def test_a_bad_setting_is_explained(tmp_path, override, sentence):
+    with pytest.raises(UsageError, match=re.escape(sentence)):
+        load(tmp_path, MINIMAL, override)
+
+
+@pytest.mark.parametrize(
+    ("text", "sentence"),
+    [
+        ("", "`model` is missing"),
+        ("model = ", "not valid TOML"),
+        ("a = " + "[" * 5000, "not valid TOML"),
+        ("#" * 1_000_001, "larger than 1.0 MB"),
+        (MINIMAL.replace("[[environment]]", "[environment]"), "double brackets"),
+    ],
+    ids=["empty", "broken", "deep", "huge", "table"],
+)
+def test_a_bad_file_is_explained(tmp_path, text, sentence):
+    with pytest.raises(UsageError, match=sentence):
+        load(tmp_path, text)
+
+
+def test_the_shipped_configs_load(tmp_path):
+    assert load_config(ROOT / "commonweight" / "demo" / "run.toml").verification.precision == "float32"
+    for page in ("README.md", "docs/operator.md"):
+        example = re.search(r"```toml\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)[1]
+        assert load(tmp_path, example).environment[0].kind == "math"
+
+
+def test_the_manual_lists_exactly_the_settings_that_exist():
+    documented = re.findall(r"^\| `([\w.]+)` \|", (ROOT / "docs" / "configuration.md").read_text(), re.MULTILINE)
+    assert documented == [name for name, _ in settings()]

@@ -1,0 +1,46 @@
+import pytest
+
+from commonweight.errors import ProtocolError
+from commonweight.node.requests import Requests
+from commonweight.protocol.messages import Context, Lease, Turn
+from commonweight.protocol.tokens import pack_tokens
+
+MODEL = '{"vocab_size": 10, "max_position_embeddings": 20}'
+FIRST = Context(None, pack_tokens([1, 2]))
+SECOND = Context(FIRST.id, pack_tokens([3]))
+
+
+def lease(prompt, max_tokens=5, turns=1):
+    return Lease(0, "node", "terms", "policy", 0, 0.7, 60, [prompt], [Turn(0, bytes(32), max_tokens, [9])] * turns)
+
+
+def requests(known):
+    async def recall(cid):
+        return known.pop(cid)
+
+    return Requests(recall)
+
+
+async def test_an_earlier_context_is_asked_for_once():
+    node = requests({FIRST.id: FIRST})
+    [request] = await node.of(lease(SECOND), MODEL, 100)
+    assert (request.prompt, request.temperature, request.max_tokens, request.stop) == ([1, 2, 3], 0.7, 5, [9])
+    [request] = await node.of(lease(Context(SECOND.id, pack_tokens([4]))), MODEL, 100)
+    assert request.prompt == [1, 2, 3, 4]
+
+
+@pytest.mark.parametrize(
+    ("hostile", "cause"),
+    [
+        (lease(Context(None, b"")), "empty"),
+        (lease(Context(None, b"abc")), "4 bytes"),
+        (lease(Context(None, pack_tokens([10]))), "vocabulary"),
+        (lease(Context(None, pack_tokens([1] * 21))), "longer than 20"),
+        (lease(FIRST, max_tokens=19), "context of 20"),
+        (lease(FIRST, turns=15), "room"),
+        (lease(SECOND), "another id"),
+    ],
+)
+async def test_a_hostile_lease_is_refused(hostile, cause):
+    with pytest.raises(ProtocolError, match=cause):
+        await requests({FIRST.id: Context(None, pack_tokens([7]))}).of(hostile, MODEL, 100)

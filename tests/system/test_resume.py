@@ -1,0 +1,60 @@
+import re
+import signal
+
+from commonweight.ledger.reader import read_ledger
+from commonweight.ledger.records import Step
+from commonweight.protocol.messages import Manifest
+from tests.commands import Daemon, commonweight, is_alive, report, wait_until
+from tests.toy import write_rows, write_toy_inputs
+
+
+def steps_in(log):
+    return [int(step) for step in re.findall(r"Step (\d+)/", log)]
+
+
+def test_the_same_command_resumes_after_ctrl_c_and_after_a_kill(tmp_path):
+    run, config = tmp_path / "run", write_toy_inputs(tmp_path, eos=None)
+    write_rows(tmp_path / "traces.jsonl", [{"question": "red", "completion": "hm so </think> yes"}])
+    settings = ["warmup.data=traces.jsonl", "warmup.steps=2", "train.checkpoint_every=1000", "train.learning_rate=1e-4"]
+    command = ["run", config, "--dir", run, *(word for setting in settings for word in ("--set", setting))]
+    endless = [*command, "--set", "steps=100000"]
+
+    with Daemon(tmp_path / "first.log", *endless, "--local-nodes", 1) as first:
+        invite = first.first_line()
+        first.wait_for_log("Step 3/")
+        assert report("status", run)["state"] == "training"
+        assert "Another process is using" in commonweight(*endless).stderr
+        children = first.descendants()
+        first.send_signal(signal.SIGINT)
+        assert first.wait() == 0
+        assert len(children) >= 7 and not any(map(is_alive, children))
+    stopped = report("status", run)
+    assert (stopped["state"], stopped["step"]) == ("stopped", steps_in(first.log)[-1])
+    assert "Warm-up step 2" in first.log and "Traceback" not in first.log
+    assert "Every episode of this step was cut off" in first.log
+
+    with Daemon(tmp_path / "node.log", "node", invite, "--home", tmp_path / "home", "--device", "cpu") as node:
+        node.wait_for_log("Waiting for an entry peer")
+        with Daemon(tmp_path / "second.log", *endless) as second:
+            assert second.first_line() == invite
+            second.wait_for_log(f"Step {stopped['step'] + 2}/")
+            children = second.descendants()
+            second.kill()
+            wait_until(lambda: not any(map(is_alive, children)))
+        assert steps_in(second.log)[0] == stopped["step"] + 1 and "Warm-up" not in second.log
+        assert report("status", run)["state"] == "stopped"
+
+        refused = commonweight(*command, "--set", "model=some/other")
+        assert refused.returncode == 2 and "This run trains" in refused.stderr
+
+        last = stopped["step"] + 3
+        with Daemon(tmp_path / "third.log", *command, "--set", f"steps={last}") as third:
+            assert (third.wait(), node.wait()) == (0, 0)
+        assert steps_in(third.log) == [last - 2, last - 1, last]
+
+    assert [evaluation["step"] for evaluation in report("status", run)["evaluations"]] == [0, last]
+    with read_ledger(run) as ledger:
+        versions = [policy.message.version for policy in ledger.messages(Manifest)]
+        assert versions == list(reversed(range(len(versions)))) and len(list(ledger.records(Step))) > last
+        assert ledger.open_leases() == []
+        assert all(ledger.policy_at(s).message.trained_from for s in range(1, last + 1))

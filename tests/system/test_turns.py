@@ -1,0 +1,201 @@
+"""From an environment's request through lease, engine, replay and verdict to a step, in one process."""
+
+import asyncio
+from contextlib import closing
+from types import SimpleNamespace
+
+import pytest
+import torch
+from msgspec.structs import replace
+from transformers import GenerationConfig
+
+from commonweight.coordinator.batcher import Batcher, QueuedGroup
+from commonweight.coordinator.episodes import Player
+from commonweight.coordinator.folder import Signer
+from commonweight.coordinator.leases import Leases
+from commonweight.coordinator.scheduler import Job
+from commonweight.environments.chat import Chat
+from commonweight.environments.interface import Score
+from commonweight.errors import UsageError
+from commonweight.ledger.records import Drop, Group
+from commonweight.ledger.status import run_status
+from commonweight.ledger.writer import Ledger
+from commonweight.node.requests import Requests
+from commonweight.protocol.envelope import sign
+from commonweight.protocol.ids import Identity, content_id
+from commonweight.protocol.messages import Ask, Outcome, Result, TurnResult
+from commonweight.protocol.tokens import fingerprint, pack_tokens, unpack_tokens
+from commonweight.rollout.interface import EngineSettings
+from commonweight.rollout.models import write_policy
+from commonweight.rollout.transformers_engine import TransformersEngine
+from commonweight.runtime.tasks import Change
+from commonweight.trainer.config import TrainConfig
+from commonweight.trainer.trainer import Trainer
+from commonweight.verification.checks import THRESHOLDS, check_replay
+from commonweight.verification.replay import Replayer
+from tests.tiny import tiny_model
+from tests.toy import byte_tokenizer
+
+RUN = content_id(b"run")
+TEMPLATE = "{% for m in messages %}<{{ m.role }}>{{ m.content }}{% endfor %}<assistant>"
+CONFIG = TrainConfig(groups_per_step=1, learning_rate=1e-3, device="cpu")
+
+
+class TwoTurns:
+    place, budget = "here", None
+
+    def __init__(self, chat):
+        self._chat = chat
+
+    async def play(self, sample):
+        prompt = self._chat.encode(self._chat.render([{"role": "user", "content": "Größe?"}]))
+        first = await sample(prompt, 10, self._chat.stop)
+        await sample(self._chat.encode("é")[:1], 6, self._chat.stop)  # half a character
+        return Score(first[0] / 256, 0, len(first), False)
+
+
+class Bench:
+    def __init__(self, folder, architecture="llama", template=TEMPLATE):
+        tiny_model(architecture, vocab_size=257).bfloat16().save_pretrained(folder / "model")
+        self.trainer = Trainer(str(folder / "model"), CONFIG, seed=0)
+        self.files = self.trainer.write_policy(folder / "policy")
+        self.engine, self.replayer = TransformersEngine(EngineSettings("float32", "cpu")), Replayer("float32", "cpu", 1)
+        self.engine.load(self.files)
+        self.replayer.load(self.files)
+        self.chat = Chat(byte_tokenizer(template), GenerationConfig())
+        self.ledger, self.now = Ledger(folder), 0.0
+        signer = Signer(Identity.generate(), RUN, bytes(32))
+        self.leases = Leases(self.ledger, signer, RUN, Change(), lambda: self.now)
+        self.policy = SimpleNamespace(id=RUN, message=SimpleNamespace(step=0, config=self.files.config))
+        self.job = Job("train/0", 0.8)
+        self.playing = asyncio.create_task(Player(self.leases.request, 512).play(TwoTurns(self.chat), self.job, 4))
+
+    def close(self):
+        self.playing.cancel()
+        self.ledger.close()
+
+    async def lease(self, node):
+        while sum(1 for _ in self.leases.scheduler.waiting()) < 4:
+            await asyncio.sleep(0)
+        ask = Ask("test", "float32", 64, 10_000, [RUN], [], None, 0)
+        return next(iter(self.leases.issue(node.peer_id, ask, {RUN: self.policy})), None)
+
+    async def work(self, node, alter=lambda request: request):
+        """A fresh node each time, which must ask for earlier contexts."""
+
+        async def recall(cid):
+            return self.ledger.context(cid)
+
+        lease = await self.lease(node)
+        requests = await Requests(recall).of(lease.message, self.files.config, 10_000)
+        sampled = self.engine.generate([alter(request) for request in requests])
+        turns = [TurnResult(pack_tokens(turn.tokens), fingerprint(turn.logprobs)) for turn in sampled]
+        return requests, sign(node, RUN, Result(lease.id, turns))
+
+    def deliver(self, requests, result):
+        assert self.leases.receive(result)
+        if lease := self.leases.open.get(result.message.lease):
+            assert lease.prompts == [request.prompt for request in requests]
+            replays = self.replayer.replay(requests, [unpack_tokens(turn.tokens) for turn in result.message.turns])
+            self.leases.settle(lease, check_replay(result.message, replays, THRESHOLDS["float32"]))
+        return self.ledger.verdict_on(result.message.lease).message
+
+
+@pytest.fixture
+async def bench(tmp_path):
+    with closing(Bench(tmp_path)) as bench:
+        yield bench
+
+
+@pytest.mark.parametrize("template", [TEMPLATE, None], ids=["template", "plain"])
+@pytest.mark.parametrize("architecture", ["llama", "qwen3", "gemma", "gpt2"])
+async def test_sampler_verifier_and_trainer_see_the_same_ids(tmp_path, architecture, template):
+    with closing(Bench(tmp_path, architecture, template)) as bench:
+        for _ in range(2):
+            requests, result = await bench.work(Identity.generate())
+            assert bench.deliver(requests, result).outcome is Outcome.ACCEPTED
+        episodes, scored = await bench.playing
+    batcher = Batcher(CONFIG, 0, 1)
+    batcher.enqueue(QueuedGroup(RUN, Group("train/0", "here", None, scored, "queued"), bench.job, episodes))
+    trained = batcher.episodes(batcher.take(0))
+
+    on_the_node = [r.prompt + unpack_tokens(t.tokens) for r, t in zip(requests, result.message.turns, strict=True)]
+    assert sorted(episode.tokens for episode in trained) == sorted(on_the_node)
+    assert all(bench.chat.encode(bench.chat.decode(tokens)) != tokens for tokens in on_the_node)
+
+    before = bench.trainer.model.lm_head.weight.clone()
+    report = bench.trainer.step(trained)
+    turns = [turn for episode in trained for turn in episode.turns]
+    assert report.tokens == sum(len(turn.tokens) for episode in episodes for turn in episode.turns)
+    # With every ratio at 1, the loss is minus the mean advantage.
+    assert report.loss == pytest.approx(-sum(t.advantage * len(t.logprobs) for t in turns) / report.tokens, abs=1e-5)
+    assert not torch.equal(before, bench.trainer.model.lm_head.weight)
+
+
+@pytest.mark.parametrize(
+    ("cheat", "reason"),
+    [
+        ("own seed", "not what the lease's seed and policy give"),
+        ("other weights", "log-probabilities are not the policy's"),
+        ("early stop", "don't end at their first stop id or their cap"),
+    ],
+)
+async def test_a_cheat_is_banned_and_its_turns_go_to_another_node_with_new_seeds(bench, tmp_path, cheat, reason):
+    node = Identity.generate()
+    if cheat == "other weights":
+        bench.engine.load(write_policy(tiny_model("llama", vocab_size=257, seed=1), tmp_path / "other"))
+    changes = {"own seed": {"seed": bytes(32)}, "early stop": {"max_tokens": 3}}.get(cheat, {})
+    spoiled, result = await bench.work(node, lambda request: replace(request, **changes))
+    verdict = bench.deliver(spoiled, result)
+    assert (verdict.outcome, verdict.credit) == (Outcome.REJECTED, 0) and reason in verdict.reason
+    assert not all(check.passed for check in verdict.checks)
+    assert await bench.lease(node) is None and node.peer_id in bench.ledger.bans()
+    again = await bench.lease(Identity.generate())
+    assert len({turn.seed for turn in again.message.turns} - {request.seed for request in spoiled}) == 4
+
+
+async def test_a_result_sent_twice_earns_once_and_under_another_key_not_at_all(bench):
+    requests, result = await bench.work(Identity.generate())
+    assert not bench.leases.receive(sign(Identity.generate(), RUN, result.message))
+    credit = bench.deliver(requests, result).credit
+    bench.deliver(requests, result)
+    assert [node.credit for node in bench.ledger.nodes()] == [credit]
+    assert credit == sum(len(turn.tokens) // 4 for turn in result.message.turns)
+
+
+@pytest.mark.parametrize(("present", "outcome"), [(True, Outcome.LATE), (False, Outcome.LOST)])
+async def test_a_lease_that_ran_out_keeps_its_one_outcome_and_is_leased_again(bench, present, outcome):
+    requests, result = await bench.work(Identity.generate())
+    bench.leases.expire(lambda _: True)
+    assert bench.leases.open
+    bench.now = 1e6
+    bench.leases.expire(lambda _: present)
+    verdict = bench.deliver(requests, result)
+    assert (verdict.outcome, verdict.credit) == (outcome, 0)
+    assert (await bench.lease(Identity.generate())).message.attempt == 1
+
+
+async def test_a_prompt_too_long_for_the_model_is_an_error_and_is_never_cut(bench):
+    with pytest.raises(UsageError, match="context of 30"):
+        await Player(bench.leases.request, 30).play(TwoTurns(bench.chat), bench.job, 1)
+
+
+def test_seeds_differ_by_run_task_member_turn_and_attempt():
+    signers = [Signer(Identity.generate(), RUN, bytes([secret]) * 32) for secret in (0, 1)]
+    numbers = [0, 1, 11]
+    seeds = [
+        s.seed(f"train/{a}", b, c, d)
+        for s in signers
+        for a in numbers
+        for b in numbers
+        for c in numbers
+        for d in numbers
+    ]
+    assert len(set(seeds)) == len(seeds)
+
+
+def test_episodes_dropped_for_lag_are_reported_by_length(tmp_path):
+    with closing(Ledger(tmp_path)) as ledger:
+        ledger.add(Drop(RUN, "stale", [3, 60, 64, 65]))
+        ledger.add(Drop(RUN, "banned", [3]))
+    assert run_status(tmp_path).stale_by_length == {4: 1, 64: 2, 128: 1}
