@@ -32,7 +32,7 @@ from commonweight.verification.checks import Finding
 
 SILENCE_S = 45.0
 _MAX_REMEMBERED_NODES = 100_000
-_DECLINE_WINDOW_S = 10.0
+_DECLINE_WINDOW_S = 2.0  # any longer, and a node could look at its tokens first
 
 
 class Desk:

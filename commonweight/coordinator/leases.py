@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from commonweight.coordinator.episodes import VerifiedTurn
 from commonweight.coordinator.folder import Signer
 from commonweight.coordinator.scheduler import Grant, Scheduler, WantedTurn
+from commonweight.errors import ProtocolError
 from commonweight.ledger.records import Assignment, Ban
 from commonweight.ledger.writer import Ledger
 from commonweight.protocol.envelope import Signed
@@ -90,6 +91,8 @@ class Leases:
             return verdict is not None and verdict.message.node == result.signer
         if lease.grant.node != result.signer:
             return False
+        if len(result.raw) > lease.signed.message.max_result_bytes:
+            raise ProtocolError("The result is larger than its lease allows.")
         if lease.result is None:
             lease.result = result
             self._ledger.add_result(result)

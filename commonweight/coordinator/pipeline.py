@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import time
+from collections.abc import Awaitable
 from contextlib import suppress
 
 from commonweight.coordinator.batcher import Batcher, QueuedGroup
@@ -19,7 +20,7 @@ from commonweight.coordinator.policies import Policies
 from commonweight.coordinator.training import Training
 from commonweight.coordinator.verifying import Verifying
 from commonweight.environments.curriculum import Curriculum
-from commonweight.errors import InterruptedCallError
+from commonweight.errors import CommonweightError, InterruptedCallError
 from commonweight.ledger.status import FINISHED
 from commonweight.ledger.writer import Ledger
 from commonweight.protocol.limits import MAX_TURN_TOKENS
@@ -65,12 +66,13 @@ class Pipeline:
         self._state = "starting"
         self._trainer_is_busy = True
         self._stopping = False
+        self._failure: CommonweightError | None = None
 
     def stop(self) -> bool:
         """Ask `run` to save a checkpoint and return. False if nothing would be lost by cancelling it instead."""
-        if self._state not in ("training", "evaluating"):
+        if self._state not in ("training", "evaluating", "stopping"):
             return False
-        log.info("Stopping once the checkpoint is saved; press Ctrl-C again to stop at once.")
+        log.info("Stopping once the checkpoint is saved; a second Ctrl-C stops at once.")
         self._state, self._stopping = "stopping", True
         self._trainer.interrupt()
         self._change.notify()
@@ -79,14 +81,24 @@ class Pipeline:
     async def run(self, warm_up: list[list[Trace]]) -> None:
         self._leases.close_all()
         try:
-            async with in_background(self._verifying.run(), self._keep_time()):
+            async with in_background(self._stop_on_failure(self._verifying.run()), self._keep_time()):
                 await self._learn(await self._start(warm_up))
                 if not self._stopping:
                     await self._say_farewell()
         finally:
             self._leases.close_all()
+        if self._failure:
+            raise self._failure
         if not self._stopping:
             self._ledger.set_activity(FINISHED, "nothing")
+
+    async def _stop_on_failure(self, part: Awaitable[None]) -> None:
+        """When the data, a reward or the verifier fails, the trainer's work is still worth a checkpoint."""
+        try:
+            await part
+        except CommonweightError as error:
+            self._failure = error
+            self.stop()
 
     async def _start(self, warm_up: list[list[Trace]]) -> Policy:
         if self._checkpoint is not None:
@@ -107,7 +119,7 @@ class Pipeline:
         self._collecting = collecting = Collecting(
             self._curriculum, config.sampling, player, self._batcher, standings, ledger, self._change
         )
-        async with in_background(collecting.run()) as background:
+        async with in_background(self._stop_on_failure(collecting.run())) as background:
             self._evaluate_if_due(evaluating, ledger.policy_at(0), background)
             with suppress(InterruptedCallError):
                 await self._take_steps(collecting)

@@ -53,7 +53,7 @@ class Policies:
         newest = self.newest
         if newest and (newest.message.step, newest.message.shards) == (step, shards):
             return newest
-        patch = await asyncio.to_thread(patch_from, newest, shards, self._store) if newest else None
+        patch = await asyncio.to_thread(patch_from, newest, shards, self._store) if newest and step else None
         manifest = Manifest(
             version=newest.message.version + 1 if newest else 0,
             step=step,

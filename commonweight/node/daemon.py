@@ -1,6 +1,8 @@
 """The volunteer's daemon. It only dials out, and keeps everything in its home."""
 
 import logging
+import math
+import time
 from contextlib import AsyncExitStack, closing
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,6 +24,7 @@ from commonweight.swarm.host import Swarm
 from commonweight.weights.store import Store
 
 _KEY_NAME = "node.key"
+_LOG_AFTER_S = {"waiting": 2.0, "idle": 60.0}
 
 log = logging.getLogger(__name__)
 
@@ -62,18 +65,21 @@ async def volunteer(invite: Invite, settings: NodeSettings) -> None:
 
 
 class _Reporter:
-    """Keeps `status` up to date, and logs what the node is waiting for when that changes."""
+    """Keeps `status` up to date, and logs what the node is waiting for once that has lasted."""
 
     def __init__(self, receipts: Receipts) -> None:
         self._receipts = receipts
         self._last = ("", "")
+        self._log_at = math.inf
 
     def report(self, state: str, waiting_for: str) -> None:
         if (state, waiting_for) != self._last:
             self._last = state, waiting_for
             self._receipts.set_activity(state, waiting_for)
-            if state == "waiting":
-                log.info("Waiting for %s", waiting_for)
+            self._log_at = time.monotonic() + _LOG_AFTER_S.get(state, math.inf)
+        if time.monotonic() >= self._log_at:
+            self._log_at = math.inf
+            log.info("Waiting for %s", waiting_for)
 
 
 async def _session(
@@ -81,8 +87,9 @@ async def _session(
 ) -> Offer | None:
     terms = await link.join(lambda reason: reporter.report("waiting", reason))
     reporter.report("starting", "its engine")
+    log.info("Found a run of %s", terms.message.model)
     engine_settings = EngineSettings(terms.message.precision, settings.device, settings.threads)
     async with PolicyWorker("engine", settings.engine, engine_settings) as engine:
         info = await engine.call("describe", returns=EngineInfo)
-        log.info("Joined a run of %s, with %s on %s in %s", terms.message.model, info.name, info.device, info.precision)
+        log.info("Joined, with the %s engine on %s in %s", info.name, info.device, info.precision)
         return await Session(link, terms, engine, info, store, receipts, reporter.report).run()

@@ -139,6 +139,11 @@ class Lease(Message, frozen=True):
         if any(turn.prompt >= len(self.prompts) for turn in self.turns):
             raise ValueError("a turn names a prompt that the lease lacks")
 
+    @property
+    def max_result_bytes(self) -> int:
+        """Results are kept for good, so padding one must not be a way to fill the operator's disk."""
+        return 1024 + sum(128 + 8 * turn.max_tokens for turn in self.turns)
+
 
 class TurnResult(Struct, frozen=True):
     tokens: PackedTokens

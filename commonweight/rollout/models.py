@@ -5,6 +5,8 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from huggingface_hub.constants import HF_HUB_DISABLE_PROGRESS_BARS
+from huggingface_hub.utils.tqdm import enable_progress_bars
 from torch import Tensor
 from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
 from transformers.utils.logging import disable_progress_bar
@@ -19,6 +21,8 @@ from commonweight.rollout.interface import PolicyFiles
 def load_pretrained(name_or_folder: str, device: torch.device) -> PreTrainedModel:
     """A model from the hub or a folder, in float32 and in evaluation mode, if nodes will be able to load it too."""
     disable_progress_bar()
+    if not HF_HUB_DISABLE_PROGRESS_BARS:
+        enable_progress_bars()  # the hub's, as a download can take long
     try:
         settings, _ = PreTrainedConfig.get_config_dict(name_or_folder)
     except (OSError, ValueError):

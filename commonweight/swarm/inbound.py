@@ -22,6 +22,7 @@ REQUESTS_PER_S = 1000
 REQUEST_BURST = 1000
 REQUEST_TIMEOUT_S = 60.0
 REPLY_TIMEOUT_S = 120.0
+DRAIN_S = 2.0
 
 Handler = Callable[[PeerId, bytes], Awaitable[bytes]]
 
@@ -68,6 +69,8 @@ class Inbound:
     async def close(self) -> None:
         for server in self._servers:
             server.close()
+        if self._tasks:  # a last reply may still be on its way
+            await asyncio.wait(self._tasks, timeout=DRAIN_S)
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)

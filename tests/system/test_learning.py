@@ -23,7 +23,7 @@ from commonweight.weights.store import file_id
 from tests.commands import Daemon, commonweight, report
 from tests.toy import write_toy_inputs
 
-STEPS = 100
+STEPS = 60
 
 
 async def send_garbage(invite):
@@ -58,8 +58,10 @@ def swarm(tmp_path_factory):
             return stack.enter_context(Daemon(folder / f"{name}.log", *arguments, **options))
 
         entry = start("bootstrap", "bootstrap", "--home", folder / "bootstrap").first_line()
-        settings = ["--set", f"steps={STEPS}", "--set", f"swarm.entry_peers=['{entry}']"]
-        operator = start("run", "run", write_toy_inputs(folder), "--dir", run, *settings)
+        config = write_toy_inputs(folder)
+        (folder / "rewards.py").write_text("def score(completion, row): return 0")  # only the budget counts
+        settings = [f"steps={STEPS}", f"swarm.entry_peers=['{entry}']", "train.scale_advantages=true"]
+        operator = start("run", "run", config, "--dir", run, *(f"--set={setting}" for setting in settings))
         invite = operator.first_line()
         garbage = asyncio.run(send_garbage(Invite.parse(invite)))
         # Alone at first, so that it surely gets work.

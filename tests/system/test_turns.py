@@ -16,7 +16,7 @@ from commonweight.coordinator.leases import Leases
 from commonweight.coordinator.scheduler import Job
 from commonweight.environments.chat import Chat
 from commonweight.environments.interface import Score
-from commonweight.errors import UsageError
+from commonweight.errors import ProtocolError, UsageError
 from commonweight.ledger.records import Drop, Group
 from commonweight.ledger.status import run_status
 from commonweight.ledger.writer import Ledger
@@ -161,6 +161,14 @@ async def test_a_result_sent_twice_earns_once_and_under_another_key_not_at_all(b
     bench.deliver(requests, result)
     assert [node.credit for node in bench.ledger.nodes()] == [credit]
     assert credit == sum(len(turn.tokens) // 4 for turn in result.message.turns)
+
+
+async def test_a_padded_result_is_not_kept(bench):
+    node = Identity.generate()
+    lease = await bench.lease(node)
+    with pytest.raises(ProtocolError, match="larger than its lease"):
+        bench.leases.receive(sign(node, RUN, Result(lease.id, [TurnResult(bytes(10_000), b"")])))
+    assert bench.ledger.open_leases() == [(lease.id, node.peer_id, None)]
 
 
 @pytest.mark.parametrize(("present", "outcome"), [(True, Outcome.LATE), (False, Outcome.LOST)])
