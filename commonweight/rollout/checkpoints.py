@@ -16,6 +16,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 from commonweight.errors import ProtocolError
 from commonweight.rollout.architecture import parse_config
+from commonweight.rollout.rounding import to_bfloat16
 
 SHARD_BYTES = 256_000_000
 
@@ -62,7 +63,7 @@ def checkpoint_tensors(model: PreTrainedModel, skeleton: PreTrainedModel) -> Ite
         layers[_LAYER_PREFIX.findall(name)[0]][name] = state[name]
     for layer in layers.values():
         for name, tensor in sorted(revert_weight_conversion(skeleton, layer).items()):
-            yield name, tensor.to(torch.bfloat16) if tensor.is_floating_point() else tensor
+            yield name, to_bfloat16(tensor) if tensor.is_floating_point() else tensor
 
 
 def write_shards(tensors: Iterable[tuple[str, Tensor]], folder: Path, shard_bytes: int) -> list[Path]:

@@ -18,6 +18,7 @@ from commonweight.protocol.envelope import sign
 from commonweight.protocol.ids import Identity
 from commonweight.protocol.invite import Invite
 from commonweight.protocol.messages import BLOCKS_PROTOCOL, WORK_PROTOCOL, Hello, Lease, Manifest
+from commonweight.rollout.rounding import to_bfloat16
 from commonweight.swarm.host import Swarm
 from commonweight.weights.store import file_id
 from tests.commands import Daemon, commonweight, report
@@ -156,7 +157,7 @@ def test_exports_load_in_plain_transformers(swarm, tmp_path):
         models.append(AutoModelForCausalLM.from_pretrained(tmp_path / name))
     original = AutoModelForCausalLM.from_pretrained(swarm.run.parent / "model")
     first, middle, last = (model.lm_head.weight for model in models)
-    assert torch.equal(first, original.lm_head.weight.bfloat16())
+    assert torch.equal(first, to_bfloat16(original.lm_head.weight))
     assert not torch.equal(first, middle) and not torch.equal(middle, last)
     tokenizer = AutoTokenizer.from_pretrained(tmp_path / "last")
     assert tokenizer.apply_chat_template([{"role": "user", "content": "red 8"}])["input_ids"] == [5, 4]
