@@ -78,11 +78,11 @@ class Failure(Private, frozen=True):
 
 
 class Drop(Record, frozen=True):
-    """A queued group that was not trained on, and whose task was leased again."""
+    """A queued group that was not trained on, and whose task was leased again. `lengths` are its episodes'."""
 
     group: Cid
     reason: Literal["stale", "banned"]
-    tokens: int
+    lengths: list[int]
 
 
 class Step(Record, frozen=True):
