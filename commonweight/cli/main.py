@@ -28,11 +28,14 @@ def build_parser() -> argparse.ArgumentParser:
     demo.add_argument("--dir", type=_path, metavar="RUN", help="the run's folder (default: a new one under runs/)")
     demo.add_argument("--seed", type=_at_least(0), default=0, help="decides the problems and their order")
 
+    check = _command(commands, "check", "check:check", "try a config without starting a run", reports=True)
+    check.add_argument("--tasks", action="store_true", help="only print each row as it is read, and load no model")
     run = _command(commands, "run", "serving:run", "launch a run, or resume it")
-    run.add_argument("config", type=_path, metavar="CONFIG", help="a run.toml")
+    for configured in (check, run):
+        configured.add_argument("config", type=_path, metavar="CONFIG", help="a run.toml")
+        configured.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="override a setting")
     run.add_argument("--dir", type=_path, required=True, metavar="RUN", help="the run's folder")
     run.add_argument("--local-nodes", type=_at_least(0), default=0, metavar="N", help="also start N nodes here")
-    run.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="override a setting")
 
     node = _command(commands, "node", "serving:node", "lend this machine to a run")
     node.add_argument("invite", metavar="INVITE")
@@ -49,6 +52,14 @@ def build_parser() -> argparse.ArgumentParser:
 
     status = _command(commands, "status", "status:status", "where a run or a node stands", reports=True)
     status.add_argument("folder", type=_path, metavar="RUN_OR_HOME")
+
+    peers = commands.add_parser("peers", help="who takes part").add_subparsers(metavar="COMMAND", required=True)
+    members = _command(peers, "list", "peers:list_all", "every node, with its standing", reports=True)
+    members.add_argument("run", type=_path, metavar="RUN")
+    for name, summary in (("ban", "shut a node out"), ("unban", "lift a ban"), ("allow", "admit a node by name")):
+        decision = _command(peers, name, f"peers:{name}", summary)
+        decision.add_argument("run", type=_path, metavar="RUN")
+        decision.add_argument("peer", metavar="PEER", help="the node's id")
 
     proof = commands.add_parser("proof", help="results and their verdicts").add_subparsers(
         metavar="COMMAND", required=True

@@ -14,6 +14,7 @@ log = logging.getLogger(__name__)
 def run(options: Namespace) -> None:
     from commonweight.coordinator.config import load_config
     from commonweight.coordinator.launch import launch
+    from commonweight.coordinator.membership import allow
     from commonweight.node.local import start_local_nodes
 
     config = load_config(options.config, options.set)
@@ -25,7 +26,9 @@ def run(options: Namespace) -> None:
             async def on_invite(invite: Invite) -> None:
                 log.info("Volunteers join with `commonweight node INVITE`, where INVITE is:")
                 print(invite, flush=True)
-                await start_local_nodes(children, invite, options.dir / "nodes", options.local_nodes)
+                local = await start_local_nodes(children, invite, options.dir / "nodes", options.local_nodes)
+                for peer in local if config.verification.invite_only else []:
+                    allow(options.dir, peer)
 
             await launch(config, options.dir, shutdown, on_invite)
 

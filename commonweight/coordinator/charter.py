@@ -57,12 +57,14 @@ def draw_up(config: RunConfig, folder: RunFolder, ledger: Ledger) -> Charter:
 
 
 def _terms(config: RunConfig, signer: Signer, earlier: Signed[Terms] | None) -> Signed[Terms]:
+    precision = config.verification.precision
+    calibrated = earlier is not None and earlier.message.precision == precision
     terms = Terms(
         number=earlier.message.number if earlier else 0,
         model=Path(config.model).name if os.path.isabs(config.model) else config.model,
-        precision=config.verification.precision,
+        precision=precision,
         replay_precision="float32",
-        thresholds=THRESHOLDS[config.verification.precision],
+        thresholds=earlier.message.thresholds if earlier and calibrated else THRESHOLDS[precision],
         max_lag=config.train.max_lag,
         verifiers=[signer.identity.peer_id],
     )

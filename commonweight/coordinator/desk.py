@@ -5,6 +5,7 @@ from collections import OrderedDict
 
 from msgspec.structs import replace
 
+from commonweight.coordinator.calibrating import Calibrating
 from commonweight.coordinator.folder import Signer
 from commonweight.coordinator.leases import Leases
 from commonweight.coordinator.policies import Policies
@@ -21,12 +22,12 @@ from commonweight.protocol.messages import (
     Hello,
     Offer,
     Outcome,
+    Practice,
     Recall,
     Receipt,
     Received,
     Refusal,
     Result,
-    Terms,
     Welcome,
 )
 from commonweight.protocol.precision import admits
@@ -43,15 +44,18 @@ class Desk:
         self,
         signer: Signer,
         delegation: Signed[Delegation],
-        terms: Signed[Terms],
+        calibrating: Calibrating,
         ledger: Ledger,
         leases: Leases,
         policies: Policies,
         change: Change,
+        invite_only: bool,
     ) -> None:
         self._signer = signer
-        self._welcome = Welcome(delegation.raw, terms.raw)
-        self._terms = terms
+        self._delegation = delegation
+        self._calibrating = calibrating
+        self._invite_only = invite_only
+        self.allowed = ledger.allowed()
         self._ledger = ledger
         self._leases = leases
         self._policies = policies
@@ -68,11 +72,13 @@ class Desk:
 
     async def answer_fetch(self, peer: PeerId, request: bytes) -> bytes:
         fetch = verify(request, self._signer.run, peer, Fetch).message
-        return b"" if peer in self._leases.standings.bans else self._policies.read_block(fetch.file, fetch.block)
+        return self._policies.read_block(fetch.file, fetch.block) if self._admits(peer) else b""
 
     async def answer(self, peer: PeerId, request: bytes) -> bytes:
         try:
-            signed: Signed[Message] = verify(request, self._signer.run, peer, Hello, Ask, Result, Decline, Recall)
+            signed: Signed[Message] = verify(
+                request, self._signer.run, peer, Hello, Ask, Result, Decline, Recall, Practice
+            )
         except VersionError:
             # The first byte of any reply tells the node which version to get.
             return self._signer.sign(Refusal("This run speaks another version of the protocol.")).raw
@@ -88,12 +94,20 @@ class Desk:
             case Decline() as decline:
                 self._take_back(node, decline)
                 return Received(signed.id)
+            case Recall() | Practice() if not self._admits(node):
+                return Refusal("This node may not take part.")
+            case Practice(policy=policy):
+                return await self._calibrating.probe(policy) or Refusal("There is no probe for that policy.")
             case Recall(context=context):
                 return self._ledger.context(context) or Refusal("That context is unknown.")
-        return self._welcome
+        return Welcome(self._delegation.raw, self._calibrating.terms.raw)
+
+    def _admits(self, node: PeerId) -> bool:
+        return node not in self._leases.standings.bans and (node in self.allowed or not self._invite_only)
 
     async def _offer(self, node: PeerId, ask: Ask) -> Offer:
-        self._hear(node)
+        if self._admits(node):
+            self._hear(node)
         # A lease that the node doesn't know of was in a reply that never arrived.
         known = set(ask.unsettled)
         for lease in self._leases.of(node):
@@ -116,21 +130,24 @@ class Desk:
         return offer
 
     def _offer_now(self, node: PeerId, ask: Ask) -> Offer:
-        latest, ban = self._policies.latest, self._leases.standings.bans.get(node)
-        lowest = self._terms.message.precision
+        terms, ban = self._calibrating.terms, self._leases.standings.bans.get(node)
+        latest = self._policies.latest if self._admits(node) else None
+        lowest = terms.message.precision
         leases = []
         if ban:
             reason = ban
+        elif not self._admits(node):
+            reason = f"the operator of this invite-only run to allow node {node}"
         elif not admits(lowest, ask.precision):
             reason = f"an engine that computes in {lowest} or finer"
-        elif latest is None:
-            reason = "the run's first policy"
+        elif latest is None or self._calibrating.step is None:
+            reason = "the run's first policy and its calibration"
         else:
-            leases = self._leases.issue(node, ask, self._policies.leasable)
+            leases = self._leases.issue(node, ask, self._policies.leasable, terms)
             reason = "" if leases else self._why_no_lease(node, ask, latest.id)
         receipts, complete = self._receipts(node, ask, parting=self.finished or ban is not None)
         return Offer(
-            terms=self._terms.id,
+            terms=terms.id,
             policies=[latest.id, *sorted(self.pinned - {latest.id})][: limits.MAX_POLICIES] if latest else [],
             leases=[lease.raw for lease in leases],
             receipts=receipts,
@@ -159,7 +176,9 @@ class Desk:
             return "the latest policy"
         if ask.turns and smallest > ask.tokens:
             return f"a turn that fits: the shortest has {smallest} tokens, and this node has room for {ask.tokens}"
-        return "verdicts on its results" if self._leases.of(node) else "a policy that an evaluation needs"
+        if self._leases.of(node):
+            return "verdicts on its results"
+        return "its turn among newcomers" if self._leases.standings.of(node).on_probation else "an older policy"
 
     def _take_back(self, node: PeerId, decline: Decline) -> None:
         lease = self._leases.open.get(decline.lease)

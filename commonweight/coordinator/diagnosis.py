@@ -10,6 +10,8 @@ class Snapshot:
     state: str
     trainer_is_busy: bool
     nodes: int
+    calibrated: bool
+    bans_paused: bool
     banned: int
     generating: int
     to_verify: int
@@ -23,6 +25,10 @@ def diagnose(run: Snapshot) -> str:
         return {"starting": "the model to load", "warming up": "the warm-up"}.get(run.state, "the trainer")
     if not run.nodes and not run.to_verify:
         return f"an honest node to join ({run.banned} banned so far)" if run.banned else "a node to join"
+    if not run.calibrated:
+        return "the verifier to calibrate its thresholds"
+    if run.bans_paused:
+        return "a look at the verifier: most established nodes drift from it together, so bans are paused"
     if run.flat_in_a_row >= _MANY_FLAT_GROUPS:
         return (
             f"rewards that differ within a group: in the last {run.flat_in_a_row} they were all equal, "

@@ -1,6 +1,5 @@
 """Starts or resumes a run. What the user may have got wrong is checked before anything is written."""
 
-import logging
 from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack, closing
 from pathlib import Path
@@ -9,10 +8,7 @@ from commonweight.coordinator.charter import check_can_resume, draw_up
 from commonweight.coordinator.config import RunConfig
 from commonweight.coordinator.folder import RunFolder
 from commonweight.coordinator.pipeline import Pipeline
-from commonweight.environments.chat import Chat
-from commonweight.environments.curriculum import Curriculum
-from commonweight.environments.questions import Questions
-from commonweight.environments.traces import Traces
+from commonweight.coordinator.preparation import read_data, start_parts
 from commonweight.errors import UsageError
 from commonweight.ledger.reader import LEDGER_NAME
 from commonweight.ledger.receipts import RECEIPTS_NAME
@@ -21,17 +17,11 @@ from commonweight.ledger.writer import Ledger
 from commonweight.protocol import limits
 from commonweight.protocol.invite import Invite
 from commonweight.protocol.messages import BLOCKS_PROTOCOL, WORK_PROTOCOL, Manifest
-from commonweight.rollout.policy_worker import PolicyWorker
 from commonweight.runtime.files import lock_folder
 from commonweight.runtime.signals import Shutdown
-from commonweight.runtime.tasks import run_together
-from commonweight.runtime.workers import Worker
 from commonweight.swarm.home import keep_listen_addresses, kept_listen_addresses
 from commonweight.swarm.host import Swarm
-from commonweight.trainer.interface import Trace
 from commonweight.weights.store import Store
-
-log = logging.getLogger(__name__)
 
 
 async def launch(
@@ -39,34 +29,20 @@ async def launch(
 ) -> None:
     """Return after the last step, or after a stop."""
     folder = RunFolder(path)
-    environments = [Questions(each, config.budget, config.sampling.max_tokens) for each in config.environment]
-    traces = Traces(config.warmup.data, environments[0]) if config.warmup else None
+    data = read_data(config)
 
     async with AsyncExitStack() as stack:
         stack.enter_context(lock_folder(folder.path, "stop that run first, or choose another --dir"))
         resuming = _has_begun(config, folder)
-        for environment in environments:
-            await stack.enter_async_context(environment.reward)
-        chat = Chat.load(folder.tokenizer if resuming else config.model)
-        curriculum = Curriculum(environments, chat, config.seed)
-        curriculum.task(0)  # a chat template that refuses the data does so now
-
-        log.info("Loading %s", config.model)
-        checks = config.verification
-        trainer = Worker("trainer", "commonweight.trainer.trainer:Trainer", config.model, config.train, config.seed)
-        replayer = PolicyWorker(
-            "verifier", "commonweight.verification.replay:Replayer", "float32", checks.device, checks.threads
+        parts = await stack.enter_async_context(
+            start_parts(config, data, folder.tokenizer if resuming else config.model)
         )
-        for worker in (trainer, replayer):
-            stack.push_async_callback(worker.stop)
-        await run_together(trainer.start(), replayer.start())
-
         if not resuming:
-            chat.save(folder.tokenizer)
+            parts.chat.save(folder.tokenizer)
         Store(folder.path).create()
         ledger = stack.enter_context(closing(Ledger(folder.path)))
         charter = draw_up(config, folder, ledger)
-        pipeline = Pipeline(config, curriculum, charter, folder, ledger, trainer, replayer)
+        pipeline = Pipeline(config, parts, charter, folder, ledger)
 
         peers = config.swarm
         listen = kept_listen_addresses(folder.path, peers.listen)
@@ -84,7 +60,7 @@ async def launch(
         await on_invite(invite)
 
         with shutdown.gracefully(pipeline.stop):
-            await pipeline.run(_warm_up_batches(config, traces, chat))
+            await pipeline.run()
 
 
 def _has_begun(config: RunConfig, folder: RunFolder) -> bool:
@@ -99,13 +75,3 @@ def _has_begun(config: RunConfig, folder: RunFolder) -> bool:
             check_can_resume(config, launched)
             return True
     return False
-
-
-def _warm_up_batches(config: RunConfig, traces: Traces | None, chat: Chat) -> list[list[Trace]]:
-    if not (config.warmup and traces):
-        return []
-    size = config.warmup.batch_size
-    return [
-        [Trace(*traces.draw(step * size + index, chat, config.seed)) for index in range(size)]
-        for step in range(config.warmup.steps)
-    ]

@@ -6,26 +6,29 @@ accepted; otherwise it is leased again, with a new seed.
 
 import asyncio
 import logging
-from collections import Counter
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from commonweight.coordinator.episodes import VerifiedTurn
 from commonweight.coordinator.folder import Signer
+from commonweight.coordinator.membership import load_standings
 from commonweight.coordinator.scheduler import Grant, Scheduler, WantedTurn
 from commonweight.errors import ProtocolError
-from commonweight.ledger.records import Assignment, Ban
+from commonweight.ledger.records import Assignment
 from commonweight.ledger.writer import Ledger
 from commonweight.protocol.envelope import Signed
 from commonweight.protocol.ids import Cid, PeerId, content_id
 from commonweight.protocol.limits import MAX_TEXT_CHARACTERS
-from commonweight.protocol.messages import Ask, Lease, Outcome, Result, Turn, Verdict
+from commonweight.protocol.messages import Ask, Lease, Outcome, Result, Terms, Turn, Verdict
 from commonweight.protocol.tokens import unpack_tokens
 from commonweight.rollout.architecture import vocab_size
 from commonweight.runtime.tasks import Change
 from commonweight.verification.checks import Finding, check_shape
-from commonweight.verification.standing import Standing, Standings
+from commonweight.verification.standing import newcomer_room
 from commonweight.weights.store import Policy
+
+_STILL_WANTS_WORK_S = 30.0
 
 log = logging.getLogger(__name__)
 
@@ -35,6 +38,7 @@ class OpenLease:
     signed: Signed[Lease]
     grant: Grant
     policy: Policy
+    terms: Terms
     prompts: list[list[int]]  # one for each turn, in full
     result: Signed[Result] | None = None
 
@@ -46,18 +50,17 @@ class _Waiter:
 
 
 class Leases:
-    def __init__(self, ledger: Ledger, signer: Signer, terms: Cid, change: Change, clock: Callable[[], float]) -> None:
+    def __init__(self, ledger: Ledger, signer: Signer, change: Change, clock: Callable[[], float]) -> None:
         self._ledger = ledger
         self._signer = signer
-        self._terms = terms
         self._change = change
         self._clock = clock
         self._number = ledger.lease_count()
         self._waiters: dict[WantedTurn, _Waiter] = {}
         self.scheduler = Scheduler()
-        self.standings = Standings({node: Standing(ban=reason) for node, reason in ledger.bans().items()})
+        self.standings = load_standings(ledger)
         self.open: dict[Cid, OpenLease] = {}
-        self.outcomes: Counter[Outcome] = Counter()
+        self._established_asked_at = -math.inf
 
     async def request(self, turn: WantedTurn, prompt: list[int]) -> VerifiedTurn:
         waiter = self._waiters[turn] = _Waiter(prompt, asyncio.get_running_loop().create_future())
@@ -75,13 +78,19 @@ class Leases:
     def policies_in_use(self) -> set[Cid]:
         return {lease.policy.id for lease in self.open.values()}
 
-    def issue(self, node: PeerId, ask: Ask, policies: Mapping[Cid, Policy]) -> list[Signed[Lease]]:
+    def issue(
+        self, node: PeerId, ask: Ask, policies: Mapping[Cid, Policy], terms: Signed[Terms]
+    ) -> list[Signed[Lease]]:
         unsettled = self.of(node)
         room = self.standings.quota(node) - sum(len(lease.grant.turns) for lease in unsettled)
+        if self.standings.of(node).on_probation:
+            room = min(room, self._room_for_newcomers())
+        elif ask.turns:
+            self._established_asked_at = self._clock()
         backlog = sum(turn.max_tokens for lease in unsettled if not lease.result for turn in lease.grant.turns)
         held = {cid: policies[cid].message.step for cid in ask.policies if cid in policies}
         grants = self.scheduler.grant(node, held, max(min(room, ask.turns), 0), ask.tokens, backlog, self._clock())
-        return [self._sign_lease(grant, policies[grant.policy]) for grant in grants]
+        return [self._sign_lease(grant, policies[grant.policy], terms) for grant in grants]
 
     def receive(self, result: Signed[Result]) -> bool:
         """False if the signer was never given that lease. Sending a result again changes nothing."""
@@ -117,7 +126,7 @@ class Leases:
         node, turns = lease.grant.node, lease.grant.turns
         self._record(lease.signed.id, node, lease.result.id if lease.result else None, finding)
         if not blameless:
-            self.standings.record(node, finding, len(turns))
+            self._ledger.keep_standing(node, self.standings.record(node, finding, len(turns)))
         for index, turn in enumerate(turns):
             waiter = self._waiters.get(turn)
             if waiter is None or waiter.future.done():
@@ -127,10 +136,21 @@ class Leases:
             else:
                 self.scheduler.want(turn)
         if finding.outcome is Outcome.REJECTED:
-            log.warning("Banned node %s: %s", node, finding.reason)
-            for other in self.of(node):
-                self.settle(other, Finding(Outcome.LOST, "the node was banned"), blameless=True)
+            self._drop_work_of(node)
         self._change.notify()
+
+    def follow_operator(self, bans: Mapping[PeerId, str]) -> None:
+        """Take up the bans that another process has put in the ledger, or lifted."""
+        for node in self.standings.bans.keys() - bans.keys():
+            self._ledger.keep_standing(node, self.standings.unban(node))
+        for node in bans.keys() - self.standings.bans.keys():
+            self.standings.ban(node, bans[node])
+            self._drop_work_of(node)
+        self._change.notify()
+
+    def clear_suspicion(self) -> None:
+        for node, standing in self.standings.clear_suspicion().items():
+            self._ledger.keep_standing(node, standing)
 
     def close_all(self) -> None:
         """End the leases that a stop, or an earlier crash, leaves open. That is no node's fault."""
@@ -138,7 +158,20 @@ class Leases:
         for lease, node, result in self._ledger.open_leases():
             self._record(lease, node, result, Finding(Outcome.UNCHECKED, "the coordinator stopped first"))
 
-    def _sign_lease(self, grant: Grant, policy: Policy) -> Signed[Lease]:
+    def _room_for_newcomers(self) -> int:
+        grants = [lease.grant for lease in self.open.values()]
+        return newcomer_room(
+            open_turns=sum(len(grant.turns) for grant in grants) + sum(1 for _ in self.scheduler.waiting()),
+            held_by_newcomers=sum(len(g.turns) for g in grants if self.standings.of(g.node).on_probation),
+            established_want_work=self._clock() - self._established_asked_at < _STILL_WANTS_WORK_S,
+        )
+
+    def _drop_work_of(self, node: PeerId) -> None:
+        log.warning("Banned node %s: %s", node, self.standings.bans[node])
+        for lease in self.of(node):
+            self.settle(lease, Finding(Outcome.LOST, "the node was banned"), blameless=True)
+
+    def _sign_lease(self, grant: Grant, policy: Policy, terms: Signed[Terms]) -> Signed[Lease]:
         job = grant.turns[0].job
         prompts = list(dict.fromkeys(turn.prompt for turn in grant.turns))
         turns = [
@@ -154,7 +187,7 @@ class Leases:
             Lease(
                 number=self._number,
                 node=grant.node,
-                terms=self._terms,
+                terms=terms.id,
                 policy=policy.id,
                 attempt=grant.attempt,
                 temperature=job.temperature,
@@ -166,7 +199,9 @@ class Leases:
         self._number += 1
         assignment = Assignment(signed.id, job.name, [(turn.member, turn.index) for turn in grant.turns])
         self._ledger.add_lease(signed, assignment, [turn.parent for turn in grant.turns if turn.parent])
-        self.open[signed.id] = OpenLease(signed, grant, policy, [self._waiters[turn].prompt for turn in grant.turns])
+        self.open[signed.id] = OpenLease(
+            signed, grant, policy, terms.message, [self._waiters[turn].prompt for turn in grant.turns]
+        )
         return signed
 
     def _record(self, lease: Cid, node: PeerId, result: Cid | None, finding: Finding) -> None:
@@ -183,11 +218,7 @@ class Leases:
                 credit=sum(len(replay.margins) for replay in finding.replays) if accepted else 0,
             )
         )
-        ban = None
-        if finding.outcome is Outcome.REJECTED:
-            ban = Ban(node, verdict.id, finding.reason, self._ledger.steps_touched_by(node))
-        self._ledger.add_verdict(verdict, finding.margins, ban)
-        self.outcomes[finding.outcome] += 1
+        self._ledger.add_verdict(verdict, finding.margins)
 
 
 def _verified(lease: OpenLease, index: int, finding: Finding) -> VerifiedTurn:

@@ -2,11 +2,13 @@
 
 import asyncio
 import logging
+import math
 import time
 from collections.abc import Awaitable
 from contextlib import suppress
 
 from commonweight.coordinator.batcher import Batcher, QueuedGroup
+from commonweight.coordinator.calibrating import Calibrating, sample_requests
 from commonweight.coordinator.charter import Charter
 from commonweight.coordinator.collecting import Collecting
 from commonweight.coordinator.config import RunConfig
@@ -17,18 +19,14 @@ from commonweight.coordinator.evaluating import Evaluating
 from commonweight.coordinator.folder import RunFolder
 from commonweight.coordinator.leases import Leases
 from commonweight.coordinator.policies import Policies
+from commonweight.coordinator.preparation import Parts
 from commonweight.coordinator.training import Training
 from commonweight.coordinator.verifying import Verifying
-from commonweight.environments.curriculum import Curriculum
 from commonweight.errors import CommonweightError, InterruptedCallError
 from commonweight.ledger.status import FINISHED
 from commonweight.ledger.writer import Ledger
-from commonweight.protocol.limits import MAX_TURN_TOKENS
-from commonweight.rollout.architecture import context_length
-from commonweight.rollout.policy_worker import PolicyWorker
+from commonweight.rollout.architecture import longest_turn
 from commonweight.runtime.tasks import Change, Spawn, in_background
-from commonweight.runtime.workers import Worker
-from commonweight.trainer.interface import Trace
 from commonweight.weights.store import Policy, Store
 
 _TICK_S = 1.0
@@ -39,31 +37,31 @@ log = logging.getLogger(__name__)
 
 
 class Pipeline:
-    def __init__(
-        self,
-        config: RunConfig,
-        curriculum: Curriculum,
-        charter: Charter,
-        folder: RunFolder,
-        ledger: Ledger,
-        trainer: Worker,
-        replayer: PolicyWorker,
-    ) -> None:
+    def __init__(self, config: RunConfig, parts: Parts, charter: Charter, folder: RunFolder, ledger: Ledger) -> None:
         self._config = config
-        self._curriculum = curriculum
+        self._parts = parts
         self._ledger = ledger
         self._signer = charter.signer
-        self._trainer = trainer
         self._change = change = Change()
-        signer, terms = charter.signer, charter.terms
+        signer = charter.signer
         self._policies = policies = Policies(Store(folder.path), ledger, signer, config.train.max_lag)
-        self._leases = leases = Leases(ledger, signer, terms.id, change, time.monotonic)
-        self._verifying = Verifying(replayer, leases, policies, terms.message.thresholds, change)
-        self._training = Training(config, trainer, folder, ledger, policies)
+        self._leases = leases = Leases(ledger, signer, change, time.monotonic)
+        self._calibrating = Calibrating(charter, parts.replayer, policies, ledger)
+        self._verifying = Verifying(parts.replayer, leases, policies, change)
+        self._training = Training(config, parts.trainer, folder, ledger, policies)
         self._checkpoint = next(reversed(folder.checkpoint_steps()), None)
         self._batcher = Batcher(config.train, self._checkpoint or 0, config.steps)
         self._collecting: Collecting | None = None
-        self.desk = Desk(signer, charter.delegation, terms, ledger, leases, policies, change)
+        self.desk = Desk(
+            signer,
+            charter.delegation,
+            self._calibrating,
+            ledger,
+            leases,
+            policies,
+            change,
+            config.verification.invite_only,
+        )
         self._state = "starting"
         self._trainer_is_busy = True
         self._stopping = False
@@ -75,15 +73,15 @@ class Pipeline:
             return False
         log.info("Stopping once the checkpoint is saved; a second Ctrl-C stops at once.")
         self._state, self._stopping = "stopping", True
-        self._trainer.interrupt()
+        self._parts.trainer.interrupt()
         self._change.notify()
         return True
 
-    async def run(self, warm_up: list[list[Trace]]) -> None:
+    async def run(self) -> None:
         self._leases.close_all()
         try:
             async with in_background(self._stop_on_failure(self._verifying.run()), self._keep_time()):
-                await self._learn(await self._start(warm_up))
+                await self._learn(await self._start())
                 if not self._stopping:
                     await self._say_farewell()
         finally:
@@ -102,26 +100,26 @@ class Pipeline:
             self._failure = error
             self.stop()
 
-    async def _start(self, warm_up: list[list[Trace]]) -> Policy:
+    async def _start(self) -> Policy:
         if self._checkpoint is not None:
             await self._training.restore(self._checkpoint)
-        elif warm_up:
+        elif self._parts.warm_up:
             self._state = "warming up"
-            await self._training.warm_up(warm_up)
+            await self._training.warm_up(self._parts.warm_up)
         policy = await self._training.publish_start(self._checkpoint)
         self._state = "training"
         return policy
 
     async def _learn(self, start: Policy) -> None:
         config, ledger, standings = self._config, self._ledger, self._leases.standings
-        player = Player(
-            self._leases.request, min(context_length(start.message.config) or MAX_TURN_TOKENS, MAX_TURN_TOKENS)
-        )
-        evaluating = Evaluating(config, self._curriculum, player, ledger)
+        player = Player(self._leases.request, longest_turn(start.message.config))
+        evaluating = Evaluating(config, self._parts.curriculum, player, ledger)
         self._collecting = collecting = Collecting(
-            self._curriculum, config.sampling, player, self._batcher, standings, ledger, self._change
+            self._parts.curriculum, config.sampling, player, self._batcher, standings, ledger, self._change
         )
-        async with in_background(self._stop_on_failure(collecting.run())) as background:
+        async with in_background(
+            *map(self._stop_on_failure, (collecting.run(), self._keep_calibrated()))
+        ) as background:
             self._evaluate_if_due(evaluating, ledger.policy_at(0), background)
             with suppress(InterruptedCallError):
                 await self._take_steps(collecting)
@@ -132,6 +130,25 @@ class Pipeline:
             self._trainer_is_busy = False
             while self.desk.pinned and not self._stopping:
                 await self._change.wait()
+
+    async def _keep_calibrated(self) -> None:
+        calibrating, standings = self._calibrating, self._leases.standings
+        was_paused = False
+        while True:
+            policy = self._policies.latest
+            assert policy
+            steps_since = math.inf if calibrating.step is None else policy.message.step - calibrating.step
+            paused = standings.paused
+            if steps_since >= self._config.verification.calibrate_every or (paused and not was_paused):
+                if paused:
+                    log.warning("Most established nodes drift together, so bans are paused; calibrating again.")
+                longest = longest_turn(policy.message.config)
+                requests = sample_requests(self._parts.curriculum, self._config, longest, policy.message.step)
+                if await calibrating.calibrate(policy, requests) and paused:
+                    self._leases.clear_suspicion()
+                self._change.notify()
+            was_paused = paused
+            await asyncio.sleep(_TICK_S)
 
     async def _take_steps(self, collecting: Collecting) -> None:
         batcher = self._batcher
@@ -176,9 +193,13 @@ class Pipeline:
                     await self._change.wait()
 
     async def _keep_time(self) -> None:
-        """Expire leases, sign a head, and keep saying what the run is waiting for."""
+        """Follow `peers`, expire leases, sign a head, and keep saying what the run is waiting for."""
         said, reminded_at, step = None, time.monotonic(), self._batcher.step
+        outside_changes = None
         while True:
+            if outside_changes != (outside_changes := self._ledger.outside_changes()):
+                self.desk.allowed = self._ledger.allowed()
+                self._leases.follow_operator(self._ledger.bans())
             self._leases.expire(self.desk.is_present)
             if self._ledger.seal(self._signer.sign):
                 self._change.notify()
@@ -198,6 +219,8 @@ class Pipeline:
             state=self._state,
             trainer_is_busy=self._trainer_is_busy,
             nodes=len(self.desk.present()),
+            calibrated=self._calibrating.step is not None,
+            bans_paused=self._leases.standings.paused,
             banned=len(self._leases.standings.bans),
             generating=len(self._leases.open) - to_verify,
             to_verify=to_verify,

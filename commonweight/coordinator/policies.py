@@ -2,7 +2,9 @@
 
 import asyncio
 import time
-from collections.abc import Collection, Iterable
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager
 
 from commonweight.coordinator.folder import Signer
 from commonweight.ledger.reader import LedgerReader
@@ -23,6 +25,7 @@ class Policies:
         self._signer = signer
         self._max_lag = max_lag
         self._read_at: dict[Cid, float] = {}
+        self._pins: Counter[Cid] = Counter()
         self.newest = ledger.last_message(Manifest)  # on a resume, perhaps one that is about to be superseded
         self.leasable: dict[Cid, Policy] = {}
 
@@ -38,6 +41,14 @@ class Policies:
 
     def files(self, policy: Policy) -> PolicyFiles:
         return PolicyFiles(policy.message.config, self._store.paths(policy.message.shards))
+
+    @contextmanager
+    def pinned(self, policy: Policy) -> Iterator[PolicyFiles]:
+        self._pins[policy.id] += 1
+        try:
+            yield self.files(policy)
+        finally:
+            self._pins -= Counter([policy.id])
 
     def read_block(self, file: Cid, index: int) -> bytes:
         block = self._store.read_block(file, index)
@@ -82,6 +93,7 @@ class Policies:
 
     def prune(self, pinned: Collection[Cid]) -> None:
         assert self.newest
+        pinned = {*pinned, *self._pins}
         oldest_useful = self.newest.message.step - self._max_lag
         self.leasable = {c: p for c, p in self.leasable.items() if p.message.step >= oldest_useful or c in pinned}
         self._read_at = {file: at for file, at in self._read_at.items() if time.monotonic() - at < _DOWNLOAD_GRACE_S}

@@ -7,7 +7,6 @@ from commonweight.coordinator.leases import Leases, OpenLease
 from commonweight.coordinator.policies import Policies
 from commonweight.errors import CommonweightError, WorkerError
 from commonweight.protocol.messages import Outcome
-from commonweight.protocol.thresholds import Thresholds
 from commonweight.protocol.tokens import unpack_tokens
 from commonweight.rollout.interface import TurnRequest
 from commonweight.rollout.policy_worker import PolicyWorker
@@ -22,13 +21,10 @@ log = logging.getLogger(__name__)
 
 
 class Verifying:
-    def __init__(
-        self, replayer: PolicyWorker, leases: Leases, policies: Policies, thresholds: Thresholds, change: Change
-    ) -> None:
+    def __init__(self, replayer: PolicyWorker, leases: Leases, policies: Policies, change: Change) -> None:
         self._replayer = replayer
         self._leases = leases
         self._policies = policies
-        self._thresholds = thresholds
         self._change = change
 
     def backlog(self) -> list[OpenLease]:
@@ -42,10 +38,19 @@ class Verifying:
             batch = [lease for lease in backlog if lease.policy is backlog[0].policy][:_LEASES_PER_CALL]
             findings = await self._findings(batch)
             for lease, finding in zip(batch, findings, strict=True):
-                self._leases.settle(lease, finding)
+                await self._settle(lease, finding)
             failures = failures + 1 if all(each.outcome is Outcome.UNCHECKED for each in findings) else 0
             if failures == _MAX_FAILURES_IN_A_ROW:
                 raise CommonweightError(f"Verification failed {failures} times in a row: {findings[0].reason}")
+
+    async def _settle(self, lease: OpenLease, finding: Finding) -> None:
+        standings, node = self._leases.standings, lease.grant.node
+        if lease.signed.id not in self._leases.open:
+            return  # a ban ended it while it was being replayed
+        if standings.judge(node, finding).outcome is Outcome.REJECTED:
+            # A ban must not rest on one pass of our own hardware, nor on what else was in its batch.
+            [finding] = await self._findings([lease])
+        self._leases.settle(lease, standings.judge(node, finding))
 
     async def _findings(self, batch: list[OpenLease]) -> list[Finding]:
         results = [lease.result.message for lease in batch if lease.result]
@@ -56,9 +61,12 @@ class Verifying:
         ]
         tokens = [unpack_tokens(turn.tokens) for result in results for turn in result.turns]
         try:
-            await self._replayer.use(self._policies.files(batch[0].policy))
-            replays = iter(await self._replayer.call("replay", requests, tokens, returns=list[Replay]))
+            with self._policies.pinned(batch[0].policy) as files:
+                replays = iter(await self._replayer.call_on(files, "replay", requests, tokens, returns=list[Replay]))
         except WorkerError as error:
             log.warning("%s Its results will be leased again.", error)
             return [Finding(Outcome.UNCHECKED, str(error))] * len(batch)
-        return [check_replay(each, list(islice(replays, len(each.turns))), self._thresholds) for each in results]
+        return [
+            check_replay(result, list(islice(replays, len(result.turns))), lease.terms.thresholds)
+            for lease, result in zip(batch, results, strict=True)
+        ]

@@ -18,7 +18,11 @@ def main(invite: str, home: str, engine: str = _ENGINE) -> None:
     set_up_process()
     stop_with_parent_if_child()
     try:
-        run_until_stopped(lambda _: volunteer(Invite.parse(invite), NodeSettings(Path(home), threads=1, engine=engine)))
+        run_until_stopped(
+            lambda _: volunteer(
+                Invite.parse(invite), NodeSettings(Path(home), threads=1, engine=engine, test_first=False)
+            )
+        )
     except CommonweightError as error:
         logging.getLogger("commonweight").info("%s", error)
         sys.exit(1)

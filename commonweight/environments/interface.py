@@ -29,6 +29,10 @@ class Task(Protocol):
         """Where the problem stands in the user's data."""
 
     @property
+    def prompt(self) -> list[int]:
+        """Of its first turn."""
+
+    @property
     def budget(self) -> int | None: ...
 
     async def play(self, sample: Sampler) -> Score:

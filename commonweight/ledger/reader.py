@@ -10,7 +10,7 @@ import msgspec
 
 from commonweight.errors import CommonweightError, UsageError
 from commonweight.ledger.database import open_for_reading
-from commonweight.ledger.records import Evaluation, Private, Record
+from commonweight.ledger.records import Allow, Evaluation, Private, Record
 from commonweight.protocol import merkle
 from commonweight.protocol.envelope import Message, Signed, reopen
 from commonweight.protocol.ids import Cid, PeerId, content_id
@@ -150,6 +150,13 @@ class LedgerReader:
 
     def bans(self) -> dict[PeerId, str]:
         return dict(self._db.execute("SELECT node, reason FROM bans"))
+
+    def allowed(self) -> set[PeerId]:
+        return {record.node for record in self.records(Allow)}
+
+    def standings(self) -> dict[PeerId, bytes]:
+        """As JSON."""
+        return dict(self._db.execute("SELECT node, data FROM standings"))
 
     def nodes(self) -> list[NodeSummary]:
         """Those with most credit first."""

@@ -42,12 +42,22 @@ class Assignment(Record, frozen=True):
 
 
 class Ban(Record, frozen=True):
-    """`steps` were trained on the node's accepted work before it was caught."""
+    """`verdict` is None if the operator decided. `steps` were trained on the node's accepted work before the ban."""
 
     node: PeerId
-    verdict: Cid
+    verdict: Cid | None
     reason: str
     steps: list[int]
+
+
+class Unban(Record, frozen=True):
+    node: PeerId
+
+
+class Allow(Record, frozen=True):
+    """Lets a node into an invite-only run."""
+
+    node: PeerId
 
 
 class ScoredEpisode(Struct, frozen=True):

@@ -12,7 +12,7 @@ from commonweight.ledger.records import PRIVATE_KINDS
 from commonweight.ledger.writer import SCHEMA
 
 # A table is private until it is named here.
-_PUBLIC_TABLES = ("entries", "heads", "contexts", "leases", "policies", "settled_tasks", "bans")
+_PUBLIC_TABLES = ("entries", "heads", "contexts", "leases", "policies", "settled_tasks", "bans", "standings")
 
 
 def copy_public_ledger(ledger: LedgerReader, folder: Path) -> None:

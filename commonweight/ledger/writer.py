@@ -2,7 +2,8 @@
 
 `entries` is the log: it only grows, and names `objects` by content id. Each entry also holds the `hashes` of the Merkle
 subtrees that end with it, and `heads` are signed roots. The other tables index the log, and change in the same
-transaction as the entry that they follow from. `activity` and the entries' times are no part of the record.
+transaction as the entry that they follow from. `activity`, `standings` and the entries' times are no part of the
+record.
 """
 
 import time
@@ -14,6 +15,7 @@ import msgspec
 from commonweight.ledger.database import open_for_writing
 from commonweight.ledger.reader import LEDGER_NAME, LedgerReader
 from commonweight.ledger.records import (
+    Allow,
     Assignment,
     Ban,
     Drop,
@@ -25,11 +27,12 @@ from commonweight.ledger.records import (
     Record,
     Rewind,
     Step,
+    Unban,
 )
 from commonweight.protocol import merkle
 from commonweight.protocol.envelope import Message, Signed
-from commonweight.protocol.ids import Cid, content_id
-from commonweight.protocol.messages import Context, Delegation, Head, Lease, Manifest, Result, Terms, Verdict
+from commonweight.protocol.ids import Cid, PeerId, content_id
+from commonweight.protocol.messages import Context, Delegation, Head, Lease, Manifest, Outcome, Result, Terms, Verdict
 
 SCHEMA = """
 CREATE TABLE entries (
@@ -48,6 +51,7 @@ CREATE TABLE policies (
 );
 CREATE TABLE settled_tasks (task TEXT PRIMARY KEY, step INTEGER);
 CREATE TABLE bans (node TEXT PRIMARY KEY, reason TEXT NOT NULL);
+CREATE TABLE standings (node TEXT PRIMARY KEY, data BLOB NOT NULL);
 CREATE TABLE activity (state TEXT NOT NULL, waiting_for TEXT NOT NULL);
 CREATE INDEX entries_by_kind ON entries (kind);
 CREATE INDEX leases_by_node ON leases (node, outcome, credit);
@@ -64,7 +68,7 @@ class Ledger(LedgerReader):
     def close(self) -> None:
         self._db.close()
 
-    def add(self, entry: Drop | Evaluation) -> None:
+    def add(self, entry: Allow | Drop | Evaluation) -> None:
         with self._db:
             self._append(entry)
 
@@ -79,6 +83,29 @@ class Ledger(LedgerReader):
                     self._append(message)
             self._append(launch)
         self._flush()
+
+    def add_terms(self, terms: Signed[Terms]) -> None:
+        with self._db:
+            self._append(terms)
+
+    def add_ban(self, node: PeerId, reason: str) -> None:
+        with self._db:
+            self._db.execute("BEGIN IMMEDIATE")  # or the coordinator could add a step after we have listed the node's
+            self._add_ban(node, None, reason)
+
+    def add_unban(self, node: PeerId) -> None:
+        with self._db:
+            self._append(Unban(node))
+            self._db.execute("DELETE FROM bans WHERE node = ?", (node,))
+            self._db.execute("DELETE FROM standings WHERE node = ?", (node,))
+
+    def keep_standing(self, node: PeerId, standing: object) -> None:
+        with self._db:
+            self._db.execute("INSERT OR REPLACE INTO standings VALUES (?, ?)", (node, msgspec.json.encode(standing)))
+
+    def outside_changes(self) -> int:
+        """A number that changes whenever another process has written."""
+        return int(self._db.execute("PRAGMA data_version").fetchone()[0])
 
     def add_lease(self, lease: Signed[Lease], assignment: Assignment, ancestors: Iterable[Context]) -> None:
         """`ancestors` are the contexts that the lease's prompts extend."""
@@ -99,7 +126,7 @@ class Ledger(LedgerReader):
             self._append(result)
             self._db.execute("UPDATE leases SET result = ? WHERE id = ?", (result.id, result.message.lease))
 
-    def add_verdict(self, verdict: Signed[Verdict], margins: bytes | None, ban: Ban | None) -> None:
+    def add_verdict(self, verdict: Signed[Verdict], margins: bytes | None) -> None:
         message = verdict.message
         with self._db:
             self._append(verdict)
@@ -109,9 +136,8 @@ class Ledger(LedgerReader):
             )
             if margins:
                 self._keep(margins)
-            if ban:
-                self._append(ban)
-                self._db.execute("INSERT INTO bans VALUES (?, ?)", (ban.node, ban.reason))
+            if message.outcome is Outcome.REJECTED:
+                self._add_ban(message.node, verdict.id, message.reason)
 
     def add_group(self, group: Group | Failure) -> Cid:
         with self._db:
@@ -156,6 +182,10 @@ class Ledger(LedgerReader):
     def set_activity(self, state: str, waiting_for: str) -> None:
         with self._db:
             self._db.execute("UPDATE activity SET state = ?, waiting_for = ?", (state, waiting_for))
+
+    def _add_ban(self, node: PeerId, verdict: Cid | None, reason: str) -> None:
+        self._append(Ban(node, verdict, reason, self.steps_touched_by(node)))
+        self._db.execute("INSERT OR REPLACE INTO bans VALUES (?, ?)", (node, reason))
 
     def _add_policy(self, policy: Signed[Manifest]) -> None:
         self._append(policy)

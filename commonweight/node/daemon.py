@@ -23,7 +23,7 @@ from commonweight.swarm.home import load_identity
 from commonweight.swarm.host import Swarm
 from commonweight.weights.store import Store
 
-_KEY_NAME = "node.key"
+KEY_NAME = "node.key"
 _LOG_AFTER_S = {"waiting": 2.0, "idle": 60.0}
 
 log = logging.getLogger(__name__)
@@ -35,6 +35,7 @@ class NodeSettings:
     device: str = "auto"
     threads: int | None = None
     engine: str = "commonweight.rollout.transformers_engine:TransformersEngine"
+    test_first: bool = True
 
 
 async def volunteer(invite: Invite, settings: NodeSettings) -> None:
@@ -43,12 +44,12 @@ async def volunteer(invite: Invite, settings: NodeSettings) -> None:
     for address in invite.addresses:
         peer_of(address)
     # A node deletes whatever its store holds beyond its policies, so that store must be its own.
-    if (home / LEDGER_NAME).exists() or ((home / "store").exists() and not (home / _KEY_NAME).exists()):
+    if (home / LEDGER_NAME).exists() or ((home / "store").exists() and not (home / KEY_NAME).exists()):
         raise UsageError(f"{home} holds something other than a node's home; choose another --home.")
     async with AsyncExitStack() as stack:
         stack.enter_context(lock_folder(home, "give each node its own --home"))
-        identity = load_identity(home / _KEY_NAME)
-        log.info("This is node %s; its key is %s", identity.peer_id, home / _KEY_NAME)
+        identity = load_identity(home / KEY_NAME)
+        log.info("This is node %s; its key is %s", identity.peer_id, home / KEY_NAME)
         store = Store(home)
         store.create()
         receipts = stack.enter_context(closing(Receipts(home, identity.peer_id, invite.run)))
@@ -57,7 +58,7 @@ async def volunteer(invite: Invite, settings: NodeSettings) -> None:
         reporter.report("starting", "the network")
         try:
             while not (ending := await _session(link, settings, store, receipts, reporter)):
-                log.info("The run's terms have changed")
+                log.info("The run's precision has changed")
         except ForkError:
             reporter.report(FORKED, "its owner, as the coordinator has rewritten its log")
             raise
@@ -96,4 +97,4 @@ async def _session(
     async with PolicyWorker("engine", settings.engine, engine_settings) as engine:
         info = await engine.call("describe", returns=EngineInfo)
         log.info("Joined, with the %s engine on %s in %s", info.name, info.device, info.precision)
-        return await Session(link, terms, engine, info, store, receipts, reporter.report).run()
+        return await Session(link, terms, engine, info, store, receipts, reporter.report, settings.test_first).run()

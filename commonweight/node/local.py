@@ -3,14 +3,21 @@
 import os
 from pathlib import Path
 
+from commonweight.node.daemon import KEY_NAME
+from commonweight.protocol.ids import PeerId
 from commonweight.protocol.invite import Invite
 from commonweight.runtime.children import Children
+from commonweight.swarm.home import load_identity
 
 
-async def start_local_nodes(children: Children, invite: Invite, homes: Path, count: int) -> None:
+async def start_local_nodes(children: Children, invite: Invite, homes: Path, count: int) -> list[PeerId]:
+    nodes = []
     for number in range(1, count + 1):
-        options = ["--home", str(homes.absolute() / str(number)), "--threads", str(max(_cores() // count, 1))]
+        home = homes.absolute() / str(number)
+        nodes.append(load_identity(home / KEY_NAME).peer_id)
+        options = ["--home", str(home), "--threads", str(max(_cores() // count, 1))]
         await children.start(f"node {number}", "commonweight", "node", str(invite), *options)
+    return nodes
 
 
 def _cores() -> int:

@@ -10,7 +10,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
 
-from commonweight.errors import ProtocolError, UnreachableError, WorkerError
+from commonweight.errors import CommonweightError, ProtocolError, UnreachableError, WorkerError
 from commonweight.ledger.receipts import Receipts
 from commonweight.node.holdings import Holdings
 from commonweight.node.link import Link
@@ -26,6 +26,8 @@ from commonweight.protocol.messages import (
     Lease,
     Offer,
     Outcome,
+    Practice,
+    Probe,
     Recall,
     Receipt,
     Received,
@@ -34,10 +36,11 @@ from commonweight.protocol.messages import (
     TurnResult,
     Verdict,
 )
-from commonweight.protocol.tokens import fingerprint, pack_tokens
+from commonweight.protocol.tokens import fingerprint, fingerprint_nats, pack_tokens, unpack_tokens
 from commonweight.rollout.interface import EngineInfo, PolicyFiles, SampledTurn, TurnRequest
 from commonweight.rollout.policy_worker import PolicyWorker
 from commonweight.runtime.tasks import Change, in_background
+from commonweight.verification.self_test import self_test
 from commonweight.weights.follower import Follower
 from commonweight.weights.store import Policy, Store
 
@@ -64,6 +67,7 @@ class Session:
         store: Store,
         receipts: Receipts,
         report: Callable[[str, str], None],
+        test_first: bool,
     ) -> None:
         self._link = link
         self._terms = terms
@@ -72,6 +76,8 @@ class Session:
         self._store = store
         self._receipts = receipts
         self._report = report
+        self._tested = not test_first
+        self._testing: set[Cid] = set()
         self._change = Change()
         self._requests = Requests(lambda context: link.call(Recall(context), Context))
         follower = Follower(store, link.fetch_block, link.run, link.coordinator)
@@ -85,28 +91,30 @@ class Session:
         }
 
     async def run(self) -> Offer | None:
-        """Returns the offer that ends the node's part in the run, or None if the terms have changed."""
+        """Returns the offer that ends the node's part in the run, or None if the run's precision has changed."""
+        precision = self._terms.message.precision
         async with in_background(self._holdings.follow(), self._generate()):
-            while True:
+            while self._terms.message.precision == precision:
                 try:
                     offer = await self._exchange()
                 except (UnreachableError, ProtocolError) as error:
                     log.warning("%s", error)
                     await self._change.wait(1.0)
-                    if (await self._link.join(lambda reason: self._report("waiting", reason))).id != self._terms.id:
-                        return None
+                    await self._join()
                     continue
                 if offer.finished or offer.banned:
                     return offer
-                if offer.terms != self._terms.id:
-                    return None
                 self._report(*self._activity(offer))
                 if self._is_occupied() and not self._outbox and self._offered == self._holdings.usable():
                     await self._change.wait(_HEARTBEAT_S)
+        return None
+
+    async def _join(self) -> None:
+        self._terms = await self._link.join(lambda reason: self._report("waiting", reason))
 
     async def _exchange(self) -> Offer:
         await self._deliver()
-        idle = not self._work
+        idle = self._tested and not self._work
         self._offered = self._holdings.usable()
         offer = await self._link.call(
             Ask(
@@ -127,6 +135,8 @@ class Session:
             self._receipts.add_head(self._link.verify(offer.head, Head), offer.consistency)
         for receipt in offer.receipts:
             self._keep_verdict(receipt)
+        if offer.terms != self._terms.id:
+            await self._join()
         self._work |= await self._accept([self._link.verify(raw, Lease) for raw in offer.leases])
         self._holdings.wanted = offer.policies
         self._change.notify()
@@ -153,8 +163,8 @@ class Session:
             lease = signed.message
             self._receipts.add_lease(signed.id)
             try:
-                if lease.node != self._link.node or lease.terms != self._terms.id or lease.policy not in self._offered:
-                    raise ProtocolError("The lease is for another node, other terms, or a policy that we don't hold.")
+                if lease.node != self._link.node or lease.policy not in self._offered:
+                    raise ProtocolError("The lease is for another node, or a policy that we don't hold.")
                 if len(held) + len(lease.turns) > self._info.max_turns:
                     raise ProtocolError("The lease has more turns than this node has room for.")
                 policy = self._holdings.held[lease.policy]
@@ -167,7 +177,28 @@ class Session:
                 held += requests
         return accepted
 
+    async def _test_itself(self) -> None:
+        """Stop, rather than be blamed, if our engine's turns would not pass the terms."""
+        policy = self._holdings.newest
+        assert policy
+        self._testing = {policy.id}
+        probe = await self._link.call(Practice(policy.id), Probe)
+        own = await self._sample(policy, await self._requests.of(probe, policy.message.config, self._info.max_tokens))
+        reference = [
+            SampledTurn(unpack_tokens(r.tokens), fingerprint_nats(r.fingerprint).tolist()) for r in probe.results
+        ]
+        if fault := self_test(reference, own, self._terms.message.thresholds):
+            raise CommonweightError(fault)
+        log.info("The engine passed its test against the run's terms")
+        self._tested, self._testing = True, set()
+        self._change.notify()
+
     async def _generate(self) -> None:
+        while not self._tested:
+            await self._change.wait(_HEARTBEAT_S)
+            if self._holdings.held:
+                with suppress(ProtocolError, UnreachableError):  # the policy may have grown old meanwhile
+                    await self._test_itself()
         crashes = 0
         while True:
             while not self._work:
@@ -188,12 +219,14 @@ class Session:
                     self._outbox[lease] = message
             self._change.notify()
 
+    async def _sample(self, policy: Policy, requests: list[TurnRequest]) -> list[SampledTurn]:
+        files = PolicyFiles(policy.message.config, self._store.paths(policy.message.shards))
+        self._info = await self._engine.call_on(files, "describe", returns=EngineInfo)  # its room depends on the model
+        return await self._engine.call_on(files, "generate", requests, returns=list[SampledTurn])
+
     async def _results(self, policy: Policy, batch: list[_Work]) -> dict[Cid, bytes]:
-        await self._engine.use(PolicyFiles(policy.message.config, self._store.paths(policy.message.shards)))
-        self._info = await self._engine.call("describe", returns=EngineInfo)  # its room depends on the model
         started = time.monotonic()
-        requests = [request for work in batch for request in work.requests]
-        sampled = await self._engine.call("generate", requests, returns=list[SampledTurn])
+        sampled = await self._sample(policy, [request for work in batch for request in work.requests])
         tokens = sum(len(turn.tokens) for turn in sampled)
         log.info(
             "Generated %d turns on step %d at %.0f tokens/s; credit so far: %d",
@@ -210,14 +243,16 @@ class Session:
         return self._link.sign(Decline(lease, reason[: limits.MAX_TEXT_CHARACTERS])).raw
 
     def _policies_in_use(self) -> set[Cid]:
-        return {*self._offered, *(work.policy.id for work in self._work.values())}
+        return {*self._offered, *self._testing, *(work.policy.id for work in self._work.values())}
 
     def _is_occupied(self) -> bool:
-        return bool(self._work or self._holdings.missing)
+        return bool(self._work or self._holdings.missing or (self._holdings.held and not self._tested))
 
     def _activity(self, offer: Offer) -> tuple[str, str]:
         if self._work:
             return "generating", "its engine"
         if self._holdings.missing:
             return "downloading", "the latest policy"
+        if self._is_occupied():
+            return "testing", "its engine's test against the terms"
         return "idle" if self._holdings.held else "waiting", offer.reason

@@ -117,21 +117,26 @@ class Turn(Struct, frozen=True):
     stop: Annotated[list[TokenId], Meta(max_length=limits.MAX_STOP_IDS)]
 
 
-class Lease(Message, frozen=True):
+class Turns(Message, frozen=True):
+    """What a lease and a probe both ask for."""
+
+    temperature: Annotated[float, Meta(ge=0.01, le=100)]
+    prompts: Annotated[list[Context], Meta(min_length=1, max_length=limits.MAX_LEASE_TURNS)]
+    turns: Annotated[list[Turn], Meta(min_length=1, max_length=limits.MAX_LEASE_TURNS)]
+
+    def __post_init__(self) -> None:
+        if any(turn.prompt >= len(self.prompts) for turn in self.turns):
+            raise ValueError("a turn names a prompt that is not there")
+
+
+class Lease(Turns, frozen=True):
     KIND = 6
     number: Count
     node: PeerId
     terms: Cid
     policy: Cid
     attempt: Count
-    temperature: Annotated[float, Meta(ge=0.01, le=100)]
     seconds: Count
-    prompts: Annotated[list[Context], Meta(min_length=1, max_length=limits.MAX_LEASE_TURNS)]
-    turns: Annotated[list[Turn], Meta(min_length=1, max_length=limits.MAX_LEASE_TURNS)]
-
-    def __post_init__(self) -> None:
-        if any(turn.prompt >= len(self.prompts) for turn in self.turns):
-            raise ValueError("a turn names a prompt that the lease lacks")
 
     @property
     def max_result_bytes(self) -> int:
@@ -273,6 +278,23 @@ class Recall(Message, frozen=True):
 
     KIND = 15
     context: Cid
+
+
+class Practice(Message, frozen=True):
+    KIND = 18
+    policy: Cid
+
+
+class Probe(Turns, frozen=True):
+    """Turns with the verifier's own `results`, for a node to compare its engine's with. Nothing is sent back."""
+
+    KIND = 19
+    results: Annotated[list[TurnResult], Meta(max_length=limits.MAX_LEASE_TURNS)]
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if len(self.results) != len(self.turns) or any(len(r.tokens) != 2 * len(r.fingerprint) for r in self.results):
+            raise ValueError("the results don't fit the turns")
 
 
 class Refusal(Message, frozen=True):

@@ -5,6 +5,7 @@ import re
 from typing import Any
 
 from commonweight.errors import ProtocolError
+from commonweight.protocol.limits import MAX_TURN_TOKENS
 
 _MAX_CHARACTERS = 2**20
 _MAX_DEPTH = 8
@@ -66,6 +67,11 @@ def context_length(config_json: str) -> int | None:
 def _decode_float(settings: dict[str, Any]) -> object:
     """JSON has no infinity, so transformers writes {"__float__": "Infinity"}."""
     return float(settings["__float__"]) if settings.keys() == {"__float__"} else settings
+
+
+def longest_turn(config_json: str) -> int:
+    """The model's limit or the protocol's, whichever is lower."""
+    return min(context_length(config_json) or MAX_TURN_TOKENS, MAX_TURN_TOKENS)
 
 
 def _text_scopes(config_json: str) -> list[dict[str, Any]]:

@@ -1,19 +1,26 @@
 """A worker that holds one policy at a time: an engine or a verifier. Importing this does not import torch."""
 
+import asyncio
+
 from commonweight.rollout.interface import PolicyFiles
-from commonweight.runtime.workers import Worker
+from commonweight.runtime.workers import T, Worker
 
 
 class PolicyWorker(Worker):
-    _loaded: PolicyFiles | None = None
+    def __init__(self, name: str, target: str, *arguments: object) -> None:
+        super().__init__(name, target, *arguments)
+        self._loaded: PolicyFiles | None = None
+        self._no_swap = asyncio.Lock()
 
-    async def use(self, policy: PolicyFiles) -> None:
-        """Have `policy` loaded, in a new process if the last one died."""
-        await self.start()
-        if policy != self._loaded:
-            self._loaded = None
-            await self.call("load", policy)
-            self._loaded = policy
+    async def call_on(self, policy: PolicyFiles, method: str, *arguments: object, returns: type[T]) -> T:
+        """Call a method with `policy` loaded, in a new process if the last one died."""
+        async with self._no_swap:
+            await self.start()
+            if policy != self._loaded:
+                self._loaded = None
+                await self.call("load", policy)
+                self._loaded = policy
+            return await self.call(method, *arguments, returns=returns)
 
     async def stop(self) -> None:
         self._loaded = None

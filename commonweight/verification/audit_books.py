@@ -14,7 +14,7 @@ import msgspec
 
 from commonweight.errors import ProtocolError
 from commonweight.ledger.reader import LedgerReader
-from commonweight.ledger.records import Assignment, Ban, Drop, Group, Rewind, Step
+from commonweight.ledger.records import Assignment, Ban, Drop, Group, Rewind, Step, Unban
 from commonweight.protocol.envelope import Signed
 from commonweight.protocol.ids import Cid, PeerId
 from commonweight.protocol.messages import Lease, Manifest, Outcome, Result, Terms, Verdict
@@ -89,6 +89,8 @@ class Books:
                     self._add_verdict(position, cid, body, place)
                 case Ban():
                     self._add_ban(body)
+                case Unban():
+                    self.rows("DELETE FROM bans WHERE node = ?", body.node)
                 case Group(fate="queued"):
                     self.rows("INSERT OR IGNORE INTO queue VALUES (?)", cid)
                 case Drop():
@@ -182,7 +184,7 @@ class Books:
     def _add_ban(self, ban: Ban) -> None:
         self.rows("INSERT OR REPLACE INTO bans VALUES (?, ?)", ban.node, ban.reason)
         query = "SELECT 1 FROM leases WHERE node = ? AND verdict = ?"
-        _require(self._one(query, ban.node, ban.verdict), "It names no verdict on that node.")
+        _require(ban.verdict is None or self._one(query, ban.node, ban.verdict), "It names no verdict on that node.")
         steps = self.steps_touched_by(ban.node)
         _require(ban.steps == steps, f"It names the steps {ban.steps}, and the node touched {steps}.")
 

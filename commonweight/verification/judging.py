@@ -11,7 +11,7 @@ from commonweight.protocol import limits
 from commonweight.protocol.ids import Cid
 from commonweight.protocol.messages import FULL_WEIGHTS, Check, Outcome, Verdict
 from commonweight.protocol.tokens import unpack_tokens
-from commonweight.rollout.architecture import context_length, vocab_size
+from commonweight.rollout.architecture import longest_turn, vocab_size
 from commonweight.rollout.interface import PolicyFiles, TurnRequest
 from commonweight.verification.checks import Finding, check_replay, check_shape
 from commonweight.verification.proof_file import Evidence
@@ -87,7 +87,7 @@ def _requests(evidence: Evidence) -> list[TurnRequest]:
         for turn in lease.turns
     ]
     sizes = [len(request.prompt) + request.max_tokens for request in requests]
-    longest = min(context_length(manifest.config) or limits.MAX_TURN_TOKENS, limits.MAX_TURN_TOKENS)
+    longest = longest_turn(manifest.config)
     if max(sizes) > longest or sum(sizes) > limits.MAX_LEASE_TOKENS:
         raise ProtocolError("The lease has more tokens than the model or the protocol allows.")
     if max(map(max, evidence.prompts)) >= vocab_size(manifest.config):

@@ -1,0 +1,45 @@
+"""`peers list`, `ban`, `unban` and `allow`."""
+
+import logging
+from argparse import Namespace
+
+from commonweight.cli.output import outcome_counts, print_json, print_table
+from commonweight.coordinator import membership
+from commonweight.ledger.reader import read_ledger
+
+log = logging.getLogger(__name__)
+
+
+def list_all(options: Namespace) -> None:
+    with read_ledger(options.run) as ledger:
+        peers = membership.list_peers(ledger)
+    if options.json:
+        print_json(peers)
+        return
+    rows = [
+        (
+            p.id,
+            p.standing + (", allowed" if p.allowed else ""),
+            p.credit,
+            p.quota,
+            outcome_counts(p.outcomes),
+            p.reason or "",
+        )
+        for p in peers
+    ]
+    print_table([("node", "standing", "credit", "quota", "leases", ""), *rows])
+
+
+def ban(options: Namespace) -> None:
+    membership.ban(options.run, options.peer, "the operator banned it")
+    log.info("%s is banned, and its queued work is dropped.", options.peer)
+
+
+def unban(options: Namespace) -> None:
+    membership.unban(options.run, options.peer)
+    log.info("%s may join again, as a newcomer.", options.peer)
+
+
+def allow(options: Namespace) -> None:
+    membership.allow(options.run, options.peer)
+    log.info("%s may take part while the run is invite-only.", options.peer)

@@ -1,0 +1,90 @@
+"""Keeps the terms' thresholds true to the model as it trains, and makes the probes that nodes test themselves on."""
+
+import asyncio
+import hashlib
+import logging
+
+from msgspec.structs import replace
+
+from commonweight.coordinator.charter import Charter
+from commonweight.coordinator.config import RunConfig
+from commonweight.coordinator.policies import Policies
+from commonweight.environments.curriculum import Curriculum
+from commonweight.errors import UsageError
+from commonweight.ledger.writer import Ledger
+from commonweight.protocol.ids import Cid
+from commonweight.protocol.messages import Context, Probe, Turn, TurnResult
+from commonweight.protocol.thresholds import Thresholds
+from commonweight.protocol.tokens import fingerprint, pack_tokens
+from commonweight.rollout.interface import SampledTurn, TurnRequest
+from commonweight.rollout.policy_worker import PolicyWorker
+from commonweight.verification.self_test import PROBE_TOKENS
+from commonweight.weights.store import Policy
+
+_CALIBRATION_TURNS = 8
+_DRAWS_PER_TURN = 8  # some prompts may be too long
+_PROBE_TURNS = 4
+
+log = logging.getLogger(__name__)
+
+
+class Calibrating:
+    def __init__(self, charter: Charter, replayer: PolicyWorker, policies: Policies, ledger: Ledger) -> None:
+        self._signer = charter.signer
+        self._replayer = replayer
+        self._policies = policies
+        self._ledger = ledger
+        self._requests: list[TurnRequest] = []
+        self._probes: dict[Cid, Probe] = {}
+        self._one_probe_at_a_time = asyncio.Lock()
+        self.terms = charter.terms
+        self.step: int | None = None  # of the last calibration; nothing is leased before the first
+
+    async def calibrate(self, policy: Policy, requests: list[TurnRequest]) -> bool:
+        """Whether that changed the thresholds. Leases that are open keep the terms that they name."""
+        terms = self.terms.message
+        with self._policies.pinned(policy) as files:
+            thresholds = await self._replayer.call_on(files, "calibrate", requests, terms.precision, returns=Thresholds)
+        self._requests, self.step = requests, policy.message.step
+        if thresholds == terms.thresholds:
+            return False
+        self.terms = self._signer.sign(replace(terms, number=terms.number + 1, thresholds=thresholds))
+        self._ledger.add_terms(self.terms)
+        log.info("Calibrated for %s: rounding explains margins up to %g", terms.precision, thresholds.margin)
+        return True
+
+    async def probe(self, cid: Cid) -> Probe | None:
+        """Made once for each policy, however many ask. None unless leases may name the policy."""
+        async with self._one_probe_at_a_time:
+            self._probes = {known: probe for known, probe in self._probes.items() if known in self._policies.leasable}
+            if cid not in self._probes and self._requests and (policy := self._policies.leasable.get(cid)):
+                self._probes[cid] = await self._make_probe(policy)
+            return self._probes.get(cid)
+
+    async def _make_probe(self, policy: Policy) -> Probe:
+        requests = [replace(r, max_tokens=min(r.max_tokens, PROBE_TOKENS)) for r in self._requests[:_PROBE_TURNS]]
+        with self._policies.pinned(policy) as files:
+            sampled = await self._replayer.call_on(files, "probe", requests, returns=list[SampledTurn])
+        return Probe(
+            temperature=requests[0].temperature,
+            prompts=[Context(None, pack_tokens(request.prompt)) for request in requests],
+            turns=[Turn(index, r.seed, r.max_tokens, r.stop) for index, r in enumerate(requests)],
+            results=[TurnResult(pack_tokens(turn.tokens), fingerprint(turn.logprobs)) for turn in sampled],
+        )
+
+
+def sample_requests(curriculum: Curriculum, config: RunConfig, context_length: int, step: int) -> list[TurnRequest]:
+    """Turns on the run's own prompts, from each environment in turn, and other ones at each step."""
+    sampling, count = config.sampling, max(_CALIBRATION_TURNS, len(config.environment))
+    requests: list[TurnRequest] = []
+    for draw in range(step * count, (step + _DRAWS_PER_TURN) * count):
+        prompt = curriculum.task(draw).prompt
+        if len(requests) < count and len(prompt) + sampling.max_tokens <= context_length:
+            seed = hashlib.sha256(f"calibration {draw}".encode()).digest()
+            requests.append(TurnRequest(prompt, seed, sampling.temperature, sampling.max_tokens, []))
+    if not requests:
+        raise UsageError(
+            f"None of {_DRAWS_PER_TURN * count} prompts leaves room for {sampling.max_tokens} tokens in the model's "
+            f"context of {context_length}; shorten them, or lower sampling.max_tokens."
+        )
+    return requests

@@ -1,0 +1,100 @@
+"""The operator's say in who takes part. It goes through the ledger, which a live coordinator watches."""
+
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+import msgspec
+
+from commonweight.coordinator.folder import RunFolder
+from commonweight.errors import UsageError
+from commonweight.ledger.reader import LedgerReader, NodeSummary, read_ledger
+from commonweight.ledger.records import Allow, Opening
+from commonweight.ledger.writer import Ledger
+from commonweight.protocol.ids import PeerId
+from commonweight.protocol.invite import run_id
+from commonweight.protocol.messages import Outcome
+from commonweight.verification.sequential import SUSPECT_SCORE
+from commonweight.verification.standing import Standing, Standings
+
+
+class Peer(NodeSummary, frozen=True):
+    standing: str
+    reason: str | None
+    allowed: bool
+    quota: int
+    suspicion: float
+
+
+def load_standings(ledger: LedgerReader) -> Standings:
+    """The log alone says who is banned."""
+    stored = {node: msgspec.json.decode(data, type=Standing) for node, data in ledger.standings().items()}
+    bans = ledger.bans()
+    return Standings(
+        {node: msgspec.structs.replace(stored.get(node, Standing()), ban=bans.get(node)) for node in {*stored, *bans}}
+    )
+
+
+def list_peers(ledger: LedgerReader) -> list[Peer]:
+    standings, allowed = load_standings(ledger), ledger.allowed()
+    known = {node.id: node for node in ledger.nodes()}
+    peers = []
+    for node in dict.fromkeys([*known, *sorted({*standings.bans, *allowed})]):
+        standing = standings.of(node)
+        peers.append(
+            Peer(
+                id=node,
+                credit=known[node].credit if node in known else 0,
+                banned=standing.ban is not None,
+                outcomes=known[node].outcomes if node in known else {outcome.value: 0 for outcome in Outcome},
+                standing=_describe(standing),
+                reason=standing.ban,
+                allowed=node in allowed,
+                quota=standings.quota(node),
+                suspicion=standing.suspicion,
+            )
+        )
+    return peers
+
+
+def ban(run: Path, node: str, reason: str) -> None:
+    with _amending(run, node) as ledger:
+        if node not in ledger.bans():
+            ledger.add_ban(node, reason)
+
+
+def unban(run: Path, node: str) -> None:
+    with _amending(run, node) as ledger:
+        if node not in ledger.bans():
+            raise UsageError(f"{node} is not banned; `commonweight peers list` shows who is.")
+        ledger.add_unban(node)
+
+
+def allow(run: Path, node: str) -> None:
+    with _amending(run, node) as ledger:
+        if node not in ledger.allowed():
+            ledger.add(Allow(node))
+
+
+def _describe(standing: Standing) -> str:
+    if standing.ban is not None:
+        return "banned"
+    if standing.suspicion > SUSPECT_SCORE:
+        return "suspect"
+    return "probation" if standing.on_probation else "established"
+
+
+@contextmanager
+def _amending(run: Path, node: str) -> Iterator[Ledger]:
+    try:
+        msgspec.convert(node, PeerId)
+    except msgspec.ValidationError:
+        raise UsageError(f"{node!r} is not a peer id; give all 52 characters, which start with 12D3KooW.") from None
+    with read_ledger(run) as reader:
+        opening = reader.last_record(Opening)
+    if opening is None:
+        raise UsageError(f"The run in {run} has not started yet; start it first.")
+    signer = RunFolder(run).signer(run_id(opening.root_key, opening.nonce))
+    with closing(Ledger(run)) as ledger:
+        yield ledger
+        ledger.seal(signer.sign)
