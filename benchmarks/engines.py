@@ -5,6 +5,7 @@ from contextlib import nullcontext
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedModel
 
 from commonweight.protocol.precision import Precision
 from commonweight.rollout.devices import dtype_of
@@ -29,11 +30,14 @@ class Engine(TransformersEngine):
         with self._products():
             self.load(policy)
 
+    @property
+    def model(self) -> PreTrainedModel:
+        return self._policy.model
+
     def quantise(self, rounded: Callable[[Tensor], Tensor]) -> "Engine":
         """Every linear layer but the output head, as quantisation libraries do."""
-        model = self._policy.model
-        for module in model.modules():
-            if isinstance(module, torch.nn.Linear) and module is not model.get_output_embeddings():
+        for module in self.model.modules():
+            if isinstance(module, torch.nn.Linear) and module is not self.model.get_output_embeddings():
                 module.weight.data = rounded(module.weight.data)
         return self
 

@@ -1,0 +1,102 @@
+"""Each node of the benchmark, on a tiny model."""
+
+import random
+from functools import cache
+
+import pytest
+
+from benchmarks.adaptive import Explorer, flip_near_ties, hold_back
+from benchmarks.bench import Bench, flat
+from benchmarks.forgers import CHEATS, HIDDEN, with_true_fingerprint
+from benchmarks.honest import Setup
+from benchmarks.judging import NODE, finding_of, joined, proof_bytes_per_token, settle, tokens_to_ban
+from benchmarks.prompts import CALIBRATION
+from commonweight.protocol.messages import Outcome
+from commonweight.verification.checks import THRESHOLDS
+from commonweight.verification.standing import FEWEST_TURNS, Standings
+from tests.tiny import tiny_model
+
+
+class TinyBench(Bench):
+    stop = 299
+
+    def encode(self, text):
+        return list(text.encode()[-16:])
+
+    prompt = encode
+
+    def reward(self, turn, answer):
+        return (sum(turn.tokens) + answer) % 2 == 0
+
+
+@pytest.fixture(scope="module")
+def bench(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("bench")
+    for seed in (0, 1):
+        tiny_model("llama", seed=seed, initializer_range=0.25, tied=False).save_pretrained(folder / str(seed))
+    return TinyBench(folder, str(folder / "0"), str(folder / "1"))
+
+
+@pytest.fixture(scope="module")
+def terms(bench):
+    requests = flat([bench.group(random.Random(question), question, 1, 24) for question in CALIBRATION])
+    return {precision: bench.replayer().calibrate(requests, precision) for precision in THRESHOLDS}
+
+
+@pytest.fixture(scope="module")
+def sent_by(bench):
+    cheats = {cheat.name: cheat for cheat in CHEATS}
+    return cache(lambda name, batch=0: cheats[name].make(bench, random.Random(f"{name}-{batch}")))
+
+
+def accepted(samples, thresholds):
+    return [sample for sample in samples if finding_of(sample, thresholds).outcome is Outcome.ACCEPTED]
+
+
+@pytest.mark.parametrize("precision", THRESHOLDS)
+@pytest.mark.parametrize("native", [False, True])
+def test_honest_nodes_are_accepted(bench, terms, precision, native):
+    standings = Standings({})
+    for sample in Setup(precision, 8, 4, 32, (1, 1), native=native).make(bench, random.Random(0)):
+        assert settle(standings, sample, finding_of(sample, terms[precision])) is Outcome.ACCEPTED
+    assert standings.of(NODE).suspicion < 6
+
+
+@pytest.mark.parametrize("name", [cheat.name for cheat in CHEATS])
+def test_every_cheat_is_banned_under_float32(sent_by, terms, name):
+    assert tokens_to_ban(sent_by(name), terms["float32"]) <= 500
+
+
+@pytest.mark.parametrize("name", [cheat.name for cheat in CHEATS if not cheat.name.endswith("_old")])
+def test_every_cheat_but_stale_weights_is_banned_under_float16(sent_by, terms, name):
+    assert tokens_to_ban(sent_by(name), terms["float16"])
+
+
+@pytest.mark.parametrize("precision", ["float32", "float16"])
+@pytest.mark.parametrize("name", HIDDEN)
+def test_a_true_fingerprint_does_not_save_quantised_weights(sent_by, terms, name, precision):
+    samples = flat([sent_by(name, batch) for batch in range(4 if name == "int8" else 1)])
+    assert tokens_to_ban([with_true_fingerprint(each) for each in samples], terms[precision])
+
+
+@pytest.mark.parametrize("precision", THRESHOLDS)
+@pytest.mark.parametrize("name", ["another_model", "own_seed", "greedy", "resent", "copied"])
+def test_a_blatant_forger_is_rejected_at_once(sent_by, terms, name, precision):
+    for thresholds in (terms[precision], THRESHOLDS[precision]):
+        assert {finding_of(each, thresholds).outcome for each in joined(sent_by(name), 2)} == {Outcome.REJECTED}
+
+
+@pytest.mark.parametrize("name", ["edited_token", "written_in", "int4"])
+def test_no_edit_is_accepted(sent_by, terms, name):
+    assert not accepted(sent_by(name), terms["float16"])
+
+
+def test_a_forger_of_near_ties_gains_with_the_room_and_holding_back_costs_quota(bench, terms):
+    leases = Explorer().make(bench, random.Random(0))
+    exact, coarse = flip_near_ties(leases, terms["float32"]), flip_near_ties(leases, terms["bfloat16"])
+    assert exact.honest_reward == exact.reward < coarse.reward and not coarse.banned
+    assert FEWEST_TURNS <= hold_back(leases, terms["float32"]).quota < exact.quota
+
+
+def test_a_proof_costs_under_three_bytes_a_token():
+    assert proof_bytes_per_token() < 3
