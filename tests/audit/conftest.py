@@ -1,6 +1,7 @@
 """One toy run with an eventful life: a forger is banned, the coordinator is killed, and a resume goes back."""
 
 import asyncio
+import io
 import json
 import os
 import shutil
@@ -8,19 +9,19 @@ import signal
 import subprocess
 import sys
 import time
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, contextmanager, redirect_stdout, suppress
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 
 from commonweight.cli.main import main
+from commonweight.cli.verify import verify
 from commonweight.coordinator.folder import RunFolder
 from commonweight.errors import CommonweightError
 from commonweight.ledger.reader import read_ledger
 from commonweight.ledger.status import run_status
 from commonweight.ledger.writer import Ledger
-from commonweight.node.history import fetch_past_policy
 from commonweight.node.link import Link
 from commonweight.protocol.envelope import sign
 from commonweight.protocol.ids import Identity, content_id
@@ -80,7 +81,7 @@ def proof_with_pruned_policy(folder):
     return None
 
 
-async def send_again(invite, identity, result):
+async def send_again(invite, identity, result, take_lease=False):
     """What the coordinator answers to an accepted result that comes again, in several guises."""
     async with Swarm(identity, entry_peers=invite.addresses) as swarm:
         link = Link(swarm, identity, invite)
@@ -93,11 +94,15 @@ async def send_again(invite, identity, result):
                 return error
 
         ask = Ask("test", "float32", 0, 0, [], [result.message.lease] * 2, None, 0)
+        offer = first = await link.call(ask, Offer)
+        while take_lease and not offer.leases:
+            wanted = offer.policies
+            offer = await link.call(Ask("test", "float32", 8, 4096, wanted, [], wanted[0], 1), Offer)
         return SimpleNamespace(
             as_signed=await answer(result.raw),
             signed_anew=await answer(link.sign(result.message).raw),
             other_run=await answer(sign(identity, content_id(b"another run"), result.message).raw),
-            receipts=(await link.call(ask, Offer)).receipts,
+            receipts=first.receipts,
         )
 
 
@@ -107,9 +112,12 @@ def visit_live_run(toy):
     toy.old_proof.write_bytes(proof_with_pruned_policy(toy.run))
     toy.resent = open_proof(toy.old_proof.read_bytes()).result
     invite = Invite.parse(toy.invite)
-    toy.sent_by_its_node = asyncio.run(send_again(invite, load_identity(toy.home / "node.key"), toy.resent))
+    with redirect_stdout(io.StringIO()) as output:
+        verify(SimpleNamespace(file=toy.old_proof, weights=toy.invite, json=True))
+    toy.verified_from_swarm = json.loads(output.getvalue())
     toy.sent_by_another = asyncio.run(send_again(invite, Identity.generate(), toy.resent))
-    toy.from_swarm = asyncio.run(fetch_past_policy(invite, open_proof(toy.old_proof.read_bytes()).policy, toy.swarm))
+    node = load_identity(toy.home / "node.key")
+    toy.sent_by_its_node = asyncio.run(send_again(invite, node, toy.resent, take_lease=True))  # for the crash to end
 
 
 def is_sealed(folder):
@@ -122,18 +130,16 @@ def toy(tmp_path_factory):
     base = tmp_path_factory.mktemp("operators-own-folder")
     config = write_toy_inputs(base)
     (base / "rewards.py").write_text(FAILS_ONCE)
-    toy = SimpleNamespace(base=base, gold=GOLD, **{name: base / name for name in ("run", "home", "old_proof", "swarm")})
-    toy.swarm.mkdir()
+    toy = SimpleNamespace(base=base, gold=GOLD, **{name: base / name for name in ("run", "home", "old_proof")})
     run = ("commonweight", "run", config, "--dir", toy.run, "--set", "train.checkpoint_every=2", "--set")
 
     with started(*run, "steps=1000") as coordinator:
         toy.invite = coordinator.stdout.readline().strip()
         node = ("commonweight", "node", toy.invite, "--home", toy.home, "--device", "cpu")
         with started("commonweight.demo.forger", toy.invite, base / "forger") as forger, started(*node) as honest:
-            wait_until(lambda: run_status(toy.run).step >= 5, coordinator, honest)
+            wait_until(lambda: run_status(toy.run).step >= 5 and forger.poll() == 1, coordinator, honest)
             honest.terminate()
             honest.wait(PATIENCE_S)
-            assert forger.wait(PATIENCE_S) == 1
         visit_live_run(toy)
     toy.killed_audit = audit(toy.run)
     with read_ledger(toy.run) as ledger:

@@ -63,7 +63,7 @@ def test_credit_is_recomputed_from_the_log_alone(toy, cli, copy):
 def test_a_crash_of_the_coordinator_costs_a_node_nothing(toy):
     with read_ledger(toy.run) as ledger:
         verdicts = [ledger.verdict_on(lease).message for lease in toy.open_when_killed]
-        assert all(verdict.outcome is Outcome.UNCHECKED for verdict in verdicts)
+        assert {verdict.outcome for verdict in verdicts} == {Outcome.UNCHECKED}
         assert toy.node.peer_id not in ledger.bans()
 
 
