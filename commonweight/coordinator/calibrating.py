@@ -8,7 +8,9 @@ from msgspec.structs import replace
 
 from commonweight.coordinator.charter import Charter
 from commonweight.coordinator.config import RunConfig
+from commonweight.coordinator.leases import Leases
 from commonweight.coordinator.policies import Policies
+from commonweight.coordinator.preparation import Parts
 from commonweight.environments.curriculum import Curriculum
 from commonweight.errors import UsageError
 from commonweight.ledger.writer import Ledger
@@ -16,11 +18,13 @@ from commonweight.protocol.ids import Cid
 from commonweight.protocol.messages import Context, Probe, Turn, TurnResult
 from commonweight.protocol.thresholds import Thresholds
 from commonweight.protocol.tokens import fingerprint, pack_tokens
+from commonweight.rollout.architecture import longest_turn
 from commonweight.rollout.interface import SampledTurn, TurnRequest
-from commonweight.rollout.policy_worker import PolicyWorker
+from commonweight.runtime.tasks import Change
 from commonweight.verification.self_test import PROBE_TOKENS
 from commonweight.weights.store import Policy
 
+_CHECK_S = 1.0
 _CALIBRATION_TURNS = 8
 _DRAWS_PER_TURN = 8  # some prompts may be too long
 _PROBE_TURNS = 4
@@ -29,28 +33,57 @@ log = logging.getLogger(__name__)
 
 
 class Calibrating:
-    def __init__(self, charter: Charter, replayer: PolicyWorker, policies: Policies, ledger: Ledger) -> None:
+    def __init__(
+        self,
+        config: RunConfig,
+        parts: Parts,
+        charter: Charter,
+        policies: Policies,
+        leases: Leases,
+        ledger: Ledger,
+        change: Change,
+    ) -> None:
+        self._config = config
+        self._curriculum = parts.curriculum
+        self._replayer = parts.replayer
         self._signer = charter.signer
-        self._replayer = replayer
         self._policies = policies
+        self._leases = leases
         self._ledger = ledger
+        self._change = change
         self._requests: list[TurnRequest] = []
         self._probes: dict[Cid, Probe] = {}
         self._one_probe_at_a_time = asyncio.Lock()
         self.terms = charter.terms
         self.step: int | None = None  # of the last calibration; nothing is leased before the first
 
-    async def calibrate(self, policy: Policy, requests: list[TurnRequest]) -> bool:
+    async def run(self) -> None:
+        was_paused = False
+        while True:
+            policy, paused = self._policies.latest, self._leases.standings.paused
+            assert policy
+            due = self.step is None or policy.message.step >= self.step + self._config.verification.calibrate_every
+            if paused and not was_paused:
+                log.warning("Most established nodes drift together, so bans are paused; calibrating again.")
+            if due or (paused and not was_paused):
+                if await self._calibrate(policy) and paused:
+                    self._leases.clear_suspicion()
+                self._change.notify()
+            was_paused = paused
+            await asyncio.sleep(_CHECK_S)
+
+    async def _calibrate(self, policy: Policy) -> bool:
         """Whether that changed the thresholds. Leases that are open keep the terms that they name."""
-        terms = self.terms.message
+        terms, step = self.terms.message, policy.message.step
+        requests = sample_requests(self._curriculum, self._config, longest_turn(policy.message.config), step)
         with self._policies.pinned(policy) as files:
             thresholds = await self._replayer.call_on(files, "calibrate", requests, terms.precision, returns=Thresholds)
-        self._requests, self.step = requests, policy.message.step
+        self._requests, self.step = requests, step
+        log.info("Calibrated step %d for %s: margins up to %g are rounding", step, terms.precision, thresholds.margin)
         if thresholds == terms.thresholds:
             return False
         self.terms = self._signer.sign(replace(terms, number=terms.number + 1, thresholds=thresholds))
         self._ledger.add_terms(self.terms)
-        log.info("Calibrated for %s: rounding explains margins up to %g", terms.precision, thresholds.margin)
         return True
 
     async def probe(self, cid: Cid) -> Probe | None:

@@ -2,13 +2,12 @@
 
 import asyncio
 import logging
-import math
 import time
 from collections.abc import Awaitable
 from contextlib import suppress
 
 from commonweight.coordinator.batcher import Batcher, QueuedGroup
-from commonweight.coordinator.calibrating import Calibrating, sample_requests
+from commonweight.coordinator.calibrating import Calibrating
 from commonweight.coordinator.charter import Charter
 from commonweight.coordinator.collecting import Collecting
 from commonweight.coordinator.config import RunConfig
@@ -46,7 +45,7 @@ class Pipeline:
         signer = charter.signer
         self._policies = policies = Policies(Store(folder.path), ledger, signer, config.train.max_lag)
         self._leases = leases = Leases(ledger, signer, change, time.monotonic)
-        self._calibrating = Calibrating(charter, parts.replayer, policies, ledger)
+        self._calibrating = Calibrating(config, parts, charter, policies, leases, ledger, change)
         self._verifying = Verifying(parts.replayer, leases, policies, change)
         self._training = Training(config, parts.trainer, folder, ledger, policies)
         self._checkpoint = next(reversed(folder.checkpoint_steps()), None)
@@ -118,7 +117,7 @@ class Pipeline:
             self._parts.curriculum, config.sampling, player, self._batcher, standings, ledger, self._change
         )
         async with in_background(
-            *map(self._stop_on_failure, (collecting.run(), self._keep_calibrated()))
+            *map(self._stop_on_failure, (collecting.run(), self._calibrating.run()))
         ) as background:
             self._evaluate_if_due(evaluating, ledger.policy_at(0), background)
             with suppress(InterruptedCallError):
@@ -130,25 +129,6 @@ class Pipeline:
             self._trainer_is_busy = False
             while self.desk.pinned and not self._stopping:
                 await self._change.wait()
-
-    async def _keep_calibrated(self) -> None:
-        calibrating, standings = self._calibrating, self._leases.standings
-        was_paused = False
-        while True:
-            policy = self._policies.latest
-            assert policy
-            steps_since = math.inf if calibrating.step is None else policy.message.step - calibrating.step
-            paused = standings.paused
-            if steps_since >= self._config.verification.calibrate_every or (paused and not was_paused):
-                if paused:
-                    log.warning("Most established nodes drift together, so bans are paused; calibrating again.")
-                longest = longest_turn(policy.message.config)
-                requests = sample_requests(self._parts.curriculum, self._config, longest, policy.message.step)
-                if await calibrating.calibrate(policy, requests) and paused:
-                    self._leases.clear_suspicion()
-                self._change.notify()
-            was_paused = paused
-            await asyncio.sleep(_TICK_S)
 
     async def _take_steps(self, collecting: Collecting) -> None:
         batcher = self._batcher

@@ -65,7 +65,7 @@ class Verifying:
                 replays = iter(await self._replayer.call_on(files, "replay", requests, tokens, returns=list[Replay]))
         except WorkerError as error:
             log.warning("%s Its results will be leased again.", error)
-            return [Finding(Outcome.UNCHECKED, str(error))] * len(batch)
+            return [Finding(Outcome.UNCHECKED, "the verifier crashed")] * len(batch)
         return [
             check_replay(result, list(islice(replays, len(result.turns))), lease.terms.thresholds)
             for lease, result in zip(batch, results, strict=True)

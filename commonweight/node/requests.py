@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable
 from commonweight.errors import ProtocolError
 from commonweight.protocol import limits
 from commonweight.protocol.ids import Cid
-from commonweight.protocol.messages import Context, Turns
+from commonweight.protocol.messages import Context, Lease, Probe
 from commonweight.protocol.tokens import unpack_tokens
 from commonweight.rollout.architecture import longest_turn, vocab_size
 from commonweight.rollout.interface import TurnRequest
@@ -21,7 +21,7 @@ class Requests:
         self._contexts: OrderedDict[Cid, Context] = OrderedDict()
         self._cached_bytes = 0
 
-    async def of(self, lease: Turns, model_config: str, max_tokens: int) -> list[TurnRequest]:
+    async def of(self, lease: Lease | Probe, model_config: str, max_tokens: int) -> list[TurnRequest]:
         """Raises `ProtocolError` unless the turns suit the model, and need at most `max_tokens` together."""
         longest = longest_turn(model_config)
         vocabulary, room = vocab_size(model_config), min(max_tokens, limits.MAX_LEASE_TOKENS)

@@ -117,26 +117,30 @@ class Turn(Struct, frozen=True):
     stop: Annotated[list[TokenId], Meta(max_length=limits.MAX_STOP_IDS)]
 
 
-class Turns(Message, frozen=True):
-    """What a lease and a probe both ask for."""
-
-    temperature: Annotated[float, Meta(ge=0.01, le=100)]
-    prompts: Annotated[list[Context], Meta(min_length=1, max_length=limits.MAX_LEASE_TURNS)]
-    turns: Annotated[list[Turn], Meta(min_length=1, max_length=limits.MAX_LEASE_TURNS)]
-
-    def __post_init__(self) -> None:
-        if any(turn.prompt >= len(self.prompts) for turn in self.turns):
-            raise ValueError("a turn names a prompt that is not there")
+Temperature = Annotated[float, Meta(ge=0.01, le=100)]
+Prompts = Annotated[list[Context], Meta(min_length=1, max_length=limits.MAX_LEASE_TURNS)]
+Turns = Annotated[list[Turn], Meta(min_length=1, max_length=limits.MAX_LEASE_TURNS)]
 
 
-class Lease(Turns, frozen=True):
+def _check_prompts(turns: list[Turn], prompts: list[Context]) -> None:
+    if any(turn.prompt >= len(prompts) for turn in turns):
+        raise ValueError("a turn names a prompt that is not there")
+
+
+class Lease(Message, frozen=True):
     KIND = 6
     number: Count
     node: PeerId
     terms: Cid
     policy: Cid
     attempt: Count
+    temperature: Temperature
     seconds: Count
+    prompts: Prompts
+    turns: Turns
+
+    def __post_init__(self) -> None:
+        _check_prompts(self.turns, self.prompts)
 
     @property
     def max_result_bytes(self) -> int:
@@ -285,14 +289,17 @@ class Practice(Message, frozen=True):
     policy: Cid
 
 
-class Probe(Turns, frozen=True):
+class Probe(Message, frozen=True):
     """Turns with the verifier's own `results`, for a node to compare its engine's with. Nothing is sent back."""
 
     KIND = 19
+    temperature: Temperature
+    prompts: Prompts
+    turns: Turns
     results: Annotated[list[TurnResult], Meta(max_length=limits.MAX_LEASE_TURNS)]
 
     def __post_init__(self) -> None:
-        super().__post_init__()
+        _check_prompts(self.turns, self.prompts)
         if len(self.results) != len(self.turns) or any(len(r.tokens) != 2 * len(r.fingerprint) for r in self.results):
             raise ValueError("the results don't fit the turns")
 

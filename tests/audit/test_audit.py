@@ -148,7 +148,7 @@ class Operator:
         result = sign(by or self.toy.node, run or self.toy.signer.run, replace(self.result, lease=lease.id))
         self.ledger.add_result(result)
         verdict = self.sign(replace(self.verdict, lease=lease.id, result=result.id, **changes))
-        self.ledger.add_verdict(verdict, None, None)
+        self.ledger.add_verdict(verdict, None)
         self.ledger.seal(self.sign)
         return lease.id
 

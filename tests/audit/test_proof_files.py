@@ -75,7 +75,7 @@ def test_changing_any_byte_is_noticed(toy, ledger, evidence):
     result = sign(toy.node, evidence.run, replace(evidence.result.message, lease=lease.id, turns=answers))
     ledger.add_lease(lease, Assignment(lease.id, "extra", []), [oldest, parent])
     ledger.add_result(result)
-    ledger.add_verdict(toy.signer.sign(replace(evidence.verdict, lease=lease.id, result=result.id)), None, None)
+    ledger.add_verdict(toy.signer.sign(replace(evidence.verdict, lease=lease.id, result=result.id)), None)
     ledger.seal(toy.signer.sign)
     file = make_proof(ledger, lease.id)
     data = file.encode()

@@ -47,6 +47,7 @@ def inputs(tmp_path_factory):
         ("status damaged", "not a database"),
         ("proof list out", "holds no ledger.sqlite"),
         ("proof show empty abc", "No result has an id that starts with abc"),
+        ("peers ban empty somebody", "not a peer id"),
         ("export empty out", "no weights yet"),
     ],
     ids=lambda value: value[-30:],

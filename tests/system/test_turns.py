@@ -1,7 +1,7 @@
 """From an environment's request through lease, engine, replay and verdict to a step, in one process."""
 
 import asyncio
-from contextlib import closing
+from contextlib import closing, nullcontext
 from types import SimpleNamespace
 
 import pytest
@@ -13,7 +13,9 @@ from commonweight.coordinator.batcher import Batcher, QueuedGroup
 from commonweight.coordinator.episodes import Player
 from commonweight.coordinator.folder import Signer
 from commonweight.coordinator.leases import Leases
+from commonweight.coordinator.membership import load_standings
 from commonweight.coordinator.scheduler import Job
+from commonweight.coordinator.verifying import Verifying
 from commonweight.environments.chat import Chat
 from commonweight.environments.interface import Score
 from commonweight.errors import ProtocolError, UsageError
@@ -28,16 +30,19 @@ from commonweight.protocol.tokens import fingerprint, pack_tokens, unpack_tokens
 from commonweight.rollout.interface import EngineSettings
 from commonweight.rollout.models import write_policy
 from commonweight.rollout.transformers_engine import TransformersEngine
-from commonweight.runtime.tasks import Change
+from commonweight.runtime.tasks import Change, in_background
 from commonweight.trainer.config import TrainConfig
 from commonweight.trainer.trainer import Trainer
 from commonweight.verification.checks import THRESHOLDS, check_replay
 from commonweight.verification.replay import Replayer
+from commonweight.verification.standing import PROBATION_TOKENS, Standing, Standings
 from tests.tiny import tiny_model
 from tests.toy import byte_tokenizer
 
 RUN = content_id(b"run")
 TEMPLATE = "{% for m in messages %}<{{ m.role }}>{{ m.content }}{% endfor %}<assistant>"
+ASK = Ask("test", "float32", 64, 10_000, [RUN], [], None, 0)
+TERMS = SimpleNamespace(id=RUN, message=SimpleNamespace(thresholds=THRESHOLDS["float32"]))
 CONFIG = TrainConfig(groups_per_step=1, learning_rate=1e-3, device="cpu")
 
 
@@ -65,7 +70,7 @@ class Bench:
         self.chat = Chat(byte_tokenizer(template), GenerationConfig())
         self.ledger, self.now = Ledger(folder), 0.0
         signer = Signer(Identity.generate(), RUN, bytes(32))
-        self.leases = Leases(self.ledger, signer, RUN, Change(), lambda: self.now)
+        self.leases = Leases(self.ledger, signer, Change(), lambda: self.now)
         self.policy = SimpleNamespace(id=RUN, message=SimpleNamespace(step=0, config=self.files.config))
         self.job = Job("train/0", 0.8)
         self.playing = asyncio.create_task(Player(self.leases.request, 512).play(TwoTurns(self.chat), self.job, 4))
@@ -77,8 +82,7 @@ class Bench:
     async def lease(self, node):
         while sum(1 for _ in self.leases.scheduler.waiting()) < 4:
             await asyncio.sleep(0)
-        ask = Ask("test", "float32", 64, 10_000, [RUN], [], None, 0)
-        return next(iter(self.leases.issue(node.peer_id, ask, {RUN: self.policy})), None)
+        return next(iter(self.leases.issue(node.peer_id, ASK, {RUN: self.policy}, TERMS)), None)
 
     async def work(self, node, alter=lambda request: request):
         """A fresh node each time, which must ask for earlier contexts."""
@@ -161,6 +165,43 @@ async def test_a_result_sent_twice_earns_once_and_under_another_key_not_at_all(b
     bench.deliver(requests, result)
     assert [node.credit for node in bench.ledger.nodes()] == [credit]
     assert credit == sum(len(turn.tokens) // 4 for turn in result.message.turns)
+
+
+async def test_a_ban_needs_a_second_replay(bench):
+    """The verifier's first pass goes wrong, as failing hardware might make it."""
+    passes = []
+
+    async def call_on(_files, _method, requests, tokens, returns):
+        passes.append(requests if passes else [replace(request, seed=bytes(32)) for request in requests])
+        return bench.replayer.replay(passes[-1], tokens)
+
+    _, result = await bench.work(Identity.generate())
+    bench.leases.receive(result)
+    policies = SimpleNamespace(pinned=nullcontext)
+    async with in_background(Verifying(SimpleNamespace(call_on=call_on), bench.leases, policies, Change()).run()):
+        while bench.leases.open:
+            await asyncio.sleep(0)
+    assert len(passes) == 2
+    assert bench.ledger.verdict_on(result.message.lease).message.outcome is Outcome.ACCEPTED
+
+
+async def test_standing_and_bans_survive_a_restart(bench):
+    honest, cheat = Identity.generate(), Identity.generate()
+    bench.deliver(*await bench.work(honest))
+    bench.deliver(*await bench.work(cheat, lambda request: replace(request, max_tokens=1)))
+    restored = load_standings(bench.ledger)
+    assert restored.of(honest.peer_id) == bench.leases.standings.of(honest.peer_id)
+    assert restored.of(honest.peer_id).accepted_tokens > 0 and list(restored.bans) == [cheat.peer_id]
+
+
+async def test_newcomers_share_a_part_of_the_turns_while_an_established_node_wants_work(bench):
+    veteran = Identity.generate()
+    bench.leases.standings = Standings({veteran.peer_id: Standing(accepted_tokens=PROBATION_TOKENS)})
+    assert bench.leases.issue(veteran.peer_id, ASK, {}, TERMS) == []  # it holds no policy yet
+    assert len((await bench.lease(Identity.generate())).message.turns) == 1
+    assert bench.leases.issue(Identity.generate().peer_id, ASK, {RUN: bench.policy}, TERMS) == []
+    [lease] = bench.leases.issue(veteran.peer_id, ASK, {RUN: bench.policy}, TERMS)
+    assert len(lease.message.turns) == 3
 
 
 async def test_a_padded_result_is_not_kept(bench):
