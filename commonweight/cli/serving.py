@@ -51,7 +51,7 @@ def bootstrap(options: Namespace) -> None:
     from commonweight.swarm.config import SwarmConfig
 
     def on_ready(addresses: list[str]) -> None:
-        log.info("Name this entry peer in a run's swarm.entry_peers:")
+        log.info("Ready to serve as an entry peer, for runs that name it in swarm.entry_peers")
         print(*addresses, sep="\n", flush=True)
 
     stop_with_parent_if_child()

@@ -29,7 +29,6 @@ from commonweight.protocol.messages import (
     Practice,
     Probe,
     Recall,
-    Receipt,
     Received,
     Result,
     Terms,
@@ -134,7 +133,11 @@ class Session:
         if offer.head:
             self._receipts.add_head(self._link.verify(offer.head, Head), offer.consistency)
         for receipt in offer.receipts:
-            self._keep_verdict(receipt)
+            verdict = self._link.verify(receipt.verdict, Verdict)
+            self._receipts.add_verdict(verdict, receipt)
+            self._work.pop(verdict.message.lease, None)
+            if verdict.message.outcome is not Outcome.ACCEPTED and not offer.banned:  # a ban says it all, once
+                log.warning("A lease ended as %s: %s", verdict.message.outcome, verdict.message.reason)
         if offer.terms != self._terms.id:
             await self._join()
         self._work |= await self._accept([self._link.verify(raw, Lease) for raw in offer.leases])
@@ -148,13 +151,6 @@ class Session:
             with suppress(ProtocolError):  # sending it again would be refused again
                 await self._link.call(message, Received)
             del self._outbox[lease]
-
-    def _keep_verdict(self, receipt: Receipt) -> None:
-        verdict = self._link.verify(receipt.verdict, Verdict)
-        self._receipts.add_verdict(verdict, receipt)
-        self._work.pop(verdict.message.lease, None)
-        if verdict.message.outcome is not Outcome.ACCEPTED:
-            log.warning("A lease ended as %s: %s", verdict.message.outcome, verdict.message.reason)
 
     async def _accept(self, leases: list[Signed[Lease]]) -> dict[Cid, _Work]:
         accepted = {}
