@@ -54,6 +54,6 @@ CALIBRATION = VARIED[:12]  # so most of the prompts that honest nodes meet are n
 
 
 def sum_question(rng: random.Random) -> tuple[str, int]:
-    """A question that the model gets right about as often as not, and its answer."""
+    """A question that the model only sometimes gets right, and its answer."""
     first, second = rng.randint(2, 9), rng.randint(2, 9)
     return f"Tom has {first} apples and gets {second} more. How many now? Answer in one sentence.", first + second
