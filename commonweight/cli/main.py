@@ -35,13 +35,13 @@ def build_parser() -> argparse.ArgumentParser:
         configured.add_argument("config", type=_path, metavar="CONFIG", help="a run.toml")
         configured.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="override a setting")
     run.add_argument("--dir", type=_path, required=True, metavar="RUN", help="the run's folder")
-    run.add_argument("--local-nodes", type=_at_least(0), default=0, metavar="N", help="also start N nodes here")
+    run.add_argument("--local-nodes", type=_at_least(0, 256), default=0, metavar="N", help="also start N nodes here")
 
     node = _command(commands, "node", "serving:node", "lend this machine to a run")
     node.add_argument("invite", metavar="INVITE")
     _home_option(node, "node")
     node.add_argument("--device", default="auto", help="auto, cpu, mps, cuda or cuda:N (default: auto)")
-    node.add_argument("--threads", type=_at_least(1), metavar="N", help="CPU threads for the engine")
+    node.add_argument("--threads", type=_at_least(1, 1024), metavar="N", help="CPU threads for the engine")
 
     bootstrap = _command(commands, "bootstrap", "serving:bootstrap", "serve as an entry peer and relay")
     _home_option(bootstrap, "bootstrap")
@@ -135,10 +135,10 @@ def _path(text: str) -> Path:
     return Path(os.path.expanduser(text))
 
 
-def _at_least(least: int) -> Callable[[str], int]:
+def _at_least(least: int, most: int = 1_000_000_000) -> Callable[[str], int]:
     def whole_number(text: str) -> int:
-        if not text.isdecimal() or int(text) < least:
-            raise argparse.ArgumentTypeError(f"expected a whole number from {least} up, not {text!r}")
+        if not text.isdecimal() or not least <= int(text[:20]) <= most:
+            raise argparse.ArgumentTypeError(f"expected a whole number from {least} to {most}, not {text!r}")
         return int(text)
 
     return whole_number

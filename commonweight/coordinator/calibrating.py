@@ -66,25 +66,26 @@ class Calibrating:
             if paused and not was_paused:
                 log.warning("Most established nodes drift together, so bans are paused; calibrating again.")
             if due or (paused and not was_paused):
-                if await self._calibrate(policy) and paused:
+                before = self.terms.message.thresholds
+                await self._calibrate(policy)
+                after = self.terms.message.thresholds
+                if paused and (after.mean_margin > before.mean_margin or after.mean_gap > before.mean_gap):
                     self._leases.clear_suspicion()
                 self._change.notify()
             was_paused = paused
             await asyncio.sleep(_CHECK_S)
 
-    async def _calibrate(self, policy: Policy) -> bool:
-        """Whether that changed the thresholds. Leases that are open keep the terms that they name."""
+    async def _calibrate(self, policy: Policy) -> None:
+        """Leases that are open keep the terms that they name."""
         terms, step = self.terms.message, policy.message.step
         requests = sample_requests(self._curriculum, self._config, longest_turn(policy.message.config), step)
         with self._policies.pinned(policy) as files:
             thresholds = await self._replayer.call_on(files, "calibrate", requests, terms.precision, returns=Thresholds)
         self._requests, self.step = requests, step
         log.info("Calibrated step %d for %s: margins up to %g are rounding", step, terms.precision, thresholds.margin)
-        if thresholds == terms.thresholds:
-            return False
-        self.terms = self._signer.sign(replace(terms, number=terms.number + 1, thresholds=thresholds))
-        self._ledger.add_terms(self.terms)
-        return True
+        if thresholds != terms.thresholds:
+            self.terms = self._signer.sign(replace(terms, number=terms.number + 1, thresholds=thresholds))
+            self._ledger.add_terms(self.terms)
 
     async def probe(self, cid: Cid) -> Probe | None:
         """Made once for each policy, however many ask. None unless leases may name the policy."""

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterator
-from itertools import count
+from itertools import count, takewhile
 
 from commonweight.coordinator.batcher import Batcher, QueuedGroup
 from commonweight.coordinator.episodes import Player
@@ -41,7 +41,7 @@ class Collecting:
         self._ledger = ledger
         self._change = change
         self._again: list[Job] = []
-        self._failures_in_a_row = 0
+        self._failed_draws: set[int] = set()
         self.flat_in_a_row = 0
 
     async def run(self) -> None:
@@ -73,11 +73,12 @@ class Collecting:
         return job
 
     async def _collect(self, job: Job) -> None:
+        draw = int(job.name.removeprefix(_PREFIX))
         try:
-            task = self._curriculum.task(int(job.name.removeprefix(_PREFIX)))
+            task = self._curriculum.task(draw)
             episodes, scored = await self._player.play(task, job, self._sampling.group_size)
         except (RewardError, UsageError) as error:
-            self._give_up(job, error)
+            self._give_up(job, draw, error)
         else:
             flat = not any(group_advantages([episode.reward for episode in scored], scale=False))
             record = Group(job.name, task.place, task.budget, scored, "flat" if flat else "queued")
@@ -86,13 +87,14 @@ class Collecting:
                 self._batcher.close(job)
             else:
                 self._batcher.enqueue(QueuedGroup(cid, record, job, episodes))
-            self._failures_in_a_row = 0
             self.flat_in_a_row = self.flat_in_a_row + 1 if flat else 0
         self._change.notify()
 
-    def _give_up(self, job: Job, error: CommonweightError) -> None:
-        self._failures_in_a_row += 1
-        if self._failures_in_a_row == _MAX_FAILURES_IN_A_ROW:
+    def _give_up(self, job: Job, draw: int, error: CommonweightError) -> None:
+        # In the order drawn, not finished: a task that can't be posed fails long before a good one ends.
+        self._failed_draws.add(draw)
+        neighbours = (takewhile(self._failed_draws.__contains__, count(draw + way, way)) for way in (-1, 1))
+        if 1 + sum(1 for side in neighbours for _ in side) >= _MAX_FAILURES_IN_A_ROW:
             raise type(error)(f"{_MAX_FAILURES_IN_A_ROW} tasks in a row failed, the last like this: {error}")
         log.warning("Skipping a task. %s", error)
         self._ledger.add_group(Failure(job.name, str(error)))

@@ -20,6 +20,7 @@ from commonweight.trainer.config import TrainConfig, WarmupConfig
 from commonweight.verification.config import VerificationConfig
 
 _MAX_BYTES = 1_000_000
+_MAX_INTEGER = 1 << 32
 _UNREPLAYABLE = {"top_k", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty"}
 _TYPE_NAMES = {
     "int": "a whole number",
@@ -56,7 +57,7 @@ def load_config(path: Path, overrides: Sequence[str] = ()) -> RunConfig:
         raise UsageError(f"{path} is not valid TOML: {error}.") from None
     for override in overrides:
         _apply(override, table)
-    _refuse_unknown_keys(table, inspect.type_info(RunConfig), "")
+    _check_keys(table, inspect.type_info(RunConfig), "")
     folder = path.absolute().parent
 
     def locate(_: type, text: object) -> Path:
@@ -68,6 +69,11 @@ def load_config(path: Path, overrides: Sequence[str] = ()) -> RunConfig:
         config = msgspec.convert(table, RunConfig, dec_hook=locate)
     except msgspec.ValidationError as error:
         raise UsageError(f"{path}: {_explain(str(error))}.") from None
+    if config.budget.mode == "target" and max(config.budget.tokens) >= config.sampling.max_tokens:
+        raise UsageError(
+            f"A budget of {max(config.budget.tokens)} leaves no room for an answer in {config.sampling.max_tokens} "
+            "tokens; raise `sampling.max_tokens`."
+        )
     model = locate(Path, config.model.replace("\0", ""))
     if not model.is_dir() and not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", config.model):
         raise UsageError(f"The model's folder {model} does not exist; check `model` in {path}.")
@@ -120,7 +126,7 @@ def _apply(override: str, table: dict[str, Any]) -> None:
     place[key] = value
 
 
-def _refuse_unknown_keys(value: object, kind: inspect.Type, prefix: str) -> None:
+def _check_keys(value: object, kind: inspect.Type, prefix: str) -> None:
     fields = {field.name: field.type for field in _fields(kind)}
     if not fields:
         return
@@ -130,7 +136,9 @@ def _refuse_unknown_keys(value: object, kind: inspect.Type, prefix: str) -> None
                 raise UsageError(f"Remove `{prefix}{key}`: it would bias the gradient, and could not be replayed.")
             if key not in fields:
                 raise UsageError(f"`{prefix}{key}` is not a setting; the nearest is `{_nearest(key, prefix, fields)}`.")
-            _refuse_unknown_keys(inner, fields[key], f"{prefix}{key}.")
+            if isinstance(inner, int) and abs(inner) > _MAX_INTEGER:
+                raise UsageError(f"`{prefix}{key}` is too large; keep it below {_MAX_INTEGER}.")
+            _check_keys(inner, fields[key], f"{prefix}{key}.")
 
 
 def _nearest(key: str, prefix: str, siblings: dict[str, inspect.Type]) -> str:

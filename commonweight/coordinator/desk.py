@@ -85,6 +85,8 @@ class Desk:
         return self._signer.sign(await self._reply(peer, signed)).raw
 
     async def _reply(self, node: PeerId, signed: Signed[Message]) -> Message:
+        if self.is_present(node):  # delivering many results over a slow link can take longer than the silence allowed
+            self._hear(node)
         match signed.message:
             case Ask() as ask:
                 return await self._offer(node, ask)
@@ -172,6 +174,8 @@ class Desk:
         smallest = min((turn.size for turn in self._leases.scheduler.waiting()), default=None)
         if smallest is None:
             return "the run to need more rollouts"
+        if self._leases.is_cooling_down(node):
+            return "a pause to end, as many of its leases came to nothing"
         if latest not in ask.policies:
             return "the latest policy"
         if ask.turns and smallest > ask.tokens:

@@ -25,6 +25,7 @@ from commonweight.protocol.tokens import unpack_tokens
 from commonweight.rollout.architecture import vocab_size
 from commonweight.runtime.tasks import Change
 from commonweight.verification.checks import Finding, check_shape
+from commonweight.verification.cooldowns import Cooldowns
 from commonweight.verification.standing import newcomer_room
 from commonweight.weights.store import Policy
 
@@ -59,6 +60,7 @@ class Leases:
         self._waiters: dict[WantedTurn, _Waiter] = {}
         self.scheduler = Scheduler()
         self.standings = load_standings(ledger)
+        self._cooldowns = Cooldowns()
         self.open: dict[Cid, OpenLease] = {}
         self._established_asked_at = -math.inf
 
@@ -75,12 +77,17 @@ class Leases:
     def of(self, node: PeerId) -> list[OpenLease]:
         return [lease for lease in self.open.values() if lease.grant.node == node]
 
+    def is_cooling_down(self, node: PeerId) -> bool:
+        return self._cooldowns.is_waiting(node, self._clock())
+
     def policies_in_use(self) -> set[Cid]:
         return {lease.policy.id for lease in self.open.values()}
 
     def issue(
         self, node: PeerId, ask: Ask, policies: Mapping[Cid, Policy], terms: Signed[Terms]
     ) -> list[Signed[Lease]]:
+        if self.is_cooling_down(node):
+            return []
         unsettled = self.of(node)
         room = self.standings.quota(node) - sum(len(lease.grant.turns) for lease in unsettled)
         if self.standings.of(node).on_probation:
@@ -90,7 +97,7 @@ class Leases:
         backlog = sum(turn.max_tokens for lease in unsettled if not lease.result for turn in lease.grant.turns)
         held = {cid: policies[cid].message.step for cid in ask.policies if cid in policies}
         grants = self.scheduler.grant(node, held, max(min(room, ask.turns), 0), ask.tokens, backlog, self._clock())
-        return [self._sign_lease(grant, policies[grant.policy], terms) for grant in grants]
+        return [self._sign_lease(grant, policies[grant.policy], terms, ask) for grant in grants]
 
     def receive(self, result: Signed[Result]) -> bool:
         """False if the signer was never given that lease. Sending a result again changes nothing."""
@@ -125,8 +132,7 @@ class Leases:
             return  # a ban ended it while it was being replayed
         node, turns = lease.grant.node, lease.grant.turns
         self._record(lease.signed.id, node, lease.result.id if lease.result else None, finding)
-        if not blameless:
-            self._ledger.keep_standing(node, self.standings.record(node, finding, len(turns)))
+        self._note_conduct(lease.grant, finding, blameless)
         for index, turn in enumerate(turns):
             waiter = self._waiters.get(turn)
             if waiter is None or waiter.future.done():
@@ -158,6 +164,19 @@ class Leases:
         for lease, node, result in self._ledger.open_leases():
             self._record(lease, node, result, Finding(Outcome.UNCHECKED, "the coordinator stopped first"))
 
+    def _note_conduct(self, grant: Grant, finding: Finding, blameless: bool) -> None:
+        node, turns = grant.node, len(grant.turns)
+        if finding.outcome is Outcome.ACCEPTED:
+            self._cooldowns.accept(node, turns)
+        elif finding.outcome in (Outcome.LATE, Outcome.LOST):
+            # One outage ends many leases, and shrinks the quota only once.
+            blameless |= grant.granted_at < self._cooldowns.wasted_at(node)
+            self._cooldowns.waste(node, turns, self._clock())
+        elif finding.outcome is Outcome.DOUBTFUL:
+            self._cooldowns.waste(node, turns, self._clock())
+        if not blameless:
+            self._ledger.keep_standing(node, self.standings.record(node, finding, turns))
+
     def _room_for_newcomers(self) -> int:
         grants = [lease.grant for lease in self.open.values()]
         return newcomer_room(
@@ -171,7 +190,7 @@ class Leases:
         for lease in self.of(node):
             self.settle(lease, Finding(Outcome.LOST, "the node was banned"), blameless=True)
 
-    def _sign_lease(self, grant: Grant, policy: Policy, terms: Signed[Terms]) -> Signed[Lease]:
+    def _sign_lease(self, grant: Grant, policy: Policy, terms: Signed[Terms], ask: Ask) -> Signed[Lease]:
         job = grant.turns[0].job
         prompts = list(dict.fromkeys(turn.prompt for turn in grant.turns))
         turns = [
@@ -197,7 +216,8 @@ class Leases:
             )
         )
         self._number += 1
-        assignment = Assignment(signed.id, job.name, [(turn.member, turn.index) for turn in grant.turns])
+        slots = [(turn.member, turn.index) for turn in grant.turns]
+        assignment = Assignment(signed.id, job.name, slots, ask.engine, ask.precision)
         self._ledger.add_lease(signed, assignment, [turn.parent for turn in grant.turns if turn.parent])
         self.open[signed.id] = OpenLease(
             signed, grant, policy, terms.message, [self._waiters[turn].prompt for turn in grant.turns]

@@ -5,7 +5,8 @@ back keeps its task's place, so nothing is dropped for being slow or spoiled.
 """
 
 import math
-from collections import Counter
+import statistics
+from collections import Counter, deque
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import count
@@ -16,6 +17,9 @@ from commonweight.protocol.messages import Context
 
 BASE_SECONDS = 120  # to load a policy and cross the network
 SLACK = 4
+SLOWEST_SHARE = (
+    1 / 4
+)  # of the swarm's usual speed; a slower node gets no more time, or it could hold up a step for hours
 UNKNOWN_TOKENS_PER_SECOND = 10.0
 
 _arrivals = count()
@@ -77,6 +81,7 @@ class Scheduler:
     def __init__(self) -> None:
         self._waiting: dict[Job, list[WantedTurn]] = {}
         self._tokens_per_second: dict[PeerId, float] = {}
+        self._recent_speeds: deque[float] = deque(maxlen=64)
 
     def want(self, turn: WantedTurn) -> None:
         self._waiting.setdefault(turn.job, []).append(turn)
@@ -111,7 +116,8 @@ class Scheduler:
 
         # A node batches all that it is given, so each lease is allowed time for the whole.
         backlog += sum(turn.max_tokens for _, taken in chosen for turn in taken)
-        speed = self._tokens_per_second.get(node, UNKNOWN_TOKENS_PER_SECOND)
+        slowest = SLOWEST_SHARE * statistics.median(self._recent_speeds or [0])
+        speed = max(self._tokens_per_second.get(node, UNKNOWN_TOKENS_PER_SECOND), slowest)
         longest = max((turn.max_tokens for _, taken in chosen for turn in taken), default=0)
         # However many turns run side by side, the longest goes one token at a time.
         seconds = BASE_SECONDS + math.ceil(SLACK * backlog / speed + longest / UNKNOWN_TOKENS_PER_SECOND)
@@ -123,6 +129,7 @@ class Scheduler:
     def record_speed(self, grant: Grant, ended_at: float) -> None:
         """A node that was late is at most this fast, so the same estimate gives it longer next time."""
         self._tokens_per_second[grant.node] = grant.backlog / max(ended_at - grant.granted_at, 1.0)
+        self._recent_speeds.append(self._tokens_per_second[grant.node])
 
     def _remove(self, job: Job, turns: list[WantedTurn]) -> None:
         self._waiting[job] = [turn for turn in self._waiting[job] if turn not in turns]

@@ -15,7 +15,7 @@ from commonweight.coordinator.batcher import Batcher, QueuedGroup
 from commonweight.coordinator.config import RunConfig
 from commonweight.coordinator.folder import RunFolder
 from commonweight.coordinator.policies import Policies
-from commonweight.errors import CommonweightError
+from commonweight.errors import CommonweightError, WorkerError
 from commonweight.ledger.records import Rewind, Step
 from commonweight.ledger.writer import Ledger
 from commonweight.runtime.files import move_durably
@@ -67,7 +67,14 @@ class Training:
     async def step(self, batcher: Batcher, batch: list[QueuedGroup]) -> None:
         assert self.policies.latest
         step = batcher.step + 1
-        report = await self.trainer.call("step", batcher.episodes(batch), returns=StepReport)
+        try:
+            report = await self.trainer.call("step", batcher.episodes(batch), returns=StepReport)
+        except CommonweightError as error:
+            if not isinstance(
+                error, WorkerError
+            ):  # the trainer declined the step, and still has the last one's weights
+                await self.save_checkpoint(batcher.step)
+            raise
         policy = await self.policies.prepare(self.trainer, step, self.policies.latest.id)
         episodes = [episode for group in batch for episode in group.record.episodes]
         metrics = msgspec.structs.asdict(report) | {

@@ -34,11 +34,16 @@ class Launch(Private, frozen=True):
 
 
 class Assignment(Record, frozen=True):
-    """What a lease was for, which its node is not told: a (member, turn) of `task` for each of its turns."""
+    """What a lease was for, which its node is not told: a (member, turn) of `task` for each of its turns.
+
+    `engine` and `precision` are what the node said of itself.
+    """
 
     lease: Cid
     task: str
     slots: list[tuple[int, int]]
+    engine: str = ""
+    precision: str = ""
 
 
 class Ban(Record, frozen=True):

@@ -1,16 +1,16 @@
-"""A node's work under one set of terms: ask for leases, generate their turns, deliver the results.
+"""A node's work in one precision: ask for leases, generate their turns, deliver the results.
 
 Asking is also the heartbeat, so it goes on while the engine generates and while a policy downloads.
 """
 
+import asyncio
 import logging
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
 
-from commonweight.errors import CommonweightError, ProtocolError, UnreachableError, WorkerError
+from commonweight.errors import CommonweightError, InterruptedCallError, ProtocolError, UnreachableError, WorkerError
 from commonweight.ledger.receipts import Receipts
 from commonweight.node.holdings import Holdings
 from commonweight.node.link import Link
@@ -44,6 +44,8 @@ from commonweight.weights.follower import Follower
 from commonweight.weights.store import Policy, Store
 
 _HEARTBEAT_S = 5.0
+_RETRY_S = 1.0
+_REFUSALS_TO_WARN = 5
 _MAX_CRASHES_IN_A_ROW = 3
 
 log = logging.getLogger(__name__)
@@ -98,7 +100,7 @@ class Session:
                     offer = await self._exchange()
                 except (UnreachableError, ProtocolError) as error:
                     log.warning("%s", error)
-                    await self._change.wait(1.0)
+                    await asyncio.sleep(_RETRY_S)
                     await self._join()
                     continue
                 if offer.finished or offer.banned:
@@ -135,7 +137,9 @@ class Session:
         for receipt in offer.receipts:
             verdict = self._link.verify(receipt.verdict, Verdict)
             self._receipts.add_verdict(verdict, receipt)
-            self._work.pop(verdict.message.lease, None)
+            self._outbox.pop(verdict.message.lease, None)
+            if self._work.pop(verdict.message.lease, None) and not self._work:
+                self._engine.interrupt()  # new leases must not wait behind dead ones
             if verdict.message.outcome is not Outcome.ACCEPTED and not offer.banned:  # a ban says it all, once
                 log.warning("A lease ended as %s: %s", verdict.message.outcome, verdict.message.reason)
         if offer.terms != self._terms.id:
@@ -146,10 +150,15 @@ class Session:
         return offer
 
     async def _deliver(self) -> None:
-        while self._outbox:
-            lease, message = next(iter(self._outbox.items()))
-            with suppress(ProtocolError):  # sending it again would be refused again
+        """What can't be sent now is tried again after the next `Ask`, until its lease has a verdict."""
+        for lease, message in list(self._outbox.items()):
+            try:
                 await self._link.call(message, Received)
+            except UnreachableError:
+                await asyncio.sleep(_RETRY_S)
+                return
+            except ProtocolError as error:
+                log.warning("%s", error)
             del self._outbox[lease]
 
     async def _accept(self, leases: list[Signed[Lease]]) -> dict[Cid, _Work]:
@@ -175,8 +184,8 @@ class Session:
 
     async def _test_itself(self) -> None:
         """Stop, rather than be blamed, if our engine's turns would not pass the terms."""
-        policy = self._holdings.newest
-        assert policy
+        if not (policy := self._holdings.newest):
+            return
         self._testing = {policy.id}
         probe = await self._link.call(Practice(policy.id), Probe)
         own = await self._sample(policy, await self._requests.of(probe, policy.message.config, self._info.max_tokens))
@@ -190,11 +199,14 @@ class Session:
         self._change.notify()
 
     async def _generate(self) -> None:
+        refusals = 0
         while not self._tested:
             await self._change.wait(_HEARTBEAT_S)
-            if self._holdings.held:
-                with suppress(ProtocolError, UnreachableError):  # the policy may have grown old meanwhile
-                    await self._test_itself()
+            try:
+                await self._test_itself()
+            except (ProtocolError, UnreachableError) as error:
+                if (refusals := refusals + 1) == _REFUSALS_TO_WARN:
+                    log.warning("This node may be too slow to keep up with the run's policies. %s", error)
         crashes = 0
         while True:
             while not self._work:
@@ -204,6 +216,8 @@ class Session:
             try:
                 messages = await self._results(policy, batch)
                 crashes = 0
+            except InterruptedCallError:
+                continue
             except WorkerError as error:
                 crashes += 1
                 if crashes == _MAX_CRASHES_IN_A_ROW:

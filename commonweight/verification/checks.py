@@ -16,6 +16,7 @@ from commonweight.verification.sequential import Evidence, weigh
 # For a run that has not calibrated yet.
 THRESHOLDS: dict[Precision, Thresholds] = {precision: room.thresholds() for precision, room in FLOORS.items()}
 
+_TOKENS_PER_OUTLIER = 1024  # a long result has more chances of a freak
 _LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
 
 
@@ -61,7 +62,7 @@ def check_replay(result: Result, replays: Sequence[Replay], thresholds: Threshol
     margins_T = np.where(unknown_T, 0, margins_T).clip(0, _LARGEST_FLOAT32)
     gaps_T = np.where(unknown_T, 0, gaps_T)
 
-    tolerated = thresholds.outliers_to_reject - 1
+    tolerated = thresholds.outliers_to_reject - 1 + len(margins_T) // _TOKENS_PER_OUTLIER
     margin = Check("largest margin", float(margins_T.max()), thresholds.margin)
     gap = Check("largest fingerprint gap", float(gaps_T.max()), thresholds.fingerprint_gap)
     forged = Check("tokens with a blatant margin", int((margins_T > thresholds.blatant_margin).sum()), tolerated)

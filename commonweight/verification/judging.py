@@ -10,6 +10,7 @@ from commonweight.errors import CommonweightError, ProtocolError
 from commonweight.protocol import limits
 from commonweight.protocol.ids import Cid
 from commonweight.protocol.messages import FULL_WEIGHTS, Check, Outcome, Verdict
+from commonweight.protocol.precision import Precision
 from commonweight.protocol.tokens import unpack_tokens
 from commonweight.rollout.architecture import longest_turn, vocab_size
 from commonweight.rollout.interface import PolicyFiles, TurnRequest
@@ -47,7 +48,7 @@ class Judge:
     def __init__(self, get_shards: GetShards) -> None:
         self._get_shards = get_shards
         self._replayer: Replayer | None = None
-        self._loaded: Cid | None = None
+        self._loaded: tuple[Cid, Precision] | None = None
 
     def judge(self, evidence: Evidence) -> Judgement:
         try:
@@ -66,14 +67,15 @@ class Judge:
         return check_replay(result, replays, evidence.terms.thresholds)
 
     def _load(self, evidence: Evidence) -> "Replayer":
-        if self._replayer is None or self._loaded != evidence.policy.id:
+        precision = evidence.terms.replay_precision
+        if self._replayer is None or self._loaded != (evidence.policy.id, precision):
             self._loaded = None
             shards = self._get_shards(evidence)
             from commonweight.verification.replay import Replayer  # torch takes seconds to import
 
-            self._replayer = self._replayer or Replayer("float32", "auto", None)
+            self._replayer = Replayer(precision, "auto", None)
             self._replayer.load(PolicyFiles(evidence.policy.message.config, shards))
-            self._loaded = evidence.policy.id
+            self._loaded = evidence.policy.id, precision
         return self._replayer
 
 

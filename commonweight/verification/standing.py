@@ -67,7 +67,7 @@ class Standings:
     @property
     def paused(self) -> bool:
         """Most established nodes drift together, so the verifier or the thresholds are likelier at fault than they."""
-        drifting = [self.of(node).suspicion >= MAX_RISE for node in set(self._recent)]
+        drifting = [self.of(node).suspicion >= MAX_RISE for node in set(self._recent) - self.bans.keys()]
         return sum(drifting) > max(len(drifting) / 2, 1)
 
     def judge(self, node: PeerId, finding: Finding) -> Finding:
@@ -81,7 +81,7 @@ class Standings:
             outcome, reason = Outcome.REJECTED, f"{drift}, and {BAN_SCORE:g} bans)"
         elif outcome is Outcome.ACCEPTED and score > SUSPECT_SCORE:
             outcome, reason = Outcome.DOUBTFUL, f"{drift}, where work is used up to {SUSPECT_SCORE:g})"
-        if outcome is Outcome.REJECTED and self.paused:
+        if outcome is Outcome.REJECTED and self.paused and not self.of(node).on_probation:
             outcome, reason = Outcome.DOUBTFUL, f"{reason}; bans are paused, as most established nodes drift together"
         checks = [*finding.checks, Check("suspicion", score, SUSPECT_SCORE)]
         return dataclasses.replace(finding, outcome=outcome, reason=reason, checks=checks)

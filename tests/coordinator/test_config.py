@@ -52,6 +52,8 @@ def test_overrides(tmp_path):
         ("environment.kind=chess", "`environment[0].kind` can't be 'chess'; choose from math."),
         ("environment.data=3", "expected a path in quotes"),
         ("budget.mode=max", "`tokens` must list a budget"),
+        ("budget.tokens=[512]", "raise `sampling.max_tokens`"),
+        ("train.max_lag=100000000000000000000", "`train.max_lag` is too large"),
         ("warmup.steps=2", "`warmup.data` is missing"),
         ("model=./nowhere", "does not exist"),
         ("swarm.listen=['here']", "here"),

@@ -59,8 +59,17 @@ def test_time_grows_with_the_cap_and_with_a_nodes_slowness():
         return grant(scheduler, node)[0].seconds
 
     scheduler = Scheduler()
-    for node, took in (("fast", 1), ("slow", 100)):
+    for node, took in (("fast", 50), ("slow", 100)):
         want(scheduler, "x", max_tokens=100)
         scheduler.record_speed(grant(scheduler, node)[0], ended_at=took)
     assert seconds("fast", 100) < seconds("fast", 10_000) < seconds("slow", 10_000)
     assert seconds("slow", 100) > 100
+
+
+def test_a_node_far_slower_than_the_swarm_cannot_hold_a_task_for_hours():
+    scheduler = Scheduler()
+    for node, took in (("a", 2), ("b", 2), ("wedged", 3000)):
+        want(scheduler, "x", max_tokens=500)
+        scheduler.record_speed(grant(scheduler, node)[0], ended_at=took)
+    want(scheduler, "x", max_tokens=500)
+    assert grant(scheduler, "wedged")[0].seconds < 300

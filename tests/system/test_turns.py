@@ -33,7 +33,7 @@ from commonweight.rollout.transformers_engine import TransformersEngine
 from commonweight.runtime.tasks import Change, in_background
 from commonweight.trainer.config import TrainConfig
 from commonweight.trainer.trainer import Trainer
-from commonweight.verification.checks import THRESHOLDS, check_replay
+from commonweight.verification.checks import THRESHOLDS, Finding, check_replay
 from commonweight.verification.replay import Replayer
 from commonweight.verification.standing import PROBATION_TOKENS, Standing, Standings
 from tests.tiny import tiny_model
@@ -202,6 +202,29 @@ async def test_newcomers_share_a_part_of_the_turns_while_an_established_node_wan
     assert bench.leases.issue(Identity.generate().peer_id, ASK, {RUN: bench.policy}, TERMS) == []
     [lease] = bench.leases.issue(veteran.peer_id, ASK, {RUN: bench.policy}, TERMS)
     assert len(lease.message.turns) == 3
+
+
+async def test_a_node_that_keeps_holding_back_results_waits_longer_for_each_redraw(bench):
+    node, waits = Identity.generate(), []
+    for _ in range(12):
+        asked_at = bench.now
+        while not (lease := await bench.lease(node)):
+            bench.now += 0.25
+        waits.append(bench.now - asked_at)
+        bench.leases.settle(bench.leases.open[lease.id], Finding(Outcome.LOST, "declined"), blameless=True)
+    assert waits == [0, 0, 0, 0, 0, 0.5, 1, 1.5, 2, 2.5, 3, 3.5]
+    assert await bench.lease(Identity.generate())
+
+
+async def test_one_outage_shrinks_a_quota_once(bench):
+    node = Identity.generate()
+    bench.leases.standings = Standings({node.peer_id: Standing(quota=512)})
+    bench.leases.settle(bench.leases.open[(await bench.lease(Identity.generate())).id], Finding(Outcome.LOST, ""))
+    for _ in range(4):
+        assert bench.leases.issue(node.peer_id, replace(ASK, turns=1), {RUN: bench.policy}, TERMS)
+    bench.now = 1
+    bench.leases.expire(lambda _: False)
+    assert bench.leases.standings.quota(node.peer_id) == 256
 
 
 async def test_a_padded_result_is_not_kept(bench):

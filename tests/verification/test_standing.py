@@ -139,3 +139,12 @@ def test_an_unbanned_node_starts_again_as_a_newcomer():
     send(standings, "a", BLATANT)
     assert standings.unban("a") == Standing() and not standings.bans
     assert not standings.unban("b").on_probation
+
+
+def test_banned_nodes_have_no_say_in_a_pause_and_it_shields_no_newcomer():
+    standings = established("a", "b", "c")
+    for _ in range(2):
+        send(standings, "a", DRIFTING), send(standings, "b", DRIFTING)
+    assert standings.paused and send(standings, "newcomer", BLATANT) == [REJECTED]
+    standings.ban("a", "by hand"), standings.ban("b", "by hand")
+    assert not standings.paused
