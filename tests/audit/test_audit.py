@@ -156,7 +156,7 @@ class Operator:
         group = Group("extra", "", None, [ScoredEpisode([(lease, turn)], 1, 1, 0, False) for turn in turns], "queued")
         cid, last = self.ledger.add_group(group), self.policy.message
         if dropped:
-            self.ledger.add(Drop(cid, "stale", 0))
+            self.ledger.add(Drop(cid, "stale", [0]))
         lineage = {"version": last.version + 1, "step": last.step + 1, "trained_from": self.policy.id}
         self.policy = self.sign(replace(last, **lineage | changes))
         self.store.put(self.policy.raw)
