@@ -24,10 +24,12 @@ def report(*arguments):
     return json.loads(done.stdout)
 
 
-def wait_until(condition, timeout_s=240):
+def wait_until(condition, *needed, timeout_s=240):
+    """Fails at once if one of the `needed` processes ends."""
     deadline = time.monotonic() + timeout_s
     while not (value := condition()):
         assert time.monotonic() < deadline, "the condition never held"
+        assert all(process.poll() is None for process in needed)
         time.sleep(0.05)
     return value
 

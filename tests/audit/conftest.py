@@ -3,14 +3,8 @@
 import asyncio
 import io
 import json
-import os
 import shutil
-import signal
-import subprocess
-import sys
-import time
-from contextlib import closing, contextmanager, redirect_stdout, suppress
-from pathlib import Path
+from contextlib import closing, redirect_stdout
 from types import SimpleNamespace
 
 import pytest
@@ -32,9 +26,9 @@ from commonweight.swarm.host import Swarm
 from commonweight.verification.audit import audit_ledger
 from commonweight.verification.proof_file import make_proof, open_proof
 from commonweight.weights.store import Store
+from tests.commands import Daemon, wait_until
 from tests.toy import write_toy_inputs
 
-PATIENCE_S = 150
 GOLD = "the-gold-answer"
 FAILS_ONCE = f"""
 calls = 0
@@ -46,25 +40,6 @@ def score(completion, row):
         raise ValueError("{GOLD} in " + __file__)
     return float("</think>" in completion)
 """
-
-
-@contextmanager
-def started(*arguments):
-    command = [sys.executable, "-m", *map(str, arguments)]
-    root = Path(__file__).parents[2]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, cwd=root, start_new_session=True) as process:
-        try:
-            yield process
-        finally:
-            with suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
-
-
-def wait_until(condition, *processes):
-    deadline = time.monotonic() + PATIENCE_S
-    while not condition():
-        assert time.monotonic() < deadline and all(process.poll() is None for process in processes)
-        time.sleep(0.05)
 
 
 def audit(folder):
@@ -131,15 +106,18 @@ def toy(tmp_path_factory):
     config = write_toy_inputs(base)
     (base / "rewards.py").write_text(FAILS_ONCE)
     toy = SimpleNamespace(base=base, gold=GOLD, **{name: base / name for name in ("run", "home", "old_proof")})
-    run = ("commonweight", "run", config, "--dir", toy.run, "--set", "train.checkpoint_every=2", "--set")
+    run = ("run", config, "--dir", toy.run, "--set", "train.checkpoint_every=2", "--set")
 
-    with started(*run, "steps=1000") as coordinator:
-        toy.invite = coordinator.stdout.readline().strip()
-        node = ("commonweight", "node", toy.invite, "--home", toy.home, "--device", "cpu")
-        with started("commonweight.demo.forger", toy.invite, base / "forger") as forger, started(*node) as honest:
+    with Daemon(base / "run.log", *run, "steps=1000") as coordinator:
+        toy.invite = coordinator.first_line()
+        node = ("node", toy.invite, "--home", toy.home, "--device", "cpu")
+        with (
+            Daemon(base / "forger.log", toy.invite, base / "forger", module="commonweight.demo.forger") as forger,
+            Daemon(base / "node.log", *node) as honest,
+        ):
             wait_until(lambda: run_status(toy.run).step >= 5 and forger.poll() == 1, coordinator, honest)
             honest.terminate()
-            honest.wait(PATIENCE_S)
+            honest.wait()
         visit_live_run(toy)
     toy.killed_audit = audit(toy.run)
     with read_ledger(toy.run) as ledger:
@@ -149,8 +127,11 @@ def toy(tmp_path_factory):
     toy.rewound_to, *later = folder.checkpoint_steps()
     for step in later:
         shutil.rmtree(folder.checkpoint(step))
-    with started(*run, f"steps={toy.rewound_to + 2}") as coordinator, started(*node) as honest:
-        assert (coordinator.wait(PATIENCE_S), honest.wait(PATIENCE_S)) == (0, 0)
+    with (
+        Daemon(base / "run.log", *run, f"steps={toy.rewound_to + 2}") as coordinator,
+        Daemon(base / "node.log", *node) as honest,
+    ):
+        assert (coordinator.wait(), honest.wait()) == (0, 0)
 
     toy.signer = folder.signer(Invite.parse(toy.invite).run)
     toy.node, toy.forger = load_identity(toy.home / "node.key"), load_identity(base / "forger" / "node.key")
