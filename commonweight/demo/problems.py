@@ -8,17 +8,13 @@ from pathlib import Path
 
 BUDGETS = (8, 24)
 
-_HELD_OUT = 12  # pairs of numbers; each gives one test problem for each operation
+_HELD_OUT = 9  # pairs of numbers; each gives a test problem for each operation, in each order
 _NAMES = ("Tom", "Ann", "Sam", "Mary", "Ben", "Lucy")
 _THINGS = ("apples", "books", "coins", "cards", "pens", "eggs")
 _STORIES = {
     "+": (
         "{name} has {a} {things} and gets {b}. How many now?",
         "{name} had {a} {things} and found {b}. How many now?",
-    ),
-    "-": (
-        "{name} has {a} {things} and loses {b}. How many now?",
-        "{name} had {a} {things} and sold {b}. How many now?",
     ),
     "*": (
         "{name} has {a} bags of {b} {things}. How many {things}?",
@@ -41,9 +37,13 @@ class _Problem:
 
 def _problem(rng: random.Random, a: int, sign: str, b: int) -> _Problem:
     story = rng.choice(_STORIES[sign])
-    answer = {"+": a + b, "-": a - b, "*": a * b}[sign]
+    answer = a + b if sign == "+" else a * b
     question = story.format(name=rng.choice(_NAMES), things=rng.choice(_THINGS), a=a, b=b)
     return _Problem(question, f"{a} {sign} {b} = {answer}", answer)
+
+
+def _problems(rng: random.Random, pairs: list[tuple[int, int]]) -> list[_Problem]:
+    return [_problem(rng, a, sign, b) for pair in pairs for a, b in (pair, pair[::-1]) for sign in _STORIES]
 
 
 def _write(path: Path, rows: Iterable[Mapping[str, object]]) -> None:
@@ -55,8 +55,7 @@ def write_data(folder: Path, seed: int) -> None:
     rng = random.Random(seed)
     pairs = [(a, b) for a in range(2, 10) for b in range(2, a + 1)]
     rng.shuffle(pairs)
-    test = [_problem(rng, a, sign, b) for a, b in pairs[:_HELD_OUT] for sign in _STORIES]
-    train = [_problem(rng, a, sign, b) for a, b in pairs[_HELD_OUT:] * 4 for sign in _STORIES]
+    test, train = _problems(rng, pairs[:_HELD_OUT]), _problems(rng, pairs[_HELD_OUT:] * 4)
     rng.shuffle(train)
 
     folder.mkdir(parents=True, exist_ok=True)
