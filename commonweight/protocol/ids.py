@@ -37,10 +37,6 @@ def peer_id_of(public_key: bytes) -> PeerId:
     return base58.b58encode(_PEER_ID_PREFIX + public_key).decode()
 
 
-def public_key_of(peer: PeerId) -> bytes:
-    return base58.b58decode(peer)[len(_PEER_ID_PREFIX) :]
-
-
 def check_signature(public_key: bytes, signature: bytes, data: bytes) -> None:
     try:
         Ed25519PublicKey.from_public_bytes(public_key).verify(signature, data)
