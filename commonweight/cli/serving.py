@@ -1,41 +1,13 @@
-"""The commands that keep running: `run`, `node` and `bootstrap`."""
+"""The commands that lend a machine: `node` and `bootstrap`."""
 
 import logging
-import shlex
 from argparse import Namespace
 
 from commonweight.protocol.invite import Invite
-from commonweight.runtime.children import Children, stop_with_parent_if_child
-from commonweight.runtime.signals import Shutdown, run_until_stopped
+from commonweight.runtime.children import stop_with_parent_if_child
+from commonweight.runtime.signals import run_until_stopped
 
 log = logging.getLogger(__name__)
-
-
-def run(options: Namespace) -> None:
-    from commonweight.coordinator.config import load_config
-    from commonweight.coordinator.launch import launch
-    from commonweight.coordinator.membership import allow
-    from commonweight.node.local import start_local_nodes
-
-    config = load_config(options.config, options.set)
-    folder = shlex.quote(str(options.dir))
-
-    async def operate(shutdown: Shutdown) -> None:
-        async with Children() as children:
-
-            async def on_invite(invite: Invite) -> None:
-                log.info("Volunteers join with `commonweight node INVITE`, where INVITE is:")
-                print(invite, flush=True)
-                local = await start_local_nodes(children, invite, options.dir / "nodes", options.local_nodes)
-                for peer in local if config.verification.invite_only else []:
-                    allow(options.dir, peer)
-
-            await launch(config, options.dir, shutdown, on_invite)
-
-    if run_until_stopped(operate):
-        log.info("Finished. See `commonweight status %s`, or `commonweight export %s FOLDER`.", folder, folder)
-    else:
-        log.info("Stopped. The same command resumes.")
 
 
 def node(options: Namespace) -> None:

@@ -12,7 +12,8 @@ import msgspec
 from msgspec import Meta, Struct, inspect
 from msgspec.structs import replace
 
-from commonweight.environments.config import BudgetConfig, EnvironmentConfig, SamplingConfig
+from commonweight.environments.budget_config import BudgetConfig
+from commonweight.environments.config import EnvironmentConfig, SamplingConfig
 from commonweight.errors import UsageError
 from commonweight.runtime.text_files import read_text
 from commonweight.swarm.config import SwarmConfig

@@ -3,6 +3,8 @@
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
+from msgspec.structs import asdict
+
 from commonweight.coordinator.scheduler import Job, WantedTurn
 from commonweight.environments.interface import Score, Task
 from commonweight.errors import UsageError
@@ -61,7 +63,7 @@ class Episode:
 
     def scored(self, score: Score) -> ScoredEpisode:
         turns = [(turn.lease, turn.index) for turn in self.turns]
-        return ScoredEpisode(turns, score.reward, score.accuracy, score.thinking_tokens, score.cut_off)
+        return ScoredEpisode(turns, **asdict(score))
 
 
 @dataclass(frozen=True)

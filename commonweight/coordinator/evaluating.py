@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from commonweight.coordinator.config import RunConfig
 from commonweight.coordinator.episodes import Player
 from commonweight.coordinator.scheduler import Job
+from commonweight.environments.budget_config import BudgetConfig
 from commonweight.environments.budgets import miss
-from commonweight.environments.config import BudgetConfig
 from commonweight.environments.curriculum import Curriculum
 from commonweight.errors import RewardError, UsageError
 from commonweight.ledger.records import Estimate, Evaluation, Failure, Group, Scores

@@ -9,7 +9,8 @@ from pathlib import Path
 from commonweight.coordinator.config import RunConfig
 from commonweight.environments.chat import Chat
 from commonweight.environments.curriculum import Curriculum
-from commonweight.environments.questions import Questions
+from commonweight.environments.interface import TaskSource
+from commonweight.environments.kinds import open_environment
 from commonweight.environments.traces import Traces
 from commonweight.rollout.policy_worker import PolicyWorker
 from commonweight.runtime.tasks import run_together
@@ -24,7 +25,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Data:
-    environments: list[Questions]
+    environments: list[TaskSource]
     traces: Traces | None
 
 
@@ -38,7 +39,7 @@ class Parts:
 
 
 def read_data(config: RunConfig) -> Data:
-    environments = [Questions(each, config.budget, config.sampling.max_tokens) for each in config.environment]
+    environments = [open_environment(each, config.budget, config.sampling.max_tokens) for each in config.environment]
     return Data(environments, Traces(config.warmup.data, environments[0]) if config.warmup else None)
 
 
@@ -46,7 +47,7 @@ def read_data(config: RunConfig) -> Data:
 async def start_parts(config: RunConfig, data: Data, tokenizer: str | Path) -> AsyncIterator[Parts]:
     async with AsyncExitStack() as stack:
         for environment in data.environments:
-            await stack.enter_async_context(environment.reward)
+            await stack.enter_async_context(environment)
         log.info("Loading %s", config.model)
         chat = Chat.load(tokenizer)
         curriculum = Curriculum(data.environments, chat, config.seed)

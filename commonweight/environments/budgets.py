@@ -4,7 +4,7 @@ from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from commonweight.environments.config import BudgetConfig
+from commonweight.environments.budget_config import BudgetConfig
 
 _INSTRUCTIONS = {"target": "Think for {budget} tokens.", "max": "Think for at most {budget} tokens."}
 

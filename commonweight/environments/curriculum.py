@@ -7,14 +7,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from commonweight.environments.chat import Chat
-from commonweight.environments.interface import Task
-from commonweight.environments.questions import Questions
+from commonweight.environments.interface import Task, TaskSource
 
 
 class Curriculum:
     """Environments take turns; each goes through its rows once, in a new order, before it repeats any."""
 
-    def __init__(self, environments: Sequence[Questions], chat: Chat, seed: int) -> None:
+    def __init__(self, environments: Sequence[TaskSource], chat: Chat, seed: int) -> None:
         self._environments = environments
         self._chat = chat
         self._seed = seed

@@ -1,8 +1,14 @@
 """What passes between an environment and the coordinator."""
 
-from typing import Protocol
+from collections.abc import Sequence
+from typing import Protocol, Self
 
 from msgspec import Struct
+
+from commonweight.environments.budget_config import BudgetConfig
+from commonweight.environments.chat import Chat
+from commonweight.environments.config import EnvironmentConfig
+from commonweight.environments.rows import Problem, Row
 
 
 class Sampler(Protocol):
@@ -13,12 +19,18 @@ class Sampler(Protocol):
 
 
 class Score(Struct, frozen=True):
-    """`accuracy` is the task's own reward, and `reward` that less the cost of missing the budget."""
+    """`accuracy` is the task's own reward. `reward` is the weighted `parts`, less the budget's cost.
+
+    `turn_rewards` is empty, or has an entry for each call of the `Sampler`: None where that call ends no turn of the
+    conversation, as when a thought is cut at its budget and the next call answers.
+    """
 
     reward: float
     accuracy: float
     thinking_tokens: int
     cut_off: bool
+    parts: dict[str, float] = {}
+    turn_rewards: list[float | None] = []
 
 
 class Task(Protocol):
@@ -37,3 +49,24 @@ class Task(Protocol):
 
     async def play(self, sample: Sampler) -> Score:
         """Run one episode. Raises `RewardError` if it can't be scored."""
+
+
+class TaskSource(Protocol):
+    """One `[[environment]]`. Building it reads and checks its rows; entering it starts its graders and tools."""
+
+    config: EnvironmentConfig
+    budget: BudgetConfig
+
+    @property
+    def training_rows(self) -> Sequence[Row]: ...
+
+    @property
+    def held_out_rows(self) -> Sequence[Row]: ...
+
+    async def __aenter__(self) -> Self: ...
+
+    async def __aexit__(self, *_: object) -> None: ...
+
+    def problem(self, row: Row) -> Problem: ...
+
+    def pose(self, row: Row, budget: int | None, chat: Chat) -> Task: ...

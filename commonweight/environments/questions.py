@@ -1,10 +1,12 @@
 """The one-turn environment: a question, a thought within a budget, and an answer that is graded."""
 
 from dataclasses import dataclass
+from typing import Self
 
 from commonweight.environments import budgets
+from commonweight.environments.budget_config import BudgetConfig
 from commonweight.environments.chat import Chat
-from commonweight.environments.config import BudgetConfig, EnvironmentConfig
+from commonweight.environments.config import EnvironmentConfig
 from commonweight.environments.interface import Sampler, Score
 from commonweight.environments.rewards import FunctionReward, MathReward
 from commonweight.environments.rows import ANSWER_COLUMNS, Problem, Row, Rows, read_problem
@@ -15,7 +17,7 @@ class Questions:
     """Reads and checks every row at once, so that bad data stops a run before it has begun."""
 
     def __init__(self, config: EnvironmentConfig, budget: BudgetConfig, max_tokens: int) -> None:
-        self._config = config
+        self.config = config
         self.budget = budget
         self.max_tokens = max_tokens
         self.reward = FunctionReward(config.reward) if config.reward else MathReward()
@@ -29,12 +31,19 @@ class Questions:
                         "fill it in, or set answer_column."
                     )
 
+    async def __aenter__(self) -> Self:
+        await self.reward.__aenter__()
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.reward.__aexit__(*exception)
+
     def pose(self, row: Row, budget: int | None, chat: Chat) -> "Question":
         problem = self.problem(row)
         instruction, prefill = budgets.wording(self.budget, budget)
         messages = [dict(message) for message in problem.messages]
-        if self._config.system is not None and messages[0]["role"] != "system":
-            messages.insert(0, {"role": "system", "content": self._config.system})
+        if self.config.system is not None and messages[0]["role"] != "system":
+            messages.insert(0, {"role": "system", "content": self.config.system})
         if instruction:
             last = next((message for message in reversed(messages) if message["role"] == "user"), messages[-1])
             last["content"] += " " + instruction
@@ -45,12 +54,12 @@ class Questions:
         return Question(self, chat, problem, budget, chat.encode(text), opened)
 
     async def accuracy(self, reply: budgets.Reply, problem: Problem) -> float:
-        if self._config.reward:
+        if self.config.reward:
             return await self.reward.score(reply.text, problem)
         return await self.reward.score(reply.answer, problem) if reply.answer else 0.0
 
     def problem(self, row: Row) -> Problem:
-        return read_problem(row, self._config.prompt_column, self._config.answer_column)
+        return read_problem(row, self.config.prompt_column, self.config.answer_column)
 
 
 @dataclass(frozen=True)

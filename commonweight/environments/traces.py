@@ -5,7 +5,7 @@ from pathlib import Path
 from commonweight.environments.budgets import read_reply
 from commonweight.environments.chat import Chat
 from commonweight.environments.curriculum import shuffled
-from commonweight.environments.questions import Questions
+from commonweight.environments.interface import TaskSource
 from commonweight.environments.rows import Row, Rows
 from commonweight.errors import UsageError
 
@@ -13,7 +13,7 @@ _COMPLETION_COLUMNS = ("completion", "response", "output")
 
 
 class Traces:
-    def __init__(self, path: Path, environment: Questions) -> None:
+    def __init__(self, path: Path, environment: TaskSource) -> None:
         self._rows = Rows(path)
         self._environment = environment
         for row in self._rows:

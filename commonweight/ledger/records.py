@@ -66,13 +66,15 @@ class Allow(Record, frozen=True):
 
 
 class ScoredEpisode(Struct, frozen=True):
-    """`turns` are (lease, index in it)."""
+    """`turns` are (lease, index in it). `parts` are the rewards by name, and `turn_rewards` go with `turns`."""
 
     turns: list[tuple[Cid, int]]
     reward: float
     accuracy: float
     thinking_tokens: int
     cut_off: bool
+    parts: dict[str, float] = {}
+    turn_rewards: list[float | None] = []
 
 
 class Group(Record, frozen=True):

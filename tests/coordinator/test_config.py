@@ -4,8 +4,9 @@ from pathlib import Path
 import pytest
 
 import commonweight
-from commonweight.coordinator.config import load_config, settings
+from commonweight.coordinator.config import load_config
 from commonweight.errors import UsageError
+from docs import generate_configuration
 
 MINIMAL = 'model = "some/model"\n[[environment]]\nkind = "math"\ndata = "data/train.jsonl"\n'
 ROOT = Path(commonweight.__file__).parent.parent
@@ -90,6 +91,5 @@ def test_the_shipped_configs_load(tmp_path):
         assert load(tmp_path, example).environment[0].kind == "math"
 
 
-def test_the_manual_lists_exactly_the_settings_that_exist():
-    documented = re.findall(r"^\| `([\w.]+)` \|", (ROOT / "docs" / "configuration.md").read_text(), re.MULTILINE)
-    assert documented == [name for name, _ in settings()]
+def test_the_reference_is_what_the_types_generate():
+    assert generate_configuration.PAGE.read_text() == generate_configuration.page()

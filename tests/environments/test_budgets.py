@@ -1,7 +1,7 @@
 import pytest
 
+from commonweight.environments.budget_config import BudgetConfig
 from commonweight.environments.budgets import Reply, cost, read_reply, wording
-from commonweight.environments.config import BudgetConfig
 
 TARGET = BudgetConfig(tokens=[8], weight=1.0)
 MAX = BudgetConfig(mode="max", tokens=[8], weight=1.0)

@@ -3,8 +3,9 @@ from collections import Counter
 import pytest
 from transformers import GenerationConfig
 
+from commonweight.environments.budget_config import BudgetConfig
 from commonweight.environments.chat import Chat
-from commonweight.environments.config import BudgetConfig, EnvironmentConfig
+from commonweight.environments.config import EnvironmentConfig
 from commonweight.environments.curriculum import Curriculum
 from commonweight.environments.questions import Questions
 from commonweight.environments.traces import Traces

@@ -1,0 +1,30 @@
+"""Commands for the operator of a run."""
+
+from commonweight.cli.parser.options import Commands, at_least, command, command_group, config_argument, path
+
+
+def add_commands(commands: Commands) -> None:
+    demo = command(commands, "demo", "demo:demo", "train a small model on a swarm on this machine", reports=True)
+    demo.add_argument("--dir", type=path, metavar="RUN", help="the run's folder (default: a new one under runs/)")
+    demo.add_argument("--seed", type=at_least(0), default=0, help="decides the problems and their order")
+
+    run = command(commands, "run", "run:run", "launch a run, or resume it")
+    config_argument(run)
+    run.add_argument("--dir", type=path, required=True, metavar="RUN", help="the run's folder")
+    run.add_argument("--local-nodes", type=at_least(0, 256), default=0, metavar="N", help="also start N nodes here")
+
+    status = command(commands, "status", "status:status", "where a run or a node stands", reports=True)
+    status.add_argument("folder", type=path, metavar="RUN_OR_HOME")
+
+    peers = command_group(commands, "peers", "who takes part")
+    members = command(peers, "list", "peers:list_all", "every node, with its standing", reports=True)
+    members.add_argument("run", type=path, metavar="RUN")
+    for name, summary in (("ban", "shut a node out"), ("unban", "lift a ban"), ("allow", "admit a node by name")):
+        decision = command(peers, name, f"peers:{name}", summary)
+        decision.add_argument("run", type=path, metavar="RUN")
+        decision.add_argument("peer", metavar="PEER", help="the node's id")
+
+    export = command(commands, "export", "export:export", "write the model as a folder that transformers loads")
+    export.add_argument("run", type=path, metavar="RUN")
+    export.add_argument("folder", type=path, metavar="FOLDER")
+    export.add_argument("--step", type=at_least(0), metavar="N", help="default: the latest")

@@ -1,0 +1,56 @@
+"""What the commands' definitions share."""
+
+import argparse
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import NoReturn, TypeAlias
+
+from commonweight.errors import UsageError
+
+_HOMES = Path("~/.commonweight")
+
+
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message[0].upper()}{message[1:]}; see `{self.prog} --help`.")
+
+
+Commands: TypeAlias = "argparse._SubParsersAction[Parser]"
+
+
+def command(commands: Commands, name: str, handler: str, summary: str, reports: bool = False) -> Parser:
+    """`handler` is "module:function" in `commonweight.cli`, and is imported only if the command runs."""
+    parser = commands.add_parser(
+        name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.", allow_abbrev=False
+    )
+    parser.set_defaults(handler=handler)
+    if reports:
+        parser.add_argument("--json", action="store_true", help="print one line of JSON")
+    return parser
+
+
+def command_group(commands: Commands, name: str, summary: str) -> Commands:
+    return commands.add_parser(name, help=summary).add_subparsers(metavar="COMMAND", required=True)
+
+
+def config_argument(parser: Parser) -> None:
+    parser.add_argument("config", type=path, metavar="CONFIG", help="a run.toml")
+    parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="override a setting")
+
+
+def home_option(parser: Parser, name: str) -> None:
+    parser.add_argument("--home", type=path, default=str(_HOMES / name), metavar="FOLDER", help="default: %(default)s")
+
+
+def path(text: str) -> Path:
+    return Path(os.path.expanduser(text))
+
+
+def at_least(least: int, most: int = 1_000_000_000) -> Callable[[str], int]:
+    def whole_number(text: str) -> int:
+        if not text.isdecimal() or not least <= int(text[:20]) <= most:
+            raise argparse.ArgumentTypeError(f"expected a whole number from {least} to {most}, not {text!r}")
+        return int(text)
+
+    return whole_number

@@ -1,0 +1,9 @@
+"""Commands for before a run, and after it."""
+
+from commonweight.cli.parser.options import Commands, command, config_argument
+
+
+def add_commands(commands: Commands) -> None:
+    check = command(commands, "check", "check:check", "try a config without starting a run", reports=True)
+    config_argument(check)
+    check.add_argument("--tasks", action="store_true", help="only print each row as it is read, and load no model")
