@@ -15,7 +15,10 @@ def node(options: Namespace) -> None:
 
     invite = Invite.parse(options.invite)
     stop_with_parent_if_child()
-    run_until_stopped(lambda _: volunteer(invite, NodeSettings(options.home, options.device, options.threads)))
+    settings = NodeSettings(
+        options.home, options.device, options.threads, listen=options.listen, announce=options.announce
+    )
+    run_until_stopped(lambda _: volunteer(invite, settings))
 
 
 def bootstrap(options: Namespace) -> None:

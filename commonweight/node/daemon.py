@@ -1,8 +1,9 @@
-"""The volunteer's daemon. It only dials out, and keeps everything in its home."""
+"""The volunteer's daemon. It keeps everything in its home."""
 
 import logging
 import math
 import time
+from collections.abc import Sequence
 from contextlib import AsyncExitStack, closing
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,7 +19,8 @@ from commonweight.protocol.messages import Offer
 from commonweight.rollout.interface import EngineInfo, EngineSettings
 from commonweight.rollout.policy_worker import PolicyWorker
 from commonweight.runtime.files import lock_folder
-from commonweight.swarm.addresses import peer_of
+from commonweight.swarm.addresses import endpoint_of, peer_of
+from commonweight.swarm.config import SwarmConfig
 from commonweight.swarm.home import load_identity
 from commonweight.swarm.host import Swarm
 from commonweight.weights.store import Store
@@ -36,6 +38,8 @@ class NodeSettings:
     threads: int | None = None
     engine: str = "commonweight.rollout.transformers_engine:TransformersEngine"
     test_first: bool = True
+    listen: Sequence[str] = ()
+    announce: Sequence[str] = ()
 
 
 async def volunteer(invite: Invite, settings: NodeSettings) -> None:
@@ -53,7 +57,10 @@ async def volunteer(invite: Invite, settings: NodeSettings) -> None:
         store = Store(home)
         store.create()
         receipts = stack.enter_context(closing(Receipts(home, identity.peer_id, invite.run)))
-        swarm = await stack.enter_async_context(Swarm(identity, entry_peers=invite.addresses))
+        on_loopback = all(endpoint_of(address).host == "127.0.0.1" for address in invite.addresses)
+        listen = settings.listen or (SwarmConfig().listen if on_loopback else ())
+        swarm = Swarm(identity, listen=listen, announce=settings.announce, entry_peers=invite.addresses)
+        await stack.enter_async_context(swarm)
         link, reporter = Link(swarm, identity, invite), _Reporter(receipts)
         reporter.report("starting", "the network")
         try:

@@ -31,7 +31,7 @@ log = logging.getLogger(__name__)
 
 class Link:
     def __init__(self, swarm: Swarm, identity: Identity, invite: Invite) -> None:
-        self._swarm = swarm
+        self.swarm = swarm
         self._identity = identity
         self._root = invite.root
         self.run = invite.run
@@ -47,9 +47,9 @@ class Link:
     async def join(self, on_waiting: Callable[[str], None]) -> Signed[Terms]:
         """Find the coordinator, however long that takes. The DHT gives only hints: each candidate must prove itself."""
         while True:
-            connected = await self._swarm.connected()
+            connected = await self.swarm.connected()
             known = [self._coordinator] if self._coordinator else []
-            candidates = dict.fromkeys([*known, *await self._swarm.providers(self.run), *connected])
+            candidates = dict.fromkeys([*known, *await self.swarm.providers(self.run), *connected])
             reason = "the run's coordinator to come online" if connected else "an entry peer of the invite to answer"
             greetings = [asyncio.create_task(self._greet(peer)) for peer in candidates]
             try:
@@ -75,7 +75,7 @@ class Link:
 
     async def call(self, request: Message | bytes, reply: type[M]) -> M:
         """`request` may be signed already. A `Refusal` is raised as a `ProtocolError`."""
-        raw = await self._swarm.call(
+        raw = await self.swarm.call(
             self.coordinator,
             WORK_PROTOCOL,
             request if isinstance(request, bytes) else self.sign(request).raw,
@@ -90,12 +90,12 @@ class Link:
 
     async def fetch_block(self, file: Cid, index: int) -> bytes:
         request = self.sign(Fetch(file, index)).raw
-        return await self._swarm.call(
+        return await self.swarm.call(
             self.coordinator, BLOCKS_PROTOCOL, request, max_reply_bytes=limits.BLOCK_BYTES, timeout_s=_CALL_TIMEOUT_S
         )
 
     async def _greet(self, peer: PeerId) -> Signed[Terms]:
-        raw = await self._swarm.call(
+        raw = await self.swarm.call(
             peer, WORK_PROTOCOL, self.sign(Hello()).raw, max_reply_bytes=_MAX_WELCOME_BYTES, timeout_s=_HELLO_TIMEOUT_S
         )
         welcome = verify(raw, self.run, peer, Welcome).message

@@ -9,7 +9,7 @@ from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from pathlib import Path
 from typing import Self
 
-from commonweight.errors import CommonweightError, UnreachableError
+from commonweight.errors import CommonweightError, UnreachableError, UsageError
 from commonweight.protocol.ids import Cid, Identity, PeerId
 from commonweight.swarm.addresses import check_announce_address, check_listen_address, endpoint_of, peer_of
 from commonweight.swarm.control import Control
@@ -21,6 +21,8 @@ from commonweight.swarm.relay import RELAY_ENVIRONMENT, RELAY_FLAGS, RELAY_PROTO
 CONNECT_TIMEOUT_S = 15
 DHT_TIMEOUT_S = 10
 MAX_PROVIDERS = 64
+MAX_ADDRESSES = 8
+MAX_INTRODUCED = 1024
 ENTRY_CHECK_S = 1.0
 FIRST_RETRY_S = 0.25
 MAX_RETRY_S = 5.0
@@ -58,6 +60,7 @@ class Swarm:
             if (peer := peer_of(address)) != self.peer_id:
                 self._entry_peers.setdefault(peer, []).append(address)
         self._missing_entry_peers = set(self._entry_peers)
+        self._introduced: dict[PeerId, list[str]] = {}
         self._handlers: dict[str, Path] = {}
         self._provide_now: dict[Cid, asyncio.Event] = {}
         self._inbound = Inbound()
@@ -105,9 +108,24 @@ class Swarm:
         async with _reaching(peer, timeout_s):
             if peer in self._missing_entry_peers:
                 await self._dial_entry_peer(peer)
+            elif peer in self._introduced:
+                await self._dial_any(peer, self._introduced[peer])
             async with self._control.stream(peer, protocol, timeout_s) as (reader, writer):
                 await write_frame(writer, request)
                 return await read_frame(reader, max_reply_bytes)
+
+    def introduce(self, peer: PeerId, addresses: Sequence[str]) -> None:
+        """Remember where `peer` is said to be, for `call`. Malformed addresses are left out."""
+        usable = []
+        for address in addresses[:MAX_ADDRESSES]:
+            with suppress(UsageError):
+                if peer_of(address) == peer:
+                    usable.append(address)
+        if usable:
+            self._introduced.pop(peer, None)
+            self._introduced[peer] = usable
+            if len(self._introduced) > MAX_INTRODUCED:
+                del self._introduced[next(iter(self._introduced))]
 
     async def connect(self, address: str) -> None:
         async with _reaching(address, CONNECT_TIMEOUT_S):
@@ -192,9 +210,14 @@ class Swarm:
             await asyncio.sleep(ENTRY_CHECK_S)
 
     async def _dial_entry_peer(self, peer: PeerId) -> None:
+        await self._dial_any(peer, self._entry_peers[peer])
+        self._missing_entry_peers.discard(peer)
+        self._provide_again()
+
+    async def _dial_any(self, peer: PeerId, addresses: Sequence[str]) -> None:
         if peer not in await self._control.connected():
             # All at once, so that an address that swallows packets doesn't hide one that works.
-            dials = [asyncio.create_task(self._dial(address)) for address in self._entry_peers[peer]]
+            dials = [asyncio.create_task(self._dial(address)) for address in addresses]
             try:
                 for count, dial in enumerate(asyncio.as_completed(dials), 1):
                     try:
@@ -205,8 +228,6 @@ class Swarm:
                             raise
             finally:
                 await _cancel(dials)
-        self._missing_entry_peers.discard(peer)
-        self._provide_again()
 
     async def _dial(self, address: str) -> None:
         # p2pd shuns an address for up to five minutes after failed dials, so it gets only those that answer.
