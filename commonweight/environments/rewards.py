@@ -10,7 +10,7 @@ from commonweight.environments.rows import ANSWER_COLUMNS, Problem
 from commonweight.errors import CommonweightError, RewardError, UsageError, WorkerError
 from commonweight.runtime.workers import Worker
 
-_SERVICES = "commonweight.environments.reward_services"
+_SERVICES = "commonweight.environments.grading.services"
 
 
 class Reward(ABC):

@@ -17,6 +17,8 @@ from commonweight.errors import UsageError
 PROMPT_COLUMNS = ("question", "problem", "prompt", "messages")
 ANSWER_COLUMNS = ("answer", "solution")
 
+Message = dict[str, Any]  # `role` and `content`, and perhaps `tool_calls`, `name` and `tool_call_id`
+
 
 class Row(Struct, frozen=True):
     fields: dict[str, Any]
@@ -33,7 +35,7 @@ class Row(Struct, frozen=True):
 
 
 class Problem(Struct, frozen=True):
-    messages: list[dict[str, str]]
+    messages: list[Message]
     answer: str | None
     row: Row
 

@@ -1,20 +1,86 @@
 """The keys of an `[[environment]]` that say where problems come from, and how answers are graded."""
 
+import os
+import re
+from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal, Self
 
 from msgspec import Meta, Struct
+from msgspec.structs import replace
+
+GENERATED_KIND = "reasoning-gym"
+ONE_TURN_KINDS = ("math", "choice", "exact", "judge", GENERATED_KIND)
+DATA_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".tab", ".txt", ".parquet", ".gz", ".xlsx", ".xls")
 
 _Name = Annotated[str, Meta(min_length=1)]
+_Weight = Annotated[float, Meta(ge=-1e3, le=1e3, description="What it is multiplied by; the kind's own reward has 1.")]
+_PartName = Annotated[
+    Annotated[str, Meta(pattern=r"^\w[\w.-]{0,39}$")] | None, Meta(description="What it is logged as.")
+]
+
+
+class FormatConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    weight: _Weight = 0.1
+    thinking: Annotated[bool, Meta(description="Whether a closed thought must come before the answer.")] = True
+    pattern: Annotated[_Name | None, Meta(description="A regular expression that the answer must contain.")] = None
+
+    def __post_init__(self) -> None:
+        try:
+            re.compile(self.pattern or "")
+        except (re.error, OverflowError, RecursionError) as error:
+            raise ValueError(f"`pattern` is not a regular expression ({error})") from None
+
+
+class FunctionConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    reward: Annotated[_Name, Meta(description='A reward beside the kind\'s own, as "file.py:function".')]
+    name: _PartName = None
+    weight: _Weight = 1.0
+
+
+class JudgeConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    model: Annotated[_Name, Meta(description="A Hugging Face id or a folder; with `url`, the server's name for it.")]
+    rubric: Annotated[str, Meta(description="What a good answer is. A trained reward model takes none.")] = ""
+    name: _PartName = None
+    weight: _Weight = 1.0
+    show_answer: Annotated[bool, Meta(description="Whether the judge is given the row's gold answer.")] = False
+    scope: Annotated[Literal["episode", "turn"], Meta(description="What one verdict covers.")] = "episode"
+    url: Annotated[_Name | None, Meta(description="An OpenAI-compatible server, up to and including /v1.")] = None
+    api_key_variable: Annotated[_Name | None, Meta(description="The environment variable that holds its key.")] = None
+    max_tokens: Annotated[int, Meta(ge=1, le=1 << 17, description="The most that it may write for a verdict.")] = 512
+    timeout_s: Annotated[float, Meta(gt=0, le=86_400, description="The time allowed for one try.")] = 120.0
+    retries: Annotated[int, Meta(ge=0, le=100, description="Further tries after a server fails.")] = 4
+    concurrency: Annotated[int, Meta(ge=1, le=1024, description="The most verdicts asked for at once.")] = 8
+    device: Annotated[_Name, Meta(description="Where a local judge runs: auto, cpu, cuda, cuda:1, mps.")] = "auto"
 
 
 class SourceConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    kind: Annotated[Literal["math"], Meta(description="How answers are graded.")]
-    data: Annotated[Path, Meta(description="JSON lines of problems to train on.")]
+    kind: Annotated[_Name, Meta(description="How problems are posed and answers graded.")]
+    data: Annotated[Path, Meta(description="Problems to train on: a file, a Hugging Face id or a reasoning-gym task.")]
     eval_data: Annotated[Path | None, Meta(description="Held-out problems; without them nothing is evaluated.")] = None
     eval_rows: Annotated[int, Meta(ge=1, description="How many of the first held-out rows are evaluated.")] = 64
-    reward: Annotated[str | None, Meta(description='Your own reward, as "file.py:function".')] = None
+    subset: Annotated[_Name | None, Meta(description="The configuration of a Hugging Face data set.")] = None
+    split: Annotated[_Name, Meta(description="The split of a Hugging Face data set in `data`.")] = "train"
+    eval_split: Annotated[_Name, Meta(description="The split of a Hugging Face data set in `eval_data`.")] = "test"
+    generator: Annotated[dict[str, Any], Meta(description="A reasoning-gym task's settings, such as `size`.")] = {}
     system: Annotated[str | None, Meta(description="A system message for rows that have none.")] = None
     prompt_column: Annotated[_Name | None, Meta(description="The prompt's column, if not a usual one.")] = None
     answer_column: Annotated[_Name | None, Meta(description="The answer's column, if not a usual one.")] = None
     weight: Annotated[float, Meta(gt=0, le=1e6, description="Its share of the tasks, beside the others'.")] = 1.0
+    reward: Annotated[str | None, Meta(description='In place of the kind\'s own reward, as "file.py:function".')] = None
+    format: FormatConfig | None = None
+    function: list[FunctionConfig] = []
+    judge: list[JudgeConfig] = []
+
+    def located(self, locate: Callable[[str], Path]) -> Self:
+        """With every file named by its full path. `locate` resolves one path."""
+
+        def folder_or_id(name: str) -> str:
+            return os.fspath(locate(name)) if locate(name).is_dir() else name
+
+        return replace(
+            self,
+            reward=self.reward and os.fspath(locate(self.reward)),
+            function=[replace(each, reward=os.fspath(locate(each.reward))) for each in self.function],
+            judge=[each if each.url else replace(each, model=folder_or_id(each.model)) for each in self.judge],
+        )

@@ -2,7 +2,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from commonweight.environments.math_answers import is_right
+from commonweight.environments.grading.math_answers import is_right
 from commonweight.errors import RewardError
 
 RIGHT = [

@@ -9,7 +9,7 @@ from typing import Any
 import math_verify
 import sympy
 
-from commonweight.environments.final_answers import final_answers
+from commonweight.environments.grading.final_answers import final_answers
 from commonweight.errors import RewardError
 
 _DECIMAL = r"-?(?:\d+\.?\d*|\.\d+)"

@@ -22,7 +22,7 @@ _SIGNATURE = "score(completion: str, row: dict) -> float"
 
 class MathService:
     def __init__(self, time_limit_s: float) -> None:
-        from commonweight.environments.math_answers import is_right  # sympy is too slow to load for other rewards
+        from commonweight.environments.grading.math_answers import is_right  # sympy is too slow to load for other rewards
 
         self._is_right = is_right
         self._time_limit_s = time_limit_s
