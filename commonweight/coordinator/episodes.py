@@ -27,6 +27,7 @@ class VerifiedTurn:
     step: int
 
 
+# The second argument is the whole prompt. It is lent, and grows once the turn has been given.
 RequestTurn = Callable[[WantedTurn, list[int]], Awaitable[VerifiedTurn]]
 
 
@@ -43,22 +44,27 @@ class Episode:
         self.turns: list[VerifiedTurn] = []
         self.starts: list[int] = []
 
+    @property
+    def room(self) -> int:
+        return self._context_length - len(self.tokens)
+
     async def __call__(self, new_tokens: list[int], max_tokens: int, stop: list[int]) -> list[int]:
-        tokens = self.tokens + new_tokens
-        if len(tokens) + max_tokens > self._context_length:
+        length = len(self.tokens) + len(new_tokens)
+        if len(new_tokens) + max_tokens > self.room:
             raise UsageError(
-                f"A prompt of {len(tokens)} tokens leaves no room for {max_tokens} more in the model's context of "
+                f"A prompt of {length} tokens leaves no room for {max_tokens} more in the model's context of "
                 f"{self._context_length}; shorten it, or lower sampling.max_tokens."
             )
         parent = self._last_prompt
-        since_parent = tokens[self.starts[-1] :] if parent else tokens
+        since_parent = self.turns[-1].tokens + new_tokens if parent else new_tokens
         prompt = Context(parent.id if parent else None, pack_tokens(since_parent))
-        wanted = WantedTurn(self._job, self._member, len(self.turns), prompt, parent, len(tokens), max_tokens, stop)
-        turn = await self._request(wanted, tokens)
+        wanted = WantedTurn(self._job, self._member, len(self.turns), prompt, parent, length, max_tokens, stop)
+        self.tokens += new_tokens  # in place, as a copy for each turn would cost quadratic time
+        turn = await self._request(wanted, self.tokens)
         self._last_prompt = prompt
-        self.starts.append(len(tokens))
+        self.starts.append(length)
         self.turns.append(turn)
-        self.tokens = tokens + turn.tokens
+        self.tokens += turn.tokens
         return turn.tokens
 
     def scored(self, score: Score) -> ScoredEpisode:

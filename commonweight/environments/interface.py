@@ -14,6 +14,10 @@ from commonweight.environments.rows import Problem, Row
 class Sampler(Protocol):
     """One episode's access to the swarm."""
 
+    @property
+    def room(self) -> int:
+        """How many more tokens, given or sampled, fit in the model's context."""
+
     async def __call__(self, new_tokens: list[int], max_tokens: int, stop: list[int]) -> list[int]:
         """Append `new_tokens` to the episode and sample a turn after them. It has been replayed when it returns."""
 

@@ -1,10 +1,26 @@
-"""Finds the environment that a `kind` names."""
+"""Finds the environment that a `kind` names. Each is imported only when it is used."""
+
+import difflib
+import pkgutil
 
 from commonweight.environments.budget_config import BudgetConfig
 from commonweight.environments.config import EnvironmentConfig
 from commonweight.environments.interface import TaskSource
-from commonweight.environments.questions import Questions
+from commonweight.environments.source_config import ONE_TURN_KINDS
+from commonweight.errors import UsageError
+
+# Each is called with (config, budget, max_tokens), and gives a `TaskSource`.
+_KINDS = {
+    **dict.fromkeys(ONE_TURN_KINDS, "questions:Questions"),
+}
 
 
 def open_environment(config: EnvironmentConfig, budget: BudgetConfig, max_tokens: int) -> TaskSource:
-    return Questions(config, budget, max_tokens)
+    if config.kind not in _KINDS:
+        [nearest] = difflib.get_close_matches(config.kind.lower(), _KINDS, n=1, cutoff=0)
+        raise UsageError(
+            f"`environment.kind` can't be {config.kind!r}; the nearest is {nearest!r}. "
+            f'Choose from {", ".join(_KINDS)}, or name your own like "my_env.py:MyEnvironment".'
+        )
+    source: TaskSource = pkgutil.resolve_name(f"{__package__}.{_KINDS[config.kind]}")(config, budget, max_tokens)
+    return source

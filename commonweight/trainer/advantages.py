@@ -3,6 +3,7 @@
 import math
 import statistics
 from collections.abc import Sequence
+from itertools import accumulate
 
 from commonweight.errors import RewardError
 
@@ -27,3 +28,28 @@ def group_advantages(rewards: Sequence[float], scale: bool) -> list[float]:
     smallest_unit = max(abs(reward / MAX_ADVANTAGE - mean / MAX_ADVANTAGE) for reward in rewards)
     unit = max(statistics.pstdev(rewards) if scale else 1.0, smallest_unit)
     return [reward / unit - mean / unit for reward in rewards]
+
+
+def turn_advantages(
+    outcomes: Sequence[float], turn_rewards: Sequence[Sequence[float | None]], credit: float, scale: bool
+) -> list[list[float]]:
+    """For each turn of each episode: its outcome's advantage, plus `credit` times that of its rewards from there on.
+
+    What an episode earns from its k-th turn on is compared among the episodes that have a k-th turn. A None marks
+    tokens that end no turn: they belong to the next one. With no turn rewards, this is `group_advantages`.
+    """
+    earned = [[reward for reward in rewards if reward is not None] for rewards in turn_rewards]
+    onwards = [list(accumulate(reversed(rewards)))[::-1] for rewards in earned]
+    by_turn: list[list[float]] = [[] for _ in onwards]
+    for turn in range(max(map(len, onwards), default=0)):
+        members = [member for member, sums in enumerate(onwards) if turn < len(sums)]
+        compared = group_advantages([onwards[member][turn] for member in members], scale)
+        for member, advantage in zip(members, compared, strict=True):
+            by_turn[member].append(advantage)
+
+    advantages = []
+    for outcome, rewards, bonuses in zip(group_advantages(outcomes, scale), turn_rewards, by_turn, strict=True):
+        bonuses.append(0.0)  # for tokens after the last rewarded turn
+        turns = accumulate((reward is not None for reward in rewards), initial=0)
+        advantages.append([outcome + credit * bonuses[turn] for turn, _ in zip(turns, rewards, strict=False)])
+    return advantages

@@ -22,6 +22,9 @@ class TrainConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True)
         float, Meta(gt=1, le=1e6, description="The cap on a token's probability ratio; above 1 + clip_epsilon.")
     ] = 4.0
     scale_advantages: Annotated[bool, Meta(description="Divide advantages by their group's deviation.")] = False
+    turn_credit: Annotated[
+        float, Meta(ge=0, le=100, description="The weight (λ) of turn rewards beside the outcome; 0 ignores them.")
+    ] = 1.0
     kl_weight: Annotated[
         float, Meta(ge=0, le=_FINITE, description="The penalty on KL divergence from the starting policy.")
     ] = 0.0
@@ -31,6 +34,7 @@ class TrainConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True)
         int, Meta(ge=1, description="Tokens in one forward and backward pass. It sets memory use, not the result.")
     ] = 448
     checkpoint_every: Annotated[int, Meta(ge=1, description="Steps between checkpoints.")] = 10
+    keep_checkpoints: Annotated[int, Meta(ge=1, description="How many checkpoints are kept.")] = 2
     device: Annotated[str, Meta(min_length=1, description="auto, cpu, mps, cuda or cuda:N.")] = "auto"
     threads: Annotated[
         Annotated[int, Meta(ge=1, le=1024)] | None, Meta(description="CPU threads; PyTorch chooses if left out.")

@@ -23,10 +23,14 @@ class TrainedEpisode(Struct, frozen=True):
 
 
 class Trace(Struct, frozen=True):
-    """An example for the warm-up, of which only `completion` is trained on."""
+    """An example for the warm-up, of which only `completion` is trained on.
+
+    `given` are the (start, end) spans of `completion` that the environment put in, which are only read.
+    """
 
     prompt: list[int]
     completion: list[int]
+    given: list[tuple[int, int]] = []
 
 
 class StepReport(Struct, frozen=True):

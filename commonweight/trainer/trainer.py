@@ -107,7 +107,7 @@ class Trainer:
         load_checkpoint(folder, self.model, self._optimizer)
 
     def _imitate(self, traces: list[Trace], optimizer: AdamW) -> float:
-        passages = [Passage.of_turn(trace.prompt, trace.completion) for trace in traces if trace.completion]
+        passages = [_imitated(trace) for trace in traces if trace.completion]
         tokens = sum(len(passage.scored) for passage in passages)
 
         def loss_of(chunk: Chunk) -> Tensor:
@@ -172,3 +172,9 @@ class Trainer:
 def _passage(episode: TrainedEpisode) -> Passage:
     scored = [turn.start + offset for turn in episode.turns for offset in range(len(turn.logprobs))]
     return Passage(episode.tokens, scored, episode.temperature)
+
+
+def _imitated(trace: Trace) -> Passage:
+    given = {offset for start, end in trace.given for offset in range(start, end)}
+    scored = [len(trace.prompt) + offset for offset in range(len(trace.completion)) if offset not in given]
+    return Passage(trace.prompt + trace.completion, scored, 1.0)

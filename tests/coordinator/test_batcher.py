@@ -14,12 +14,17 @@ def group(job, *steps, node="a"):
     """Two episodes, with a turn sampled at each of `steps`. A turn's log-probability tells its step."""
     turns = [VerifiedTurn([7], [float(step)], "lease", 0, node, step) for step in steps]
     episode = SimpleNamespace(turns=turns, starts=[1 + 2 * i for i in range(len(steps))], tokens=[5, 7] * len(steps))
-    scored = [ScoredEpisode([], reward, reward, 0, False) for reward in (0.0, 1.0)]
+    scored = [ScoredEpisode([("lease", 0)] * len(steps), reward, reward, 0, False) for reward in (0.0, 1.0)]
     return QueuedGroup(job.name, Group(job.name, "", None, scored, "queued"), job, [episode, episode])
 
 
 def batcher(step=0, max_lag=1, groups=2, last_step=1000):
     return Batcher(TrainConfig(groups_per_step=groups, max_lag=max_lag), step, last_step)
+
+
+def admitted(batching, name="task", **rule):
+    batching.admit(job := Job(name, 1.0), **rule)
+    return job
 
 
 def admit_all(batching):
@@ -33,13 +38,13 @@ def admit_all(batching):
 @pytest.mark.parametrize("max_lag", [0, 1, 2])
 def test_however_slow_the_verifier_nothing_older_than_max_lag_is_trained_on_and_no_task_is_lost(max_lag):
     chance, batching = random.Random(max_lag), batcher(max_lag=max_lag, last_step=60)
-    in_flight, admitted, trained, lags, dropped = [], [], [], set(), 0
+    in_flight, begun, trained, lags, dropped = [], [], [], set(), 0
     for now in range(100_000):
         stale = [each.job for each in batching.remove_stale()]
         dropped += len(stale)
         for job in stale:
             batching.retry(job)
-        admitted += (new := admit_all(batching))
+        begun += (new := admit_all(batching))
         in_flight += [(now + chance.choice([1, 1, 1, 40]), group(job, batching.step)) for job in stale + new]
         for due, verified in in_flight:
             if due == now:
@@ -52,7 +57,7 @@ def test_however_slow_the_verifier_nothing_older_than_max_lag_is_trained_on_and_
         if batching.step == 60:
             break
     assert max(lags) == max_lag
-    assert len(trained) == len(admitted) == 120 and set(trained) == set(admitted)
+    assert len(trained) == len(begun) == 120 and set(trained) == set(begun)
     assert dropped or max_lag == 0
 
 
@@ -63,18 +68,18 @@ def test_nodes_may_run_ahead_of_the_trainer_by_max_lag_steps_but_not_past_the_en
 
 def test_in_a_long_episode_only_the_stale_turns_are_masked():
     batching = batcher(step=5, groups=1)
-    batching.enqueue(group(Job("task", 1.0), 2, 4, 5))
+    batching.enqueue(group(admitted(batching, multi_turn=True), 2, 4, 5))
     worse, better = batching.episodes(batching.take(0))
     assert [(turn.start, turn.advantage) for turn in better.turns] == [(3, 0.5), (5, 0.5)]
     assert [turn.advantage for turn in worse.turns] == [-0.5, -0.5]
 
 
 def test_the_trainer_waits_a_bounded_time_for_a_task_on_its_second_attempt():
-    batching, slow = batcher(groups=1), Job("slow", 1.0)
-    batching.retry(slow)
-    batching.enqueue(group(Job("first", 1.0), 0))
+    batching = batcher(groups=1)
+    batching.retry(admitted(batching, "slow"))
+    batching.enqueue(group(admitted(batching, "first"), 0))
     batching.finish_step(batching.take(0))
-    batching.enqueue(group(Job("second", 1.0), 1))
+    batching.enqueue(group(admitted(batching, "second"), 1))
     assert batching.take(10) is None
     assert batching.take(9 + PATIENCE_S) is None
     assert [each.id for each in batching.take(10 + PATIENCE_S)] == ["second"]
@@ -82,6 +87,6 @@ def test_the_trainer_waits_a_bounded_time_for_a_task_on_its_second_attempt():
 
 def test_a_banned_nodes_groups_leave_the_queue():
     batching = batcher(groups=1)
-    batching.enqueue(group(Job("tainted", 1.0), 0, node="cheat"))
+    batching.enqueue(group(admitted(batching, "tainted"), 0, node="cheat"))
     assert [each.id for each in batching.remove_touched_by({"cheat"})] == ["tainted"]
     assert batching.take(0) is None

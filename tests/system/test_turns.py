@@ -120,6 +120,7 @@ async def test_sampler_verifier_and_trainer_see_the_same_ids(tmp_path, architect
             assert bench.deliver(requests, result).outcome is Outcome.ACCEPTED
         episodes, scored = await bench.playing
     batcher = Batcher(CONFIG, 0, 1)
+    batcher.admit(bench.job)
     batcher.enqueue(QueuedGroup(RUN, Group("train/0", "here", None, scored, "queued"), bench.job, episodes))
     trained = batcher.episodes(batcher.take(0))
 

@@ -1,0 +1,1 @@
+"""Episodes of many turns: tools, the user's own environments, and search."""
