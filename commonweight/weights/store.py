@@ -23,7 +23,8 @@ def file_id(path: Path) -> Cid:
 
 
 class Store:
-    def __init__(self, parent: Path) -> None:
+    def __init__(self, parent: Path, max_bytes: int | None = None) -> None:
+        self.max_bytes = max_bytes
         self._folder = parent / "store"
         self._unfinished = parent / "unfinished"
 
