@@ -1,0 +1,59 @@
+"""A second implementation, on another libp2p, shows that the protocol's pages say all that a node must know."""
+
+import ast
+import json
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests.commands import Daemon, report
+from tests.toy import write_toy_inputs
+
+ROOT = Path(__file__).parents[2]
+
+
+def test_it_imports_nothing_of_ours():
+    imported = set()
+    for path in (ROOT / "examples/minimal_node").glob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Import):
+                imported.update(alias.name for alias in node.names)
+            elif isinstance(node, ast.ImportFrom):
+                assert node.level <= 1
+                imported.add(node.module or "")
+    packages = {name.partition(".")[0] for name in imported}
+    assert "libp2p" in packages
+    assert not packages & {"commonweight", "hivemind", "tests", "benchmarks", "importlib"}
+
+
+def test_it_follows_the_sampling_vectors(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "examples")
+    from minimal_node import sampling
+
+    for vector in json.loads((ROOT / "docs/sampling-vectors.json").read_text())["vectors"]:
+        given = vector["given"]
+        logits = (7919 * torch.arange(given["vocab_size"]) % 1021) / 64 - 8
+        token = sampling.choose(logits, given["temperature"], bytes.fromhex(given["seed"]), given["position"])
+        assert token == vector["expected"]["token"]
+
+
+def test_it_does_all_the_work_of_a_real_run(tmp_path, monkeypatch):
+    pytest.importorskip("libp2p")
+    monkeypatch.chdir(ROOT / "examples")
+    config, folder = write_toy_inputs(tmp_path), tmp_path / "run"
+    with (
+        Daemon(tmp_path / "run.log", "run", config, "--dir", folder) as run,
+        Daemon(tmp_path / "node.log", run.first_line(), module="minimal_node") as node,
+    ):
+        peer = node.first_line()
+        said, _ = node.communicate(timeout=300)
+        assert node.returncode == 0
+        assert run.wait(timeout=90) == 0
+
+    status = report("status", folder)
+    [standing] = status["nodes"]
+    assert status["step"] == 3
+    assert standing["id"] == peer and standing["credit"] > 0
+    assert f"leaving with {standing['credit']} credit" in said
+    assert status["outcomes"]["rejected"] == status["outcomes"]["doubtful"] == 0
