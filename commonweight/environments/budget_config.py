@@ -7,35 +7,87 @@ from msgspec import Meta, Struct
 from commonweight.protocol.limits import MAX_TURN_TOKENS
 
 _Name = Annotated[str, Meta(min_length=1)]
+_Tokens = Annotated[int, Meta(ge=0, le=MAX_TURN_TOKENS)]
+_Effort = Literal["none", "low", "medium", "high"]
+_USUAL_EFFORTS = {"none": 0, "low": 512, "medium": 2048, "high": 8192}
+_POINTS_IN_A_RANGE = 4
 
 
 class BudgetConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     mode: Annotated[
         Literal["target", "max", "off"], Meta(description="Think for the budget, or for at most the budget.")
     ] = "target"
-    tokens: Annotated[
-        list[Annotated[int, Meta(ge=0, le=MAX_TURN_TOKENS)]], Meta(description="The budgets; each task draws one.")
+    tokens: Annotated[list[_Tokens], Meta(description="The budgets; each task draws one.")] = []
+    between: Annotated[
+        tuple[_Tokens, _Tokens] | None, Meta(description="In place of `tokens`: the least and the most of a range.")
+    ] = None
+    efforts: Annotated[
+        list[_Effort] | dict[_Name, _Tokens],
+        Meta(description="In place of `tokens`: some of none, low, medium and high, or a table of names and tokens."),
     ] = []
     weight: Annotated[float, Meta(ge=0, le=1, description="The most that a miss can cost.")] = 0.5
     alpha: Annotated[
         Annotated[float, Meta(gt=0, le=1)] | None,
         Meta(description="An unbounded cost for each token missed, in place of the bounded one."),
     ] = None
+    token_cost: Annotated[float, Meta(ge=0, le=1, description="A cost for each sampled token, in any mode.")] = 0.0
     instruction: Annotated[
-        str | None, Meta(description="Ends the user's message; `{budget}` stands for the number.")
+        str | None, Meta(description="States the budget; `{budget}` stands for the number, `{effort}` for its name.")
     ] = None
-    prefill: Annotated[str, Meta(description="Begins the model's answer; `{budget}` stands for the number.")] = ""
+    role: Annotated[Literal["user", "system"], Meta(description="Whose message the instruction ends.")] = "user"
+    prefill: Annotated[str, Meta(description="Begins the model's answer; may hold `{budget}` and `{effort}`.")] = ""
+    force: Annotated[bool, Meta(description="Cut a thought at its budget, and have the model answer.")] = False
+    grace: Annotated[_Tokens, Meta(description="How far past its budget a thought may go before it is cut.")] = 0
+    forced_ending: Annotated[
+        str | None, Meta(description="What is put in where a thought is cut; it must hold `think_end`.")
+    ] = None
     think_start: Annotated[_Name, Meta(description="The text that opens a thought.")] = "<think>"
     think_end: Annotated[_Name, Meta(description="The text that ends a thought.")] = "</think>"
 
     def __post_init__(self) -> None:
         if self.mode == "off":
             return
-        if not self.tokens:
-            raise ValueError('`tokens` must list a budget, unless `mode` is "off"')
-        if self.instruction is not None and "{budget}" not in self.instruction + self.prefill:
+        if sum(map(bool, (self.tokens, self.between, self.efforts))) != 1:
+            raise ValueError('give one of `tokens`, `between` and `efforts`, or set `mode` to "off"')
+        if self.between and self.between[0] > self.between[1]:
+            raise ValueError("`between` must give the lower budget first")
+        if len(set(self._efforts.values())) < len(self._efforts):
+            raise ValueError("each of `efforts` needs a number of tokens of its own")
+        wording = (self.instruction or "") + self.prefill
+        if "{effort}" in wording and not self.efforts:
+            raise ValueError("{effort} stands for a name in `efforts`; give those, or write {budget}")
+        if self.instruction is not None and "{budget}" not in wording and "{effort}" not in wording and not self.force:
             raise ValueError("`instruction` or `prefill` must contain {budget}, or the model can't know its budget")
+        if self.forced_ending is not None and self.think_end not in self.forced_ending:
+            raise ValueError(f"`forced_ending` must contain {self.think_end}, or the thought would not end")
 
     @property
     def budgets(self) -> list[int | None]:
-        return [None] if self.mode == "off" else [*sorted(set(self.tokens))]
+        """Those that are evaluated: all, or a few evenly spaced ones of a range."""
+        return [None] if self.mode == "off" else [*self._evaluated]
+
+    def draw(self, chance: float) -> int | None:
+        """A budget to train with, for a `chance` from 0 up to 1."""
+        choices = range(self.between[0], self.between[1] + 1) if self.between else self.tokens or self._evaluated
+        return None if self.mode == "off" else choices[int(chance * len(choices))]
+
+    def effort(self, budget: int) -> str:
+        """The name of the nearest effort, if there are any."""
+        return min(self._efforts, key=lambda name: abs(self._efforts[name] - budget), default="")
+
+    def longest_thought(self) -> int:
+        """How many tokens a turn must hold before its answer begins."""
+        if self.mode == "off" or (self.mode == "max" and not self.force):
+            return 0
+        return self._evaluated[-1] + (self.grace if self.force else 0)
+
+    @property
+    def _efforts(self) -> dict[str, int]:
+        return self.efforts if isinstance(self.efforts, dict) else {name: _USUAL_EFFORTS[name] for name in self.efforts}
+
+    @property
+    def _evaluated(self) -> list[int]:
+        if not self.between:
+            return sorted({*self.tokens, *self._efforts.values()})
+        least, most = self.between
+        return sorted({least + (most - least) * n // (_POINTS_IN_A_RANGE - 1) for n in range(_POINTS_IN_A_RANGE)})

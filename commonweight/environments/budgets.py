@@ -1,42 +1,116 @@
-"""Thinking budgets: how one is put to the model, how a thought is measured, and what a miss costs."""
+"""Thinking budgets: how one is put to the model, how a thought is measured or cut, and what a miss costs."""
 
 from bisect import bisect_left
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 from commonweight.environments.budget_config import BudgetConfig
+from commonweight.environments.chat import Chat
+from commonweight.environments.interface import Sampler
 
 _INSTRUCTIONS = {"target": "Think for {budget} tokens.", "max": "Think for at most {budget} tokens."}
+_EFFORT_INSTRUCTION = "Reasoning effort: {effort}."
 
 
 @dataclass(frozen=True)
 class Reply:
+    """`text` and `tokens` hold a forced ending, which the counts leave out. Only `tokens` hold the stop id."""
+
     text: str
     thinking_tokens: int
     answer: str
+    sampled_tokens: int = 0
+    tokens: list[int] = field(default_factory=list)
+    cut_off: bool = False
+    calls: int = 1
 
 
-def wording(config: BudgetConfig, budget: int | None) -> tuple[str, str]:
-    """What ends the user's message, and what begins the answer."""
+def with_budget(
+    config: BudgetConfig, budget: int | None, messages: Sequence[Mapping[str, Any]]
+) -> list[dict[str, Any]]:
+    """A copy of `messages` that states the budget, at the end of the system message or of the user's last."""
+    worded = [dict(message) for message in messages]
     if budget is None:
-        return "", "" if "{budget}" in config.prefill else config.prefill
-    instruction = _INSTRUCTIONS[config.mode] if config.instruction is None else config.instruction
-    return instruction.replace("{budget}", str(budget)), config.prefill.replace("{budget}", str(budget))
+        return worded
+    usual = _EFFORT_INSTRUCTION if config.efforts else _INSTRUCTIONS[config.mode]
+    if not (instruction := _fill_in(config, budget, usual if config.instruction is None else config.instruction)):
+        return worded
+    if config.role == "user":
+        holder = next((message for message in reversed(worded) if message["role"] == "user"), worded[-1])
+    elif (holder := worded[0])["role"] != "system":
+        return [{"role": "system", "content": instruction}, *worded]
+    holder["content"] += instruction if instruction[0].isspace() or not holder["content"] else " " + instruction
+    return worded
+
+
+def prefill(config: BudgetConfig, budget: int | None) -> str:
+    """What begins the model's answer."""
+    if budget is None:
+        return "" if "{budget}" in config.prefill or "{effort}" in config.prefill else config.prefill
+    return _fill_in(config, budget, config.prefill)
+
+
+def opens_thought(config: BudgetConfig, prompt: str, last_message: str) -> bool:
+    """Whether the template or the prefill has begun a thought. A message that mentions the tag has not."""
+    ending = prompt.rpartition(last_message.strip() or "\0")[2]
+    return config.think_start in ending.rpartition(config.think_end)[2]
+
+
+async def sample_reply(
+    config: BudgetConfig,
+    budget: int | None,
+    chat: Chat,
+    sample: Sampler,
+    new_tokens: list[int],
+    max_tokens: int,
+    opened: bool,
+    stop: list[int] | None = None,
+) -> Reply:
+    """Sample at most `max_tokens` after `new_tokens`. `opened` says that those have begun a thought.
+
+    Under forcing the first call stops at the budget. Only if the whole reply is not done by then does a second
+    follow. What is put in between them is part of its prompt, and so is neither replayed nor trained on.
+    """
+    stop = chat.stop if stop is None else stop
+    cap = min(budget + config.grace, max_tokens) if config.force and budget is not None else max_tokens
+    first = await sample(new_tokens, cap, stop) if cap else []
+    ending, rest = list[int](), list[int]()
+    if cap < max_tokens and not (first and first[-1] in stop):
+        ending = chat.encode(_forced_ending(config, chat.decode(first), opened))
+        rest = await sample(ending if cap else new_tokens + ending, max_tokens - cap, stop)
+
+    tokens = first + ending + rest
+    cut_off = tokens[-1] not in stop
+    reply = read_reply(config, tokens if cut_off else tokens[:-1], chat.decode, opened)
+    return replace(
+        reply,
+        thinking_tokens=min(reply.thinking_tokens, cap) if ending else reply.thinking_tokens,
+        sampled_tokens=len(first) + len(rest),
+        tokens=tokens,
+        cut_off=cut_off,
+        calls=bool(first) + bool(rest),
+    )
 
 
 def read_reply(
     config: BudgetConfig, tokens: Sequence[int], decode: Callable[[Sequence[int]], str], opened: bool
 ) -> Reply:
-    """Split sampled tokens into thought and answer. `opened` says that the prompt already began a thought."""
+    """Split tokens into thought and answer. `opened` says that the prompt already began a thought."""
     text = decode(tokens)
     if config.think_end not in text:
-        unfinished = opened or config.think_start in text
-        return Reply(text, len(tokens), "" if unfinished else text.strip())
+        return Reply(text, len(tokens), answer_of(config, text, opened))
     # The marker may be spelled by any tokens, so it is found in text; the ids themselves are never re-encoded.
     end = bisect_left(range(len(tokens)), True, key=lambda length: config.think_end in decode(tokens[:length]))
     start = next(index for index in reversed(range(end)) if config.think_end in decode(tokens[index:end]))
-    answer = text.rpartition(config.think_end)[2].partition(config.think_start)[0]
-    return Reply(text, start, answer.strip())
+    return Reply(text, start, answer_of(config, text, opened))
+
+
+def answer_of(config: BudgetConfig, text: str, opened: bool) -> str:
+    """What follows the last end of a thought. A thought that never ends leaves no answer."""
+    if config.think_end in text:
+        return text.rpartition(config.think_end)[2].partition(config.think_start)[0].strip()
+    return "" if opened or config.think_start in text else text.strip()
 
 
 def miss(config: BudgetConfig, budget: int, thinking_tokens: int) -> int:
@@ -45,10 +119,32 @@ def miss(config: BudgetConfig, budget: int, thinking_tokens: int) -> int:
 
 
 def cost(config: BudgetConfig, budget: int | None, reply: Reply) -> float:
-    """Below `weight` for any answer, so that right beats wrong at every length and giving up never wins."""
-    if budget is None:
+    """Without `alpha` or `token_cost`, below `weight` for any answer: right beats wrong, and giving up never wins."""
+    if budget is None and not config.token_cost:
         return 0.0
-    missed = miss(config, budget, reply.thinking_tokens)
-    if config.alpha is not None:
-        return config.alpha * missed + (0 if reply.answer else config.weight)
-    return config.weight * missed / (missed + max(budget, 1)) if reply.answer else config.weight
+    missed = 0 if budget is None else miss(config, budget, reply.thinking_tokens)
+    unbounded = config.token_cost * reply.sampled_tokens + (config.alpha or 0) * missed
+    if not reply.answer:
+        return unbounded + config.weight
+    return unbounded + (0 if config.alpha else config.weight * missed / (missed + max(budget or 0, 1)))
+
+
+def _fill_in(config: BudgetConfig, budget: int, text: str) -> str:
+    return text.replace("{budget}", str(budget)).replace("{effort}", config.effort(budget))
+
+
+def _forced_ending(config: BudgetConfig, thought: str, opened: bool) -> str:
+    """What must follow `thought` for an answer to begin."""
+    marker = config.think_end
+    if marker in thought:
+        return ""
+    # One character, such as "<", is too common to be taken for the marker's beginning.
+    for written in reversed(range(2, len(marker))):
+        if thought.endswith(marker[:written]):
+            return marker[written:]
+    opening = "" if opened or thought else config.think_start + "\n"
+    if config.forced_ending is not None:
+        return opening + config.forced_ending
+    # A model that has not opened a thought may not know the marker, and is told in words what is wanted.
+    knows_marker = opened or not thought or config.think_start in thought
+    return f"{opening}\n{marker}\n\n" + ("" if knows_marker else "Final answer:")

@@ -21,10 +21,10 @@ class Curriculum:
     def task(self, draw: int) -> Task:
         turn, index = divmod(draw, len(self._environments))
         environment = self._environments[index]
-        rows, budgets = environment.training_rows, environment.budget.budgets
+        rows = environment.training_rows
         epoch, position = divmod(turn, len(rows))
         row = rows[int(shuffled(len(rows), self._seed, index, epoch)[position])]
-        budget = budgets[np.random.default_rng([self._seed, draw]).integers(len(budgets))]
+        budget = environment.budget.draw(np.random.default_rng([self._seed, draw]).random())
         return environment.pose(row, budget, self._chat)
 
     def held_out(self) -> Iterator[Task]:

@@ -1,7 +1,12 @@
+from collections import Counter
+
 import pytest
+from transformers import GenerationConfig
 
 from commonweight.environments.budget_config import BudgetConfig
-from commonweight.environments.budgets import Reply, cost, read_reply, wording
+from commonweight.environments.budgets import Reply, cost, prefill, read_reply, sample_reply, with_budget
+from commonweight.environments.chat import Chat
+from tests.toy import byte_tokenizer
 
 TARGET = BudgetConfig(tokens=[8], weight=1.0)
 MAX = BudgetConfig(mode="max", tokens=[8], weight=1.0)
@@ -57,8 +62,113 @@ def test_right_beats_wrong_at_every_length_and_an_empty_answer_never_wins(config
     assert min(right) > max(wrong) >= min(wrong) > max(empty)
 
 
-def test_the_wording_tells_the_budget_and_leaves_other_braces_alone():
-    assert wording(TARGET, 8) == ("Think for 8 tokens.", "")
-    assert wording(MAX, 8) == ("Think for at most 8 tokens.", "")
-    config = BudgetConfig(tokens=[8], instruction=r"Use \boxed{}.", prefill="<think>{budget}")
-    assert wording(config, 8) == (r"Use \boxed{}.", "<think>8")
+def test_a_cost_for_each_token_needs_no_budget_and_does_not_pay_for_giving_up():
+    config = BudgetConfig(mode="off", token_cost=0.001)
+    assert cost(config, None, Reply("", 90, "5", sampled_tokens=100)) == pytest.approx(0.1)
+    assert cost(config, None, Reply("", 0, "", sampled_tokens=1)) == pytest.approx(0.501)
+
+
+@pytest.mark.parametrize(
+    ("settings", "roles", "contents"),
+    [
+        ({"tokens": [8]}, "user", ["Hi. Think for 8 tokens."]),
+        ({"tokens": [8], "mode": "max"}, "user assistant user", ["Hi.", "Hi.", "Hi. Think for at most 8 tokens."]),
+        ({"tokens": [8], "role": "system"}, "user", ["Think for 8 tokens.", "Hi."]),
+        ({"tokens": [8], "role": "system"}, "system user", ["Hi. Think for 8 tokens.", "Hi."]),
+        ({"tokens": [8], "instruction": "\n\\boxed{} in {budget}"}, "user", ["Hi.\n\\boxed{} in 8"]),
+        ({"tokens": [8], "instruction": "", "force": True}, "user", ["Hi."]),
+        ({"efforts": {"quick": 8, "slow": 99}}, "user", ["Hi. Reasoning effort: quick."]),
+    ],
+)
+def test_the_budget_is_worded_into_a_copy_of_the_messages(settings, roles, contents):
+    messages = [{"role": role, "content": "Hi."} for role in roles.split()]
+    assert [message["content"] for message in with_budget(BudgetConfig(**settings), 8, messages)] == contents
+    assert {message["content"] for message in messages} == {"Hi."}
+
+
+def test_the_prefill_may_state_the_budget():
+    assert prefill(BudgetConfig(efforts=["none", "low"], prefill="<think>{effort} {budget}"), 512) == "<think>low 512"
+
+
+@pytest.mark.parametrize(
+    ("settings", "drawn", "evaluated"),
+    [
+        ({"tokens": [9, 4]}, {4, 9}, [4, 9]),
+        ({"between": (10, 19)}, set(range(10, 20)), [10, 13, 16, 19]),
+        ({"efforts": ["none", "high"]}, {0, 8192}, [0, 8192]),
+        ({"mode": "off", "tokens": [4]}, {None}, [None]),
+    ],
+)
+def test_budgets_come_evenly_from_a_list_a_range_or_efforts(settings, drawn, evaluated):
+    config = BudgetConfig(**settings)
+    draws = Counter(config.draw((n + 0.5) / 100) for n in range(100))
+    assert (set(draws), len(set(draws.values())), config.budgets) == (drawn, 1, evaluated)
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        ({}, "one of"),
+        ({"tokens": [1], "efforts": ["low"]}, "one of"),
+        ({"between": (9, 1)}, "lower budget first"),
+        ({"efforts": {"a": 1, "b": 1}}, "of its own"),
+        ({"tokens": [1], "instruction": "{effort}"}, "name in `efforts`"),
+        ({"tokens": [1], "instruction": "Think."}, "can't know its budget"),
+        ({"tokens": [1], "forced_ending": "Stop."}, "must contain </think>"),
+    ],
+)
+def test_a_budget_that_can_not_work_is_refused(settings, cause):
+    with pytest.raises(ValueError, match=cause):
+        BudgetConfig(**settings)
+
+
+async def forced(script, opened, budget=10, own_tokens=False, **settings):
+    """Plays a model that says the next of `script` at each call, as far as the cap allows."""
+    tokenizer = byte_tokenizer(None)
+    if own_tokens:
+        tokenizer.add_tokens(["<think>", "</think>"], special_tokens=True)
+    chat, script, calls = Chat(tokenizer, GenerationConfig()), iter(script), []
+
+    async def sample(new_tokens, max_tokens, stop):
+        calls.append((chat.decode(new_tokens), max_tokens))
+        return chat.encode(next(script))[:max_tokens]
+
+    config = BudgetConfig(tokens=[budget], force=True, **settings)
+    reply = await sample_reply(config, budget, chat, sample, chat.encode("Q"), 30, opened)
+    assert reply.calls == len(calls)
+    return calls, reply.thinking_tokens, reply.answer
+
+
+@pytest.mark.parametrize(
+    ("thought", "opened", "own_tokens", "put_in", "thinking"),
+    [
+        ("<think>" + "a" * 20, False, True, "\n</think>\n\n", 10),
+        ("a" * 20, True, True, "\n</think>\n\n", 10),
+        ("a" * 20, True, False, "\n</think>\n\n", 10),
+        ("a" * 9 + "<3", True, False, "\n</think>\n\n", 10),
+        ("aaaaaa</think>", True, False, "ink>", 6),
+        ("aa</think>", True, False, "", 2),
+    ],
+)
+async def test_a_thought_is_ended_at_its_budget_and_the_model_answers(thought, opened, own_tokens, put_in, thinking):
+    played = await forced([thought, "5<eos>"], opened, own_tokens=own_tokens)
+    assert played == ([("Q", 10), (put_in, 20)], thinking, "5")
+
+
+async def test_a_model_that_knows_no_tags_is_asked_in_words_for_its_answer():
+    calls, thinking, answer = await forced(["a" * 20, " 5<eos>"], opened=False)
+    assert (calls[1], thinking, answer) == (("\n</think>\n\nFinal answer:", 20), 10, "Final answer: 5")
+
+
+async def test_a_reply_that_ends_within_the_budget_takes_one_call():
+    assert await forced(["aa</think>5<eos>"], opened=True, own_tokens=True) == ([("Q", 10)], 2, "5")
+
+
+@pytest.mark.parametrize(("opened", "prompt"), [(True, "Q\n</think>\n\n"), (False, "Q<think>\n\n</think>\n\n")])
+async def test_a_budget_of_zero_leaves_no_thought_and_takes_one_call(opened, prompt):
+    assert await forced(["5<eos>"], opened, budget=0) == ([(prompt, 30)], 0, "5")
+
+
+async def test_grace_and_the_operators_own_ending():
+    played = await forced(["a" * 20, "5<eos>"], opened=True, grace=3, forced_ending=" Time is up.</think>")
+    assert played == ([("Q", 13), (" Time is up.</think>", 17)], 13, "5")

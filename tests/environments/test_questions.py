@@ -47,7 +47,7 @@ def test_the_prompt_holds_system_message_question_and_budget(tmp_path, template,
 async def test_only_the_answer_after_the_thought_is_graded_when_the_template_opens_the_tag(tmp_path):
     environment, opening = questions(tmp_path), chat(ROLES + "<think>")
     question = environment.pose(environment.training_rows[2], 4, opening)
-    async with environment.reward:
+    async with environment:
         scores = [
             await question.play(replying(opening.encode(text)))
             for text in ["so 7</think>3<eos>", "so 3</think>7<eos>", "it is 3", "maybe 3.</think>3<eos>"]
