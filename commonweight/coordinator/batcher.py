@@ -7,8 +7,9 @@ its place to another task. Limiting the tasks in flight only keeps groups from g
 
 import statistics
 from collections import Counter, deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from commonweight.coordinator.episodes import Episode
 from commonweight.coordinator.scheduler import Job
@@ -30,7 +31,7 @@ class QueuedGroup:
     job: Job
     episodes: list[Episode]
 
-    @property
+    @cached_property
     def steps(self) -> set[int]:
         """Of the policies that sampled its turns."""
         return {turn.step for episode in self.episodes for turn in episode.turns}
@@ -40,7 +41,7 @@ class QueuedGroup:
         """Of the oldest of them."""
         return min(self.steps)
 
-    @property
+    @cached_property
     def nodes(self) -> set[PeerId]:
         return {turn.node for episode in self.episodes for turn in episode.turns}
 
@@ -56,7 +57,9 @@ class _Admission:
 
 
 class Batcher:
-    def __init__(self, config: TrainConfig, step: int, last_step: int) -> None:
+    def __init__(self, config: TrainConfig, step: int, last_step: int, at_risk: Callable[[], int] = lambda: 0) -> None:
+        """`at_risk` counts the tasks that only newcomers hold. They may never come back, so take up no room."""
+        self._at_risk = at_risk
         self._config = config
         self.step = step
         self._last_step = last_step
@@ -75,12 +78,12 @@ class Batcher:
 
     def has_room(self) -> bool:
         steps_ahead = min(self._config.max_lag + 1, self._last_step - self.step)
-        return len(self._open) - len(self._slow) < steps_ahead * self._config.groups_per_step
+        return self._places_taken() < steps_ahead * self._config.groups_per_step
 
     def admit(self, job: Job, max_lag: int | None = None, multi_turn: bool = False) -> None:
         """`max_lag` is the environment's own, if it has one."""
         max_lag = self._config.max_lag if max_lag is None else max_lag
-        due = self.step + (len(self._open) - len(self._slow)) // self._config.groups_per_step
+        due = self.step + self._places_taken() // self._config.groups_per_step
         job.min_step = min(max(due - max_lag, 0), self.step)
         self._open[job] = _Admission(max_lag, multi_turn)
         if multi_turn:
@@ -109,7 +112,7 @@ class Batcher:
         return self._remove([group for group, step in self._queue.items() if self._is_stale(group.job, step)])
 
     def remove_touched_by(self, nodes: set[PeerId]) -> list[QueuedGroup]:
-        return self._remove([group for group in self._queue if nodes and group.nodes & nodes])
+        return self._remove([group for group in self._queue if group.nodes & nodes])
 
     def take(self, now: float) -> list[QueuedGroup] | None:
         """The oldest groups, if a batch is ready. If none is, there may be room afterwards."""
@@ -166,6 +169,9 @@ class Batcher:
             self._config.turn_credit,
             self._config.scale_advantages,
         )
+
+    def _places_taken(self) -> int:
+        return max(len(self._open) - len(self._slow) - self._at_risk(), 0)
 
     def _keep_time(self, now: float) -> None:
         self._now = now

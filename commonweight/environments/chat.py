@@ -1,12 +1,17 @@
 """The one place where text becomes token ids, and ids text."""
 
+import re
+from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
 from commonweight.errors import UsageError
 from commonweight.protocol.limits import MAX_STOP_IDS
+
+_BREAK = "\ufdd0"  # a Unicode noncharacter, which no token spans and none is made of
 
 
 class Chat:
@@ -47,18 +52,32 @@ class Chat:
         tokens = {name: getattr(self._generation_config, name) for name in ("bos_token_id", "pad_token_id")}
         type(self._generation_config)(eos_token_id=self.stop or None, **tokens).save_pretrained(folder)
 
-    def render(self, messages: list[dict[str, str]]) -> str:
+    def is_same_as(self, other: Self) -> bool:
+        ours, theirs = self._tokenizer, other._tokenizer
+        return bool(ours.get_vocab() == theirs.get_vocab() and ours.chat_template == theirs.chat_template)
+
+    def render(self, messages: list[dict[str, Any]], tools: list[dict[str, Any]] | None = None) -> str:
         """The prompt up to where the model's answer begins."""
         if not self._tokenizer.chat_template:
             start = self._tokenizer.bos_token if self._adds_bos() else ""
             return start + "".join(f"{m['role'].title()}: {m['content']}\n" for m in messages) + "Assistant:"
         try:
-            return str(self._tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False))
+            return str(self._tokenizer.apply_chat_template(messages, tools, add_generation_prompt=True, tokenize=False))
         except Exception as error:  # a template may raise anything
             raise UsageError(f"The model's chat template refuses these messages ({error}).") from None
 
     def encode(self, text: str) -> list[int]:
-        return list(self._tokenizer.encode(text, add_special_tokens=False))
+        first, *others = text.split(_BREAK)
+        return self._encode(first) + [token for piece in others for token in self._encode_after_others(piece)]
+
+    def encode_more(self, text: str) -> list[int]:
+        """For text that follows other tokens."""
+        return self.encode(_BREAK + text)
+
+    def as_text(self, text: str) -> str:
+        """`text`, changed so that `encode` finds no special token in it, even once a template has rendered it."""
+        text = text.encode(errors="replace").decode()  # tokenizers refuse half a surrogate pair
+        return self._special_starts.sub(rf"\g<0>{_BREAK}", text)
 
     def decode(self, tokens: Sequence[int]) -> str:
         # A model's vocabulary is often padded beyond its tokenizer's, and some tokenizers choke on those ids.
@@ -66,6 +85,23 @@ class Chat:
             return str(self._tokenizer.decode(list(tokens), clean_up_tokenization_spaces=False))
         size = len(self._tokenizer)
         return str(self._tokenizer.decode([t for t in tokens if t < size], clean_up_tokenization_spaces=False))
+
+    def _encode(self, text: str) -> list[int]:
+        return list(self._tokenizer.encode(text, add_special_tokens=False))
+
+    def _encode_after_others(self, text: str) -> list[int]:
+        # SentencePiece puts a space before the start of a text, so the start is given to a newline.
+        newline, tokens = self._encode("\n"), self._encode("\n" + text)
+        return tokens[len(newline) :] if tokens[: len(newline)] == newline else self._encode(text)
+
+    @cached_property
+    def _special_starts(self) -> re.Pattern[str]:
+        """Matches the first character of each special token. Markup such as <think> is often not declared as one."""
+        rests = defaultdict(list)
+        for token in self._tokenizer.added_tokens_decoder.values():
+            if token.content[1:] and (token.special or token.content[0] in "<["):
+                rests[token.content[0]].append(re.escape(token.content[1:]))
+        return re.compile("|".join(f"{re.escape(first)}(?={'|'.join(rests[first])})" for first in rests) or "(?!)")
 
     def _adds_bos(self) -> bool:
         return bool(self._tokenizer.encode("a")[:1] == [self._tokenizer.bos_token_id])
