@@ -72,8 +72,8 @@ class Swarm:
             parent = None if len(os.fsencode(tempfile.gettempdir())) <= _MAX_TEMP_PATH_BYTES else "/tmp"
             self._folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="commonweight-", dir=parent)))
             self._control = Control(self._folder / "control")
-            stack.push_async_callback(self._inbound.close)
             self._daemon = await stack.enter_async_context(AsyncExitStack())
+            stack.push_async_callback(self._inbound.close)  # before p2pd stops, which carries the last replies
             process = await self._start_daemon()
             stack.push_async_callback(self._stop_tasks)
             self._spawn(self._supervise(process))
@@ -94,15 +94,20 @@ class Swarm:
         return [f"{address}/p2p/{self.peer_id}" for address in addresses]
 
     async def serve(self, protocol: str, handler: Handler, *, max_request_bytes: int) -> None:
-        if protocol in self._handlers:
-            raise ValueError(f"{protocol} already has a handler")
-        socket_path = self._handlers[protocol] = self._folder / str(len(self._handlers))
+        socket_path = self._handlers.setdefault(protocol, self._folder / str(len(self._handlers)))
         await self._inbound.listen(socket_path, handler, max_request_bytes)
         with suppress(UnreachableError):  # p2pd has died, and the next one will be told
             await self._control.add_handler(protocol, socket_path)
 
     async def call(
-        self, peer: PeerId, protocol: str, request: bytes, *, max_reply_bytes: int, timeout_s: float
+        self,
+        peer: PeerId,
+        protocol: str,
+        request: bytes,
+        *,
+        max_reply_bytes: int,
+        timeout_s: float,
+        expected_bytes: int = 0,
     ) -> bytes:
         """Raises `UnreachableError` if no whole reply comes in time, and `ProtocolError` if it is too large."""
         async with _reaching(peer, timeout_s):

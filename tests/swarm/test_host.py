@@ -300,3 +300,19 @@ async def test_a_bootstrap_peer_keeps_its_address_and_locks_its_home(tmp_path, s
             serving.cancel()
             await asyncio.wait([serving])
     assert seen[0] == seen[1]
+
+
+async def test_a_reply_given_at_the_last_moment_still_arrives(start):
+    asked = asyncio.Event()
+
+    async def farewell(peer, request):
+        asked.set()
+        await asyncio.sleep(0.2)
+        return bytes(MIB)
+
+    async with Swarm(Identity.generate(), listen=LOOPBACK) as server:
+        await server.serve(ECHO, echo, max_request_bytes=10)
+        await server.serve(ECHO, farewell, max_request_bytes=10)
+        calling = asyncio.create_task(call(await start(entry_peers=await server.addresses()), server))
+        await asyncio.wait_for(asked.wait(), 40)
+    assert await calling == bytes(MIB)
