@@ -57,7 +57,7 @@ def reopen(raw: bytes, kind: type[M]) -> Signed[M]:
     try:
         message = msgspec.msgpack.decode(raw[_BODY], type=_kind_of(raw, (kind,)))
     except (ValueError, msgspec.DecodeError, RecursionError) as error:
-        raise ProtocolError(f"The {kind.__name__} is malformed: {error}.") from None
+        raise ProtocolError(f"The {kind.__name__} is malformed: {str(error)[:200]}.") from None
     return Signed(message, peer_id_of(raw[_SIGNER]), raw)
 
 

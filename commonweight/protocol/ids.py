@@ -11,7 +11,8 @@ from msgspec import Meta
 
 from commonweight.errors import ProtocolError
 
-Cid = Annotated[str, Meta(pattern=r"^bafkrei[a-z2-7]{52}\Z")]
+# The first and last letters have spare bits, which must be zero, or one id could be spelled in several ways.
+Cid = Annotated[str, Meta(pattern=r"^bafkrei[a-h][a-z2-7]{50}[aeimquy4]\Z")]
 PeerId = Annotated[str, Meta(pattern=r"^12D3KooW[1-9A-HJ-NP-Za-km-z]{44}\Z")]
 
 CID_TEXT_PREFIX = "bafkrei"

@@ -13,7 +13,11 @@ from commonweight.protocol.ids import Cid, PeerId, content_id, peer_id_of
 
 _PREFIX = "cw1-"
 _CHECKSUM_BYTES = 4
+_WRAPPING = "\"'`<>.,\u2018\u2019\u201c\u201d"
+_INVISIBLE = dict.fromkeys(map(ord, "\u00ad\u200b\u2060\ufeff"))
 _ASK_AGAIN = "copy the whole line that `commonweight run` printed"
+
+_Address = Annotated[str, Meta(max_length=512)]  # room for the longest DNS name, through a relay
 
 
 def run_id(root_key: bytes, nonce: bytes) -> Cid:
@@ -25,7 +29,7 @@ class Invite(msgspec.Struct, frozen=True, array_like=True):
 
     root_key: Annotated[bytes, Meta(min_length=32, max_length=32)]
     nonce: Annotated[bytes, Meta(min_length=16, max_length=16)]
-    addresses: Annotated[list[str], Meta(min_length=1, max_length=limits.MAX_INVITE_ADDRESSES)]
+    addresses: Annotated[list[_Address], Meta(min_length=1, max_length=limits.MAX_INVITE_ADDRESSES)]
 
     @property
     def run(self) -> Cid:
@@ -43,8 +47,8 @@ class Invite(msgspec.Struct, frozen=True, array_like=True):
     def parse(cls, text: str) -> Self:
         if len(text) > limits.MAX_INVITE_CHARACTERS:
             raise UsageError(f"The invite is longer than {limits.MAX_INVITE_CHARACTERS} characters; {_ASK_AGAIN}.")
-        # Chat and mail wrap long lines and add quotes.
-        text = "".join(text.split()).strip("\"'`<>")
+        # Chat and mail wrap long lines, at times with invisible characters, and add quotes.
+        text = "".join(text.translate(_INVISIBLE).split()).strip(_WRAPPING)
         if text[:2] == "cw" and text[2:3].isdigit() and text[3:4] == "-" and not text.startswith(_PREFIX):
             raise UsageError("The invite is from a newer release of Commonweight; upgrade to join this run.")
         if not text.startswith(_PREFIX):

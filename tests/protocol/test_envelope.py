@@ -68,6 +68,20 @@ def test_a_body_that_claims_too_much_is_refused(turns):
         verify(envelope(Result, body), RUN, ALICE.peer_id, Result)
 
 
+def test_an_error_does_not_repeat_a_long_value():
+    body = msgspec.msgpack.encode({"precision": "x" * 1_000_000})
+    with pytest.raises(ProtocolError, match="Invalid enum value") as refusal:
+        verify(envelope(Ask, body), RUN, ALICE.peer_id, Ask)
+    assert len(str(refusal.value)) < 300
+
+
+def test_a_content_id_has_one_spelling():
+    alias = RUN[:-1] + chr(ord(RUN[-1]) + 1)
+    assert cid_bytes(alias) == cid_bytes(RUN)
+    with pytest.raises(ProtocolError, match="malformed"):
+        verify(sign(ALICE, RUN, Decline(alias, "")).raw, RUN, ALICE.peer_id, Decline)
+
+
 @settings(derandomize=True, deadline=None)
 @given(st.sampled_from([Ask, Lease, Manifest, Result]), st.binary(max_size=40))
 def test_signed_garbage_is_a_protocol_error(kind, body):
