@@ -51,7 +51,7 @@ class BudgetConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
             raise ValueError('give one of `tokens`, `between` and `efforts`, or set `mode` to "off"')
         if self.between and self.between[0] > self.between[1]:
             raise ValueError("`between` must give the lower budget first")
-        if len(set(self._efforts.values())) < len(self._efforts):
+        if len(set(self.effort_tokens.values())) < len(self.effort_tokens):
             raise ValueError("each of `efforts` needs a number of tokens of its own")
         wording = (self.instruction or "") + self.prefill
         if "{effort}" in wording and not self.efforts:
@@ -66,6 +66,10 @@ class BudgetConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
         """Those that are evaluated: all, or a few evenly spaced ones of a range."""
         return [None] if self.mode == "off" else [*self._evaluated]
 
+    @property
+    def effort_tokens(self) -> dict[str, int]:
+        return self.efforts if isinstance(self.efforts, dict) else {name: _USUAL_EFFORTS[name] for name in self.efforts}
+
     def draw(self, chance: float) -> int | None:
         """A budget to train with, for a `chance` from 0 up to 1."""
         choices = range(self.between[0], self.between[1] + 1) if self.between else self.tokens or self._evaluated
@@ -73,7 +77,8 @@ class BudgetConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
 
     def effort(self, budget: int) -> str:
         """The name of the nearest effort, if there are any."""
-        return min(self._efforts, key=lambda name: abs(self._efforts[name] - budget), default="")
+        tokens = self.effort_tokens
+        return min(tokens, key=lambda name: abs(tokens[name] - budget), default="")
 
     def longest_thought(self) -> int:
         """How many tokens a turn must hold before its answer begins."""
@@ -82,12 +87,8 @@ class BudgetConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
         return self._evaluated[-1] + (self.grace if self.force else 0)
 
     @property
-    def _efforts(self) -> dict[str, int]:
-        return self.efforts if isinstance(self.efforts, dict) else {name: _USUAL_EFFORTS[name] for name in self.efforts}
-
-    @property
     def _evaluated(self) -> list[int]:
         if not self.between:
-            return sorted({*self.tokens, *self._efforts.values()})
+            return sorted({*self.tokens, *self.effort_tokens.values()})
         least, most = self.between
         return sorted({least + (most - least) * n // (_POINTS_IN_A_RANGE - 1) for n in range(_POINTS_IN_A_RANGE)})

@@ -67,18 +67,20 @@ async def sample_reply(
     opened: bool,
     stop: list[int] | None = None,
 ) -> Reply:
-    """Sample at most `max_tokens` after `new_tokens`. `opened` says that those have begun a thought.
+    """Add `new_tokens` to the episode, then a reply of at most `max_tokens`. `opened` says that a thought has begun.
 
     Under forcing the first call stops at the budget. Only if the whole reply is not done by then does a second
     follow. What is put in between them is part of its prompt, and so is neither replayed nor trained on.
     """
     stop = chat.stop if stop is None else stop
-    cap = min(budget + config.grace, max_tokens) if config.force and budget is not None else max_tokens
+    cap = max_tokens
+    if config.force and budget is not None and can_force(config, budget, chat, max_tokens):
+        cap = budget + config.grace
     first = await sample(new_tokens, cap, stop) if cap else []
     ending, rest = list[int](), list[int]()
     if cap < max_tokens and not (first and first[-1] in stop):
         ending = chat.encode(_forced_ending(config, chat.decode(first), opened))
-        rest = await sample(ending if cap else new_tokens + ending, max_tokens - cap, stop)
+        rest = await sample(ending if cap else new_tokens + ending, max_tokens - cap - len(ending), stop)
 
     tokens = first + ending + rest
     cut_off = tokens[-1] not in stop
@@ -91,6 +93,13 @@ async def sample_reply(
         cut_off=cut_off,
         calls=bool(first) + bool(rest),
     )
+
+
+def can_force(config: BudgetConfig, budget: int, chat: Chat, max_tokens: int) -> bool:
+    """Whether a reply has room for the thought, for any ending that may be put in, and for some answer."""
+    thoughts = ["", ".", *(config.think_end[:written] for written in range(2, len(config.think_end)))]
+    endings = {_forced_ending(config, thought, opened) for thought in thoughts for opened in (False, True)}
+    return budget + config.grace + max(len(chat.encode(ending)) for ending in endings) < max_tokens
 
 
 def read_reply(

@@ -130,12 +130,12 @@ async def forced(script, opened, budget=10, own_tokens=False, **settings):
     chat, script, calls = Chat(tokenizer, GenerationConfig()), iter(script), []
 
     async def sample(new_tokens, max_tokens, stop):
-        calls.append((chat.decode(new_tokens), max_tokens))
+        calls.append(chat.decode(new_tokens))
         return chat.encode(next(script))[:max_tokens]
 
     config = BudgetConfig(tokens=[budget], force=True, **settings)
-    reply = await sample_reply(config, budget, chat, sample, chat.encode("Q"), 30, opened)
-    assert reply.calls == len(calls)
+    reply = await sample_reply(config, budget, chat, sample, chat.encode("Q"), 50, opened)
+    assert reply.calls == len(calls) and len(reply.tokens) <= 50
     return calls, reply.thinking_tokens, reply.answer
 
 
@@ -152,23 +152,28 @@ async def forced(script, opened, budget=10, own_tokens=False, **settings):
 )
 async def test_a_thought_is_ended_at_its_budget_and_the_model_answers(thought, opened, own_tokens, put_in, thinking):
     played = await forced([thought, "5<eos>"], opened, own_tokens=own_tokens)
-    assert played == ([("Q", 10), (put_in, 20)], thinking, "5")
+    assert played == (["Q", put_in], thinking, "5")
 
 
 async def test_a_model_that_knows_no_tags_is_asked_in_words_for_its_answer():
     calls, thinking, answer = await forced(["a" * 20, " 5<eos>"], opened=False)
-    assert (calls[1], thinking, answer) == (("\n</think>\n\nFinal answer:", 20), 10, "Final answer: 5")
+    assert (calls[1], thinking, answer) == ("\n</think>\n\nFinal answer:", 10, "Final answer: 5")
 
 
 async def test_a_reply_that_ends_within_the_budget_takes_one_call():
-    assert await forced(["aa</think>5<eos>"], opened=True, own_tokens=True) == ([("Q", 10)], 2, "5")
+    assert await forced(["aa</think>5<eos>"], opened=True, own_tokens=True) == (["Q"], 2, "5")
 
 
 @pytest.mark.parametrize(("opened", "prompt"), [(True, "Q\n</think>\n\n"), (False, "Q<think>\n\n</think>\n\n")])
 async def test_a_budget_of_zero_leaves_no_thought_and_takes_one_call(opened, prompt):
-    assert await forced(["5<eos>"], opened, budget=0) == ([(prompt, 30)], 0, "5")
+    assert await forced(["5<eos>"], opened, budget=0) == ([prompt], 0, "5")
 
 
 async def test_grace_and_the_operators_own_ending():
     played = await forced(["a" * 20, "5<eos>"], opened=True, grace=3, forced_ending=" Time is up.</think>")
-    assert played == ([("Q", 13), (" Time is up.</think>", 17)], 13, "5")
+    assert played == (["Q", " Time is up.</think>"], 13, "5")
+
+
+async def test_thought_ending_and_answer_together_stay_within_max_tokens():
+    assert await forced(["a" * 99, "5" * 99], opened=True) == (["Q", "\n</think>\n\n"], 10, "5" * 29)
+    assert await forced(["a" * 99], opened=True, budget=45) == (["Q"], 50, "")
