@@ -8,6 +8,7 @@ from typing import Annotated, Literal, Self
 from msgspec import Meta, Struct, field
 from msgspec.structs import replace
 
+from commonweight.environments.code.config import SandboxConfig
 from commonweight.environments.source_config import SourceConfig
 from commonweight.protocol.limits import MAX_LEASE_TURNS, MAX_TURN_TOKENS
 
@@ -40,6 +41,7 @@ class EnvironmentConfig(SourceConfig, frozen=True, kw_only=True, forbid_unknown_
     max_lag: Annotated[
         Annotated[int, Meta(ge=0)] | None, Meta(description="In place of `train.max_lag`, for this environment.")
     ] = None
+    sandbox: SandboxConfig = SandboxConfig()
 
     @property
     def multi_turn(self) -> bool:

@@ -12,6 +12,7 @@ from commonweight.errors import UsageError
 # Each is called with (config, budget, max_tokens), and gives a `TaskSource`.
 _KINDS = {
     **dict.fromkeys(ONE_TURN_KINDS, "questions:Questions"),
+    "code": "code.environment:Code",
 }
 
 

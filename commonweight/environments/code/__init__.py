@@ -1,0 +1,1 @@
+"""Runs a model's programs in a sandbox: against hidden tests, or as a tool."""

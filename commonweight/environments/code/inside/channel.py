@@ -1,0 +1,140 @@
+"""Calls between the tests' process and the program's. Plain values are copied; any other object stays at home."""
+
+import builtins
+import json
+import operator
+import os
+from collections.abc import Callable, Iterator
+from itertools import islice
+from typing import Any
+
+from .values import pack, unpack
+
+PASSED, FAILED = 40, 41
+_MAX_MESSAGE_BYTES = 64 << 20
+_OPERATIONS: dict[str, Callable[..., Any]] = {
+    **{each.__name__: each for each in (getattr, setattr, operator.getitem, operator.setitem, len, bool, str, iter)},
+    "next": lambda iterator: list(islice(iterator, 1)),
+    "call": lambda function, arguments, keywords: (function(*arguments, **keywords), [*arguments, *keywords.values()]),
+}
+
+
+class Channel:
+    """The other side may use the objects that it was handed, and those of their attributes that `is_open` admits.
+
+    If it leaves or talks nonsense, this process ends as FAILED at once, so that no `except` in a test can hide it.
+    """
+
+    def __init__(self, incoming: int, outgoing: int, is_open: Callable[[object, str], bool]) -> None:
+        self._incoming = os.fdopen(incoming, "rb")
+        self._outgoing = os.fdopen(outgoing, "wb")
+        self._is_open = is_open
+        self._lent: dict[int, object] = {}
+        self._borrowed: dict[int, Remote] = {}
+
+    def ask(self, operation: str, *arguments: object) -> Any:
+        self.send("ask", operation, *arguments)
+        return self.receive()
+
+    def send(self, *message: object) -> None:
+        data = json.dumps(pack(message, self._refer)).encode() + b"\n"
+        try:
+            self._outgoing.write(data)
+            self._outgoing.flush()
+        except OSError:
+            os._exit(FAILED)
+
+    def receive(self) -> Any:
+        """Answers the other side's requests until it sends a value or an error."""
+        while True:
+            try:
+                message = unpack(json.loads(self._incoming.readline(_MAX_MESSAGE_BYTES)), self._resolve)
+            except Exception:
+                os._exit(FAILED)
+            match message:
+                case ("value", value):
+                    return value
+                case ("error", str(name), str(text)):
+                    raise _error(name, text)
+                case ("ask", str(operation), *arguments) if operation in _OPERATIONS:
+                    self._answer(operation, arguments)
+                case _:
+                    os._exit(FAILED)
+
+    def _answer(self, operation: str, arguments: list[Any]) -> None:
+        try:
+            if operation in ("getattr", "setattr") and not self._is_open(*arguments[:2]):
+                raise AttributeError(arguments[1])
+            self.send("value", _OPERATIONS[operation](*arguments))
+        except Exception as error:
+            built_in = next(kind for kind in type(error).__mro__ if kind.__module__ == "builtins")
+            self.send("error", built_in.__name__, str(error))
+
+    def _refer(self, value: object) -> list[Any]:
+        if isinstance(value, Remote):
+            return ["yours", value._remote_number]
+        self._lent[id(value)] = value
+        return ["mine", id(value)]
+
+    def _resolve(self, whose: str, number: int) -> object:
+        return self._lent[number] if whose == "yours" else self._borrowed.setdefault(number, Remote(self, number))
+
+
+class Remote:
+    """An object of the other side's. It equals only itself, and has no order, arithmetic or `in` of its own."""
+
+    _remote_channel: Channel
+    _remote_number: int
+
+    def __init__(self, channel: Channel, number: int) -> None:
+        vars(self).update(_remote_channel=channel, _remote_number=number)
+
+    def __call__(self, /, *arguments: object, **keywords: object) -> Any:
+        result, afterwards = self._remote_channel.ask("call", self, arguments, keywords)
+        for ours, theirs in zip((*arguments, *keywords.values()), afterwards, strict=True):
+            if ours != theirs:  # the function changed its argument in place
+                if isinstance(ours, list):
+                    ours[:] = theirs
+                elif isinstance(ours, dict | set):
+                    ours.clear()
+                    ours.update(theirs)
+        return result
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):  # Python asks for these to learn how to treat an object
+            raise AttributeError(name)
+        return self._remote_channel.ask("getattr", self, name)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        self._remote_channel.ask("setattr", self, name, value)
+
+    def __getitem__(self, key: object) -> Any:
+        return self._remote_channel.ask("getitem", self, key)
+
+    def __setitem__(self, key: object, value: object) -> None:
+        self._remote_channel.ask("setitem", self, key, value)
+
+    def __len__(self) -> int:
+        return int(self._remote_channel.ask("len", self))
+
+    def __bool__(self) -> bool:
+        return bool(self._remote_channel.ask("bool", self))
+
+    def __str__(self) -> str:
+        return str(self._remote_channel.ask("str", self))
+
+    def __iter__(self) -> Iterator[Any]:
+        iterator = self._remote_channel.ask("iter", self)
+        while items := self._remote_channel.ask("next", iterator):
+            yield items[0]
+
+    def __next__(self) -> Any:
+        return next(iter(self))
+
+
+def _error(name: str, text: str) -> Exception:
+    """A StopIteration would end a test's loop early, and an ImportError would pass for the tests' own fault."""
+    kind = getattr(builtins, name, None)
+    if isinstance(kind, type) and issubclass(kind, Exception) and not issubclass(kind, StopIteration | ImportError):
+        return kind(text)
+    return RuntimeError(text)

@@ -1,0 +1,57 @@
+"""Runs a program in one sandbox and its tests in another. Only calls and plain values pass between them."""
+
+import os
+from contextlib import ExitStack
+from typing import BinaryIO, Self
+
+from commonweight.environments.code.exercises import Exercise, read_exercise
+from commonweight.environments.code.inside.channel import FAILED, PASSED
+from commonweight.environments.code.sandbox import Outcome, a_core, require_sandbox, sandboxed
+from commonweight.environments.config import EnvironmentConfig
+from commonweight.environments.grading import Attempt, Reward
+from commonweight.environments.rows import Problem
+from commonweight.errors import RewardError
+from commonweight.runtime.tasks import in_background
+
+
+class CodeReward(Reward):
+    """1 if the answer's program passes every test of its row, and else 0."""
+
+    def __init__(self, config: EnvironmentConfig) -> None:
+        self._limits = config.sandbox
+        self._prompt_column = config.prompt_column
+
+    async def __aenter__(self) -> Self:
+        await require_sandbox(self._limits)
+        return self
+
+    def check(self, problem: Problem) -> None:
+        read_exercise(problem.row, self._prompt_column)
+
+    async def score(self, attempt: Attempt) -> float:
+        row = attempt.problem.row
+        async with a_core():
+            verdict = await self._test(attempt.answer, read_exercise(row, self._prompt_column))
+        if verdict.exceeded != "time" and verdict.status not in (PASSED, FAILED):
+            cause = verdict.output.strip().rpartition("\n")[2][:300] or f"exit status {verdict.status}"
+            raise RewardError(
+                f"{row.place}: The tests themselves broke ({cause}); mend them, using only Python's standard library."
+            )
+        return float(verdict.status == PASSED)
+
+    async def _test(self, answer: str, exercise: Exercise) -> Outcome:
+        tests = {"helpers": exercise.helpers, "names": exercise.names, "tests": exercise.tests}
+        solution = {"readings": exercise.readings(answer)}
+        with ExitStack() as files:
+            (calls_out, calls_in), (replies_out, replies_in) = _pipe(files), _pipe(files)
+            async with (
+                sandboxed("tester", tests, self._limits, [replies_out, calls_in]) as tester,
+                sandboxed("program", solution, self._limits, [calls_out, replies_in]) as program,
+                in_background(program.outcome()),
+            ):
+                return await tester.outcome()
+
+
+def _pipe(files: ExitStack) -> tuple[BinaryIO, BinaryIO]:
+    reading, writing = os.pipe()
+    return files.enter_context(os.fdopen(reading, "rb")), files.enter_context(os.fdopen(writing, "wb"))

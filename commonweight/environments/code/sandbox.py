@@ -1,0 +1,167 @@
+"""One Python process under bubblewrap: no network, nothing to write to, and a view of nothing but libraries."""
+
+import asyncio
+import json
+import math
+import os
+import shutil
+import signal
+import sys
+import sysconfig
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import ExitStack, asynccontextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import BinaryIO, Literal
+from weakref import WeakKeyDictionary
+
+from commonweight.environments.code.config import SandboxConfig
+from commonweight.environments.code.inside import READY
+from commonweight.environments.code.syscalls import seccomp_filter
+from commonweight.errors import RewardError
+
+MAX_OUTPUT_BYTES = 1 << 20
+_CLOCK_TIME_FOR_CPU_TIME = 3  # so that a busy machine seldom changes a verdict
+_START_S = 120
+_INSTALL = (
+    "Install it with `apt install bubblewrap libseccomp2` or `dnf install bubblewrap libseccomp`, on a Linux that lets "
+    "this user make namespaces; see docs/code.md."
+)
+
+_cores: WeakKeyDictionary[asyncio.AbstractEventLoop, asyncio.Semaphore] = WeakKeyDictionary()
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """`status` is the exit status, or 128 plus a signal's number. `output` is stdout and stderr together."""
+
+    status: int
+    output: str
+    exceeded: Literal["time", "output"] | None
+
+
+class Sandbox:
+    """A process that has started within its limits."""
+
+    def __init__(self, process: asyncio.subprocess.Process, output: asyncio.StreamReader, limits: SandboxConfig):
+        self._process = process
+        self._output = output
+        self._limits = limits
+
+    async def outcome(self, timeout_s: float = math.inf) -> Outcome:
+        """Waits for its end, or ends it at a limit."""
+        output = bytearray()
+        exceeded: Literal["time", "output"] | None = None
+        try:
+            async with asyncio.timeout(min(timeout_s, _CLOCK_TIME_FOR_CPU_TIME * self._limits.cpu_seconds)):
+                while not exceeded and (chunk := await self._output.read(1 << 16)):
+                    output += chunk
+                    exceeded = "output" if len(output) > MAX_OUTPUT_BYTES else None
+                if not exceeded and await self._process.wait() == 128 + signal.SIGXCPU:
+                    exceeded = "time"
+        except TimeoutError:
+            exceeded = "time"
+        return Outcome(await self.end(), output[:MAX_OUTPUT_BYTES].decode(errors="replace"), exceeded)
+
+    async def end(self) -> int:
+        if self._process.returncode is None:
+            with suppress(ProcessLookupError):
+                os.killpg(self._process.pid, signal.SIGKILL)
+        await self._output.read()  # asyncio reports no end while a pipe is unread
+        return await self._process.wait()
+
+
+def a_core() -> asyncio.Semaphore:
+    """To be held while a program runs: time in a queue counts against no limit, but time on a shared core does."""
+    return _cores.setdefault(asyncio.get_running_loop(), asyncio.Semaphore(os.cpu_count() or 1))
+
+
+@asynccontextmanager
+async def sandboxed(
+    role: str, arguments: Mapping[str, object], limits: SandboxConfig, pipes: Sequence[BinaryIO] = ()
+) -> AsyncIterator[Sandbox]:
+    """Runs `main(**arguments)` of the module `inside.<role>`, which takes over `pipes`.
+
+    Raises `RewardError` if it doesn't start: no foreign code has run by then, so the fault is ours.
+    """
+    descriptors = [pipe.fileno() for pipe in pipes]
+    job = json.dumps([limits.cpu_seconds, limits.memory_mb, descriptors, arguments]).encode()
+    try:
+        with ExitStack() as files:
+            for pipe in pipes:
+                files.enter_context(pipe)
+            command = _command(role)
+            rules = files.enter_context(_in_memory(seccomp_filter())).fileno()
+            process = await asyncio.create_subprocess_exec(
+                *(command[0], "--seccomp", str(rules), *command[1:]),
+                stdin=files.enter_context(_in_memory(job)),
+                stdout=asyncio.subprocess.PIPE,
+                stderr=asyncio.subprocess.STDOUT,
+                pass_fds=[rules, *descriptors],
+                env={},
+                start_new_session=True,
+            )
+    except OSError as error:
+        raise _unavailable(str(error)) from None
+    assert process.stdout
+    sandbox = Sandbox(process, process.stdout, limits)
+    try:
+        await _wait_until_ready(process.stdout)
+        yield sandbox
+    finally:
+        await sandbox.end()
+
+
+async def require_sandbox(limits: SandboxConfig) -> None:
+    """So that a machine without one is refused before any work is done."""
+    async with sandboxed("script", {"code": ""}, limits):
+        pass
+
+
+async def _wait_until_ready(output: asyncio.StreamReader) -> None:
+    try:
+        await asyncio.wait_for(output.readuntil(READY), _START_S)
+    except asyncio.IncompleteReadError as error:
+        raise _unavailable(error.partial.decode(errors="replace").strip().rpartition("\n")[2] or "it died") from None
+    except TimeoutError:
+        raise _unavailable(f"it took over {_START_S} s") from None
+
+
+def _unavailable(cause: str) -> RewardError:
+    return RewardError(f"A model's code runs only in a sandbox, and none would start ({cause}). {_INSTALL}")
+
+
+def _in_memory(data: bytes) -> BinaryIO:
+    """A file to read `data` from. It is sealed, or its holder could fill memory by writing to it."""
+    import fcntl  # its seals are Linux's
+
+    file = open(os.memfd_create("sandbox", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING), "r+b")  # noqa: SIM115
+    file.write(data)
+    file.seek(0)
+    fcntl.fcntl(file, fcntl.F_ADD_SEALS, fcntl.F_SEAL_GROW | fcntl.F_SEAL_WRITE)
+    return file
+
+
+def _command(role: str) -> list[str]:
+    bwrap = shutil.which("bwrap")
+    if not bwrap:
+        raise _unavailable("bwrap is not installed")
+    command = [bwrap, "--unshare-all", "--die-with-parent", "--cap-drop", "ALL"]
+    # Python is shown at /python, as it is often installed in the home folder. Not all of /usr is shown, as containers
+    # often keep their project there.
+    for folder in ("lib", "lib64"):
+        for parent, shown_as in (("", ""), ("/usr", "/usr"), (sys.base_prefix, "/python")):
+            command += ["--ro-bind-try", f"{parent}/{folder}", f"{shown_as}/{folder}"]
+    packages = Path(sysconfig.get_path("stdlib"), "site-packages")
+    if packages.is_dir() and packages.is_relative_to(sys.base_prefix):
+        hidden = f"/python/{packages.relative_to(sys.base_prefix)}"
+        command += ["--tmpfs", hidden, "--remount-ro", hidden]
+    return [
+        *command,
+        *("--ro-bind", os.path.realpath(sys._base_executable), "/python/bin/python"),  # type: ignore[attr-defined]
+        *("--ro-bind", str(Path(__file__).with_name("inside")), "/sandbox/inside"),
+        *("--dev-bind", os.devnull, os.devnull, "--remount-ro", "/", "--chdir", "/sandbox"),
+        *("--setenv", "LD_LIBRARY_PATH", "/python/lib:/python/lib64", "--setenv", "PYTHONHOME", "/python"),
+        *("--setenv", "PYTHONHASHSEED", "0"),  # a set's order must not decide a reward by chance
+        *("/python/bin/python", "-SBu", "-Xutf8", "-c", f"from inside import start, {role}; start({role}.main)"),
+    ]
