@@ -1,17 +1,15 @@
 """Answers nodes. A request counts only if the peer at the other end of its stream signed it."""
 
-import time
-from collections import OrderedDict
-
-from msgspec.structs import replace
+import asyncio
 
 from commonweight.coordinator.calibrating import Calibrating
 from commonweight.coordinator.folder import Signer
 from commonweight.coordinator.leases import Leases
 from commonweight.coordinator.policies import Policies
+from commonweight.coordinator.waiting_room import WaitingRoom
 from commonweight.errors import VersionError
 from commonweight.ledger.writer import Ledger
-from commonweight.protocol import limits, merkle
+from commonweight.protocol import limits
 from commonweight.protocol.envelope import Message, Signed, verify
 from commonweight.protocol.ids import Cid, PeerId
 from commonweight.protocol.messages import (
@@ -20,6 +18,7 @@ from commonweight.protocol.messages import (
     Delegation,
     Fetch,
     Hello,
+    Lease,
     Offer,
     Outcome,
     Practice,
@@ -31,11 +30,11 @@ from commonweight.protocol.messages import (
     Welcome,
 )
 from commonweight.protocol.precision import admits
-from commonweight.runtime.tasks import Change
+from commonweight.runtime.tasks import Change, now
 from commonweight.verification.checks import Finding
 
-SILENCE_S = 45.0
-_MAX_REMEMBERED_NODES = 100_000
+_TICK_S = 1.0
+_PAUSE_S_PER_WAITING_NODE = 50e-6  # keeps going through the waiting room a small part of the time
 _DECLINE_WINDOW_S = 2.0  # any longer, and a node could look at its tokens first
 
 
@@ -55,20 +54,39 @@ class Desk:
         self._delegation = delegation
         self._calibrating = calibrating
         self._invite_only = invite_only
-        self.allowed = ledger.allowed()
+        self._allowed = ledger.allowed()
         self._ledger = ledger
         self._leases = leases
         self._policies = policies
         self._change = change
-        self._heard_at: OrderedDict[PeerId, float] = OrderedDict()
+        self._waiting_room = WaitingRoom(leases)
         self.pinned: set[Cid] = set()  # policies that evaluations need
         self.finished = False
 
-    def is_present(self, node: PeerId) -> bool:
-        return node in self._heard_at and time.monotonic() - self._heard_at[node] < SILENCE_S
+    async def run(self) -> None:
+        """Give turns to the nodes that are waiting, and tell them all of whatever concerns them all."""
+        told = None
+        try:
+            while True:
+                await self._change.wait(_TICK_S)
+                await asyncio.sleep(_PAUSE_S_PER_WAITING_NODE * (1 + len(self._waiting_room)))
+                if told != (told := (self._wanted_policies(), self._calibrating.terms.id, self.finished)):
+                    self._waiting_room.wake_all()
+                self._waiting_room.hand_out(self._issue)
+        finally:
+            self._waiting_room.wake_all()
 
-    def present(self) -> list[PeerId]:
-        return [node for node in self._heard_at if self.is_present(node)]
+    def follow_operator(self) -> None:
+        """Take up what `peers` has put in the ledger."""
+        self._allowed = self._ledger.allowed()
+        self._leases.follow_operator(self._ledger.bans())
+        self._waiting_room.wake_all()
+
+    def seal(self) -> None:
+        """Sign a head, under which nodes can have receipts for their verdicts."""
+        self._ledger.seal(self._signer.sign)
+        self._waiting_room.wake(self._leases.owed_receipts)
+        self._leases.owed_receipts.clear()
 
     async def answer_fetch(self, peer: PeerId, request: bytes) -> bytes:
         fetch = verify(request, self._signer.run, peer, Fetch).message
@@ -82,11 +100,10 @@ class Desk:
         except VersionError:
             # The first byte of any reply tells the node which version to get.
             return self._signer.sign(Refusal("This run speaks another version of the protocol.")).raw
-        return self._signer.sign(await self._reply(peer, signed)).raw
+        return self._signer.sign(await self.reply(peer, signed)).raw
 
-    async def _reply(self, node: PeerId, signed: Signed[Message]) -> Message:
-        if self.is_present(node):  # delivering many results over a slow link can take longer than the silence allowed
-            self._hear(node)
+    async def reply(self, node: PeerId, signed: Signed[Message]) -> Message:
+        self._leases.roster.hear(node, now())
         match signed.message:
             case Ask() as ask:
                 return await self._offer(node, ask)
@@ -105,57 +122,63 @@ class Desk:
         return Welcome(self._delegation.raw, self._calibrating.terms.raw)
 
     def _admits(self, node: PeerId) -> bool:
-        return node not in self._leases.standings.bans and (node in self.allowed or not self._invite_only)
+        return node not in self._leases.standings.bans and (node in self._allowed or not self._invite_only)
 
     async def _offer(self, node: PeerId, ask: Ask) -> Offer:
         if self._admits(node):
-            self._hear(node)
+            self._leases.roster.enter(node, ask, now())
         # A lease that the node doesn't know of was in a reply that never arrived.
         known = set(ask.unsettled)
         for lease in self._leases.of(node):
             if lease.signed.id not in known and not lease.result:
                 self._leases.settle(lease, Finding(Outcome.LOST, "the node does not hold the lease"))
 
-        deadline = time.monotonic() + ask.wait_s
-        while True:
-            offer = self._offer_now(node, ask)
-            news = offer.leases or offer.receipts or offer.finished or offer.banned
-            if news or next(iter(offer.policies), None) != ask.latest or time.monotonic() >= deadline:
-                break
-            await self._change.wait(deadline - time.monotonic())
+        offer = self._offer_of(node, ask, self._issue(node, ask))
+        news = offer.leases or offer.receipts or offer.finished or offer.banned
+        if ask.wait_s and not news and next(iter(offer.policies), None) == ask.latest:
+            offer = self._offer_of(node, ask, await self._waiting_room.wait(node, ask))
+            self._leases.roster.hear(node, now())
         if offer.finished or offer.banned:
-            self._heard_at.pop(node, None)
+            self._leases.roster.remove(node)
             self._change.notify()
-        if head := self._ledger.last_head():
-            consistency = merkle.consistency_proof(ask.log_size, head.message.size, self._ledger.subtree)
-            return replace(offer, head=head.raw, consistency=consistency)
         return offer
 
-    def _offer_now(self, node: PeerId, ask: Ask) -> Offer:
-        terms, ban = self._calibrating.terms, self._leases.standings.bans.get(node)
-        latest = self._policies.latest if self._admits(node) else None
-        lowest = terms.message.precision
-        leases = []
-        if ban:
-            reason = ban
-        elif not self._admits(node):
-            reason = f"the operator of this invite-only run to allow node {node}"
-        elif not admits(lowest, ask.precision):
-            reason = f"an engine that computes in {lowest} or finer"
-        elif latest is None or self._calibrating.step is None:
-            reason = "the run's first policy and its calibration"
-        else:
-            leases = self._leases.issue(node, ask, self._policies.leasable, terms)
-            reason = "" if leases else self._why_no_lease(node, ask, latest.id)
-        receipts, complete = self._receipts(node, ask, parting=self.finished or ban is not None)
+    def _issue(self, node: PeerId, ask: Ask, tasks: int = limits.MAX_OFFER_TURNS) -> list[Signed[Lease]]:
+        if self._obstacle(node, ask):
+            return []
+        return self._leases.issue(node, ask, self._policies.leasable, self._calibrating.terms, tasks)
+
+    def _obstacle(self, node: PeerId, ask: Ask) -> str | None:
+        lowest = self._calibrating.terms.message.precision
+        if ban := self._leases.standings.bans.get(node):
+            return ban
+        if not self._admits(node):
+            return f"the operator of this invite-only run to allow node {node}"
+        if not admits(lowest, ask.precision):
+            return f"an engine that computes in {lowest} or finer"
+        if self._policies.latest is None or self._calibrating.step is None:
+            return "the run's first policy and its calibration"
+        return None
+
+    def _wanted_policies(self) -> list[Cid]:
+        latest = self._policies.latest
+        return [latest.id, *sorted(self.pinned - {latest.id})][: limits.MAX_POLICIES] if latest else []
+
+    def _offer_of(self, node: PeerId, ask: Ask, leases: list[Signed[Lease]]) -> Offer:
+        banned = node in self._leases.standings.bans
+        reason = "" if leases else self._obstacle(node, ask) or self._why_no_lease(node, ask)
+        receipts, complete = self._receipts(node, ask, parting=self.finished or banned)
+        head, consistency = self._ledger.head_since(ask.log_size)
         return Offer(
-            terms=terms.id,
-            policies=[latest.id, *sorted(self.pinned - {latest.id})][: limits.MAX_POLICIES] if latest else [],
+            terms=self._calibrating.terms.id,
+            policies=self._wanted_policies() if self._admits(node) else [],
             leases=[lease.raw for lease in leases],
             receipts=receipts,
             reason=reason[: limits.MAX_TEXT_CHARACTERS],
+            head=head,
+            consistency=consistency,
             finished=self.finished and complete,
-            banned=ban is not None and complete,
+            banned=banned and complete,
         )
 
     def _receipts(self, node: PeerId, ask: Ask, parting: bool) -> tuple[list[Receipt], bool]:
@@ -165,34 +188,30 @@ class Desk:
         if not owed:
             return [], True
         if parting and max(owed) >= self._ledger.sealed_size():
-            self._ledger.seal(self._signer.sign)
+            self.seal()
         size = self._ledger.sealed_size()
         ready = [position for position in owed if position < size][: limits.MAX_OFFER_RECEIPTS]
         return [self._ledger.receipt(position, size) for position in ready], len(ready) == len(owed)
 
-    def _why_no_lease(self, node: PeerId, ask: Ask, latest: Cid) -> str:
-        smallest = min((turn.size for turn in self._leases.scheduler.waiting()), default=None)
-        if smallest is None:
+    def _why_no_lease(self, node: PeerId, ask: Ask) -> str:
+        turn = next(self._leases.scheduler.waiting(), None)
+        if turn is None:
             return "the run to need more rollouts"
         if self._leases.is_cooling_down(node):
             return "a pause to end, as many of its leases came to nothing"
-        if latest not in ask.policies:
+        if self._wanted_policies()[0] not in ask.policies:
             return "the latest policy"
-        if ask.turns and smallest > ask.tokens:
-            return f"a turn that fits: the shortest has {smallest} tokens, and this node has room for {ask.tokens}"
+        if ask.turns and turn.size > ask.tokens:
+            return f"a turn that fits: the next has {turn.size} tokens, and this node has room for {ask.tokens}"
         if self._leases.of(node):
             return "verdicts on its results"
-        return "its turn among newcomers" if self._leases.standings.of(node).on_probation else "an older policy"
+        if self._leases.standings.of(node).on_probation:
+            return "its turn among newcomers"
+        return "an older policy" if turn.job.policy else "turns that are not set aside for other nodes"
 
     def _take_back(self, node: PeerId, decline: Decline) -> None:
         lease = self._leases.open.get(decline.lease)
         if lease and lease.grant.node == node and not lease.result:
-            at_once = time.monotonic() - lease.grant.granted_at < _DECLINE_WINDOW_S
+            at_once = now() - lease.grant.granted_at < _DECLINE_WINDOW_S
             finding = Finding(Outcome.LOST, f"the node declined it: {decline.reason}")
             self._leases.settle(lease, finding, blameless=at_once)
-
-    def _hear(self, node: PeerId) -> None:
-        self._heard_at[node] = time.monotonic()
-        self._heard_at.move_to_end(node)
-        while len(self._heard_at) > _MAX_REMEMBERED_NODES or not self.is_present(next(iter(self._heard_at))):
-            self._heard_at.popitem(last=False)

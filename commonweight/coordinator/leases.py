@@ -6,30 +6,28 @@ accepted; otherwise it is leased again, with a new seed.
 
 import asyncio
 import logging
-import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from commonweight.coordinator.episodes import VerifiedTurn
 from commonweight.coordinator.folder import Signer
 from commonweight.coordinator.membership import load_standings
-from commonweight.coordinator.scheduler import Grant, Scheduler, WantedTurn
+from commonweight.coordinator.newcomers import Newcomers
+from commonweight.coordinator.roster import Roster
+from commonweight.coordinator.scheduler import Applicant, Grant, Scheduler, WantedTurn
 from commonweight.errors import ProtocolError
 from commonweight.ledger.records import Assignment
 from commonweight.ledger.writer import Ledger
 from commonweight.protocol.envelope import Signed
 from commonweight.protocol.ids import Cid, PeerId, content_id
-from commonweight.protocol.limits import MAX_TEXT_CHARACTERS
+from commonweight.protocol.limits import MAX_OFFER_TURNS, MAX_TEXT_CHARACTERS
 from commonweight.protocol.messages import Ask, Lease, Outcome, Result, Terms, Turn, Verdict
 from commonweight.protocol.tokens import unpack_tokens
 from commonweight.rollout.architecture import vocab_size
 from commonweight.runtime.tasks import Change
 from commonweight.verification.checks import Finding, check_shape
 from commonweight.verification.cooldowns import Cooldowns
-from commonweight.verification.standing import newcomer_room
 from commonweight.weights.store import Policy
-
-_STILL_WANTS_WORK_S = 30.0
 
 log = logging.getLogger(__name__)
 
@@ -41,6 +39,7 @@ class OpenLease:
     policy: Policy
     terms: Terms
     prompts: list[list[int]]  # one for each turn, in full
+    by_newcomer: bool
     result: Signed[Result] | None = None
 
 
@@ -61,12 +60,16 @@ class Leases:
         self.scheduler = Scheduler()
         self.standings = load_standings(ledger)
         self._cooldowns = Cooldowns()
+        self._newcomers = Newcomers()
+        self.roster = Roster()
         self.open: dict[Cid, OpenLease] = {}
-        self._established_asked_at = -math.inf
+        self.to_verify: dict[Cid, OpenLease] = {}  # those with a result, in the order that they came
+        self._of_node: dict[PeerId, list[OpenLease]] = {}
+        self.owed_receipts: set[PeerId] = set()
 
     async def request(self, turn: WantedTurn, prompt: list[int]) -> VerifiedTurn:
         waiter = self._waiters[turn] = _Waiter(prompt, asyncio.get_running_loop().create_future())
-        self.scheduler.want(turn)
+        self.scheduler.want(turn, self._clock())
         self._change.notify()
         try:
             return await waiter.future
@@ -75,7 +78,7 @@ class Leases:
             self.scheduler.withdraw(turn)
 
     def of(self, node: PeerId) -> list[OpenLease]:
-        return [lease for lease in self.open.values() if lease.grant.node == node]
+        return list(self._of_node.get(node, ()))
 
     def is_cooling_down(self, node: PeerId) -> bool:
         return self._cooldowns.is_waiting(node, self._clock())
@@ -83,20 +86,33 @@ class Leases:
     def policies_in_use(self) -> set[Cid]:
         return {lease.policy.id for lease in self.open.values()}
 
+    def tasks_at_risk(self) -> int:
+        return self._newcomers.at_risk(self.scheduler.waiting_tasks, self._clock())
+
+    def room_for_newcomers(self) -> int:
+        return self._newcomers.room(self.scheduler.waiting_tasks, self._clock())
+
     def issue(
-        self, node: PeerId, ask: Ask, policies: Mapping[Cid, Policy], terms: Signed[Terms]
+        self, node: PeerId, ask: Ask, policies: Mapping[Cid, Policy], terms: Signed[Terms], tasks: int = MAX_OFFER_TURNS
     ) -> list[Signed[Lease]]:
+        """For at most `tasks` tasks."""
         if self.is_cooling_down(node):
             return []
-        unsettled = self.of(node)
-        room = self.standings.quota(node) - sum(len(lease.grant.turns) for lease in unsettled)
-        if self.standings.of(node).on_probation:
-            room = min(room, self._room_for_newcomers())
-        elif ask.turns:
-            self._established_asked_at = self._clock()
-        backlog = sum(turn.max_tokens for lease in unsettled if not lease.result for turn in lease.grant.turns)
-        held = {cid: policies[cid].message.step for cid in ask.policies if cid in policies}
-        grants = self.scheduler.grant(node, held, max(min(room, ask.turns), 0), ask.tokens, backlog, self._clock())
+        unsettled, standing = self.of(node), self.standings.of(node)
+        if standing.on_probation:
+            tasks = min(tasks, self.room_for_newcomers(), tasks if standing.accepted_tokens else 1 - len(unsettled))
+        else:
+            self._newcomers.hear_established(self._clock())
+        applicant = Applicant(
+            node,
+            held={cid: policies[cid].message.step for cid in ask.policies if cid in policies},
+            turns=min(ask.turns, self.standings.quota(node) - sum(len(lease.grant.turns) for lease in unsettled)),
+            tokens=ask.tokens,
+            tasks=tasks,
+            backlog=sum(turn.max_tokens for lease in unsettled if not lease.result for turn in lease.grant.turns),
+            established=not standing.on_probation,
+        )
+        grants = self.scheduler.grant(applicant, self._clock())
         return [self._sign_lease(grant, policies[grant.policy], terms, ask) for grant in grants]
 
     def receive(self, result: Signed[Result]) -> bool:
@@ -110,26 +126,29 @@ class Leases:
         if len(result.raw) > lease.signed.message.max_result_bytes:
             raise ProtocolError("The result is larger than its lease allows.")
         if lease.result is None:
-            lease.result = result
             self._ledger.add_result(result)
-            self.scheduler.record_speed(lease.grant, self._clock())
+            lease.result = result
+            self.to_verify[lease.signed.id] = lease
+            self._time(lease.grant, result.message)
             if rejection := check_shape(lease.signed.message, result.message, vocab_size(lease.policy.message.config)):
                 self.settle(lease, rejection)
             self._change.notify()
         return True
 
-    def expire(self, is_present: Callable[[PeerId], bool]) -> None:
+    def expire(self) -> None:
         now = self._clock()
+        self.roster.remove_silent(now)
         for lease in [lease for lease in self.open.values() if not lease.result]:
-            if not is_present(lease.grant.node):
+            if lease.grant.node not in self.roster:
                 self.settle(lease, Finding(Outcome.LOST, "the node fell silent"))
             elif now > lease.grant.deadline:
-                self.scheduler.record_speed(lease.grant, now)
+                self.scheduler.pace.record(lease.grant.node, lease.grant.backlog, now - lease.grant.granted_at)
                 self.settle(lease, Finding(Outcome.LATE, f"no result came within {lease.grant.seconds} s"))
 
     def settle(self, lease: OpenLease, finding: Finding, *, blameless: bool = False) -> None:
-        if self.open.pop(lease.signed.id, None) is None:
+        if lease.signed.id not in self.open:
             return  # a ban ended it while it was being replayed
+        self._close(lease)
         node, turns = lease.grant.node, lease.grant.turns
         self._record(lease.signed.id, node, lease.result.id if lease.result else None, finding)
         self._note_conduct(lease.grant, finding, blameless)
@@ -140,7 +159,7 @@ class Leases:
             if finding.outcome is Outcome.ACCEPTED:
                 waiter.future.set_result(_verified(lease, index, finding))
             else:
-                self.scheduler.want(turn)
+                self.scheduler.want(turn, self._clock())
         if finding.outcome is Outcome.REJECTED:
             self._drop_work_of(node)
         self._change.notify()
@@ -160,7 +179,8 @@ class Leases:
 
     def close_all(self) -> None:
         """End the leases that a stop, or an earlier crash, leaves open. That is no node's fault."""
-        self.open.clear()
+        for open_lease in list(self.open.values()):
+            self._close(open_lease)
         for lease, node, result in self._ledger.open_leases():
             self._record(lease, node, result, Finding(Outcome.UNCHECKED, "the coordinator stopped first"))
 
@@ -177,13 +197,25 @@ class Leases:
         if not blameless:
             self._ledger.keep_standing(node, self.standings.record(node, finding, turns))
 
-    def _room_for_newcomers(self) -> int:
-        grants = [lease.grant for lease in self.open.values()]
-        return newcomer_room(
-            open_turns=sum(len(grant.turns) for grant in grants) + sum(1 for _ in self.scheduler.waiting()),
-            held_by_newcomers=sum(len(g.turns) for g in grants if self.standings.of(g.node).on_probation),
-            established_want_work=self._clock() - self._established_asked_at < _STILL_WANTS_WORK_S,
-        )
+    def _open(self, lease: OpenLease) -> None:
+        self.open[lease.signed.id] = lease
+        self._of_node.setdefault(lease.grant.node, []).append(lease)
+        self._newcomers.add(lease.grant.turns[0].job, lease.by_newcomer)
+        if lease.by_newcomer:
+            self._change.notify()  # another task may stand in for this one
+
+    def _close(self, lease: OpenLease) -> None:
+        del self.open[lease.signed.id]
+        self.to_verify.pop(lease.signed.id, None)
+        self._of_node[lease.grant.node].remove(lease)
+        if not self._of_node[lease.grant.node]:
+            del self._of_node[lease.grant.node]
+        self._newcomers.remove(lease.grant.turns[0].job, lease.by_newcomer)
+
+    def _time(self, grant: Grant, result: Result) -> None:
+        capped_per_second = self.scheduler.pace.record(grant.node, grant.backlog, self._clock() - grant.granted_at)
+        used = sum(len(turn.tokens) // 4 for turn in result.turns) / sum(turn.max_tokens for turn in grant.turns)
+        self.roster.note_speed(grant.node, capped_per_second * used)
 
     def _drop_work_of(self, node: PeerId) -> None:
         log.warning("Banned node %s: %s", node, self.standings.bans[node])
@@ -219,9 +251,8 @@ class Leases:
         slots = [(turn.member, turn.index) for turn in grant.turns]
         assignment = Assignment(signed.id, job.name, slots, ask.engine, ask.precision)
         self._ledger.add_lease(signed, assignment, [turn.parent for turn in grant.turns if turn.parent])
-        self.open[signed.id] = OpenLease(
-            signed, grant, policy, terms.message, [self._waiters[turn].prompt for turn in grant.turns]
-        )
+        in_full = [self._waiters[turn].prompt for turn in grant.turns]
+        self._open(OpenLease(signed, grant, policy, terms.message, in_full, self.standings.of(grant.node).on_probation))
         return signed
 
     def _record(self, lease: Cid, node: PeerId, result: Cid | None, finding: Finding) -> None:
@@ -239,6 +270,7 @@ class Leases:
             )
         )
         self._ledger.add_verdict(verdict, finding.margins)
+        self.owed_receipts.add(node)
 
 
 def _verified(lease: OpenLease, index: int, finding: Finding) -> VerifiedTurn:

@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import time
 from collections.abc import Awaitable
 from contextlib import suppress
 
@@ -22,15 +21,16 @@ from commonweight.coordinator.preparation import Parts
 from commonweight.coordinator.training import Training
 from commonweight.coordinator.verifying import Verifying
 from commonweight.errors import CommonweightError, InterruptedCallError
+from commonweight.ledger.reader import Presence
 from commonweight.ledger.status import FINISHED
 from commonweight.ledger.writer import Ledger
 from commonweight.rollout.architecture import longest_turn
-from commonweight.runtime.tasks import Change, Spawn, in_background
+from commonweight.runtime.tasks import Change, Spawn, in_background, now
 from commonweight.weights.store import Policy, Store
 
 _TICK_S = 1.0
 _REMINDER_S = 30.0
-_FAREWELL_S = 10.0
+_FAREWELL_S = 15.0
 
 log = logging.getLogger(__name__)
 
@@ -44,7 +44,7 @@ class Pipeline:
         self._change = change = Change()
         signer = charter.signer
         self._policies = policies = Policies(Store(folder.path), ledger, signer, config.train.max_lag)
-        self._leases = leases = Leases(ledger, signer, change, time.monotonic)
+        self._leases = leases = Leases(ledger, signer, change, now)
         self._calibrating = Calibrating(config, parts, charter, policies, leases, ledger, change)
         self._verifying = Verifying(parts.replayer, leases, policies, change)
         self._training = Training(config, parts.trainer, folder, ledger, policies)
@@ -79,7 +79,7 @@ class Pipeline:
     async def run(self) -> None:
         self._leases.close_all()
         try:
-            async with in_background(self._stop_on_failure(self._verifying.run()), self._keep_time()):
+            async with in_background(self._stop_on_failure(self._verifying.run()), self.desk.run(), self._keep_time()):
                 await self._learn(await self._start())
                 if not self._stopping:
                     await self._say_farewell()
@@ -147,7 +147,7 @@ class Pipeline:
         batch = None
         while not batch and not self._stopping:
             collecting.retry_unusable_groups()
-            if not (batch := self._batcher.take(time.monotonic())):
+            if not (batch := self._batcher.take(now())):
                 await self._change.wait(_TICK_S)
         self._trainer_is_busy = True
         return batch
@@ -169,36 +169,49 @@ class Pipeline:
         self._change.notify()
         with suppress(TimeoutError):
             async with asyncio.timeout(_FAREWELL_S):
-                while self.desk.present():
+                while self._leases.roster:
                     await self._change.wait()
 
     async def _keep_time(self) -> None:
         """Follow `peers`, expire leases, sign a head, and keep saying what the run is waiting for."""
-        said, reminded_at, step = None, time.monotonic(), self._batcher.step
-        outside_changes = None
+        said, reminded_at, step = None, now(), self._batcher.step
+        outside_changes = present = None
         while True:
             if outside_changes != (outside_changes := self._ledger.outside_changes()):
-                self.desk.allowed = self._ledger.allowed()
-                self._leases.follow_operator(self._ledger.bans())
-            self._leases.expire(self.desk.is_present)
-            if self._ledger.seal(self._signer.sign):
-                self._change.notify()
+                self.desk.follow_operator()
+            self._leases.expire()
+            self.desk.seal()
+            if present != (present := self._presence()):
+                self._ledger.set_presence(present)
             activity = self._state, diagnose(self._snapshot())
             if activity != said:
                 self._ledger.set_activity(*(said := activity))
             if step != self._batcher.step or self._trainer_is_busy:
-                reminded_at, step = time.monotonic(), self._batcher.step
-            elif time.monotonic() - reminded_at > _REMINDER_S:
+                reminded_at, step = now(), self._batcher.step
+            elif now() - reminded_at > _REMINDER_S:
                 log.info("Waiting for %s", activity[1])
-                reminded_at = time.monotonic()
+                reminded_at = now()
             await asyncio.sleep(_TICK_S)
 
+    def _presence(self) -> list[Presence]:
+        steps = {cid: policy.message.step for cid, policy in self._policies.leasable.items()}
+        return sorted(
+            Presence(
+                node,
+                visitor.name,
+                visitor.engine,
+                visitor.tokens_per_second,
+                max((steps[cid] for cid in visitor.policies if cid in steps), default=None),
+            )
+            for node, visitor in self._leases.roster
+        )
+
     def _snapshot(self) -> Snapshot:
-        to_verify = len(self._verifying.backlog())
+        to_verify = len(self._leases.to_verify)
         return Snapshot(
             state=self._state,
             trainer_is_busy=self._trainer_is_busy,
-            nodes=len(self.desk.present()),
+            nodes=len(self._leases.roster),
             calibrated=self._calibrating.step is not None,
             bans_paused=self._leases.standings.paused,
             banned=len(self._leases.standings.bans),

@@ -1,26 +1,30 @@
-"""Who gets which turns, and for how long. No I/O: the time is handed in.
+"""Who gets which turns. No I/O: the time is handed in.
 
 Every wanted turn is either waiting or in exactly one grant. The oldest task is served first, and a turn that comes
 back keeps its task's place, so nothing is dropped for being slow or spoiled.
+
+A turn may be set aside for a while: an episode's next one for the node that holds its prefix, and one that came back for
+dependable nodes, as the trainer may be waiting for it.
 """
 
+import heapq
 import math
-import statistics
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import count
+from operator import attrgetter
 
+from commonweight.coordinator.pace import Pace
 from commonweight.protocol import limits
 from commonweight.protocol.ids import Cid, PeerId
 from commonweight.protocol.messages import Context
 
-BASE_SECONDS = 120  # to load a policy and cross the network
-SLACK = 4
-SLOWEST_SHARE = (
-    1 / 4
-)  # of the swarm's usual speed; a slower node gets no more time, or it could hold up a step for hours
-UNKNOWN_TOKENS_PER_SECOND = 10.0
+FOR_HOLDER_S = 5.0
+FOR_DEPENDABLE_S = 60.0
+
+_DEPENDABLE_PRESENT_S = 12.0  # a little over the time between a node's requests
+_ANYONE, _DEPENDABLE = "anyone", "dependable"  # the other queues are named by a node's id
 
 _arrivals = count()
 
@@ -40,7 +44,10 @@ class Job:
 
 @dataclass(eq=False, frozen=True)
 class WantedTurn:
-    """Turn number `index` of episode `member`. `prompt` extends `parent`, and with it holds `length` tokens."""
+    """Turn number `index` of episode `member`. `prompt` extends `parent`, and with it holds `length` tokens.
+
+    `holder` sampled the turn before it.
+    """
 
     job: Job
     member: int
@@ -50,6 +57,7 @@ class WantedTurn:
     length: int
     max_tokens: int
     stop: list[int]
+    holder: PeerId | None = None
 
     @property
     def size(self) -> int:
@@ -77,64 +85,121 @@ class Grant:
         return self.granted_at + self.seconds
 
 
+@dataclass(frozen=True)
+class Applicant:
+    """A node with room for `turns`, `tokens` and `tasks` more, that has `backlog` capped tokens still to generate.
+
+    `held` gives the step of each policy that it can generate on.
+    """
+
+    node: PeerId
+    held: Mapping[Cid, int]
+    turns: int
+    tokens: int
+    tasks: int = limits.MAX_OFFER_TURNS
+    backlog: int = 0
+    established: bool = False
+
+
 class Scheduler:
     def __init__(self) -> None:
-        self._waiting: dict[Job, list[WantedTurn]] = {}
-        self._tokens_per_second: dict[PeerId, float] = {}
-        self._recent_speeds: deque[float] = deque(maxlen=64)
+        self.pace = Pace()
+        self._queues: dict[str, dict[Job, list[WantedTurn]]] = {}
+        self._queue_of: dict[WantedTurn, str] = {}
+        self._jobs: Counter[Job] = Counter()
+        self._lapses: list[tuple[float, int, str, WantedTurn]] = []
+        self._order = count()
+        self._dependable_heard_at = -math.inf
 
-    def want(self, turn: WantedTurn) -> None:
-        self._waiting.setdefault(turn.job, []).append(turn)
-
-    def withdraw(self, turn: WantedTurn) -> None:
-        if turn in self._waiting.get(turn.job, []):
-            self._remove(turn.job, [turn])
+    @property
+    def waiting_tasks(self) -> int:
+        return len(self._jobs)
 
     def waiting(self) -> Iterator[WantedTurn]:
-        return (turn for turns in self._waiting.values() for turn in turns)
+        return iter(self._queue_of)
 
-    def grant(
-        self, node: PeerId, held: Mapping[Cid, int], turns: int, tokens: int, backlog: int, now: float
-    ) -> list[Grant]:
-        """Fill the room that a node has. `held` gives the step of each policy that it can generate on."""
-        turns, tokens = min(turns, limits.MAX_OFFER_TURNS), min(tokens, limits.MAX_OFFER_TOKENS)
-        chosen: list[tuple[Cid, list[WantedTurn]]] = []
-        for job in sorted(self._waiting, key=lambda job: job.arrival):
-            if not turns:
-                break
-            policy = _policy_for(job, held)
-            if policy is None:
-                continue
-            ready = [turn for turn in self._waiting[job] if turn.attempt == self._waiting[job][0].attempt]
-            taken = _first_that_fit(ready, min(turns, limits.MAX_LEASE_TURNS), min(tokens, limits.MAX_LEASE_TOKENS))
-            # A group that is split computes its prompt twice, so that is only for a node too small for any.
-            if taken and (len(taken) == len(ready) or not chosen):
-                chosen.append((policy, taken))
-                self._remove(job, taken)
-                turns -= len(taken)
-                tokens -= sum(turn.size for turn in taken)
+    def want(self, turn: WantedTurn, now: float) -> None:
+        if turn.job.leased[turn.member, turn.index]:
+            queue, seconds = _DEPENDABLE, FOR_DEPENDABLE_S
+        else:
+            queue, seconds = turn.holder or _ANYONE, FOR_HOLDER_S
+        self._add(turn, queue)
+        if queue != _ANYONE:
+            heapq.heappush(self._lapses, (now + seconds, next(self._order), queue, turn))
 
+    def withdraw(self, turn: WantedTurn) -> None:
+        name = self._queue_of.pop(turn, None)
+        if name is None:
+            return
+        queue = self._queues[name]
+        queue[turn.job].remove(turn)
+        if not queue[turn.job]:
+            del queue[turn.job]
+        if not queue:
+            del self._queues[name]
+        self._jobs[turn.job] -= 1
+        if not self._jobs[turn.job]:
+            del self._jobs[turn.job]
+
+    def grant(self, applicant: Applicant, now: float) -> list[Grant]:
+        """Fill the room that a node has."""
+        self._release_lapsed(now)
+        dependable = applicant.established and self.pace.is_brisk(applicant.node)
+        if dependable:
+            self._dependable_heard_at = now
+        may_retry = dependable or now - self._dependable_heard_at > _DEPENDABLE_PRESENT_S
+        chosen = self._choose(applicant, [applicant.node, *[_DEPENDABLE] * may_retry, _ANYONE])
+        if not chosen:
+            return []
+        turns = [turn for _, taken in chosen for turn in taken]
         # A node batches all that it is given, so each lease is allowed time for the whole.
-        backlog += sum(turn.max_tokens for _, taken in chosen for turn in taken)
-        slowest = SLOWEST_SHARE * statistics.median(self._recent_speeds or [0])
-        speed = max(self._tokens_per_second.get(node, UNKNOWN_TOKENS_PER_SECOND), slowest)
-        longest = max((turn.max_tokens for _, taken in chosen for turn in taken), default=0)
-        # However many turns run side by side, the longest goes one token at a time.
-        seconds = BASE_SECONDS + math.ceil(SLACK * backlog / speed + longest / UNKNOWN_TOKENS_PER_SECOND)
-        grants = [Grant(node, policy, taken[0].attempt, taken, backlog, now, seconds) for policy, taken in chosen]
-        for grant in grants:
-            grant.turns[0].job.leased.update((turn.member, turn.index) for turn in grant.turns)
+        backlog = applicant.backlog + sum(turn.max_tokens for turn in turns)
+        seconds = self.pace.seconds_for(applicant.node, backlog, max(turn.max_tokens for turn in turns))
+        grants = [Grant(applicant.node, cid, taken[0].attempt, taken, backlog, now, seconds) for cid, taken in chosen]
+        for turn in turns:
+            self.withdraw(turn)
+            turn.job.leased[turn.member, turn.index] += 1
         return grants
 
-    def record_speed(self, grant: Grant, ended_at: float) -> None:
-        """A node that was late is at most this fast, so the same estimate gives it longer next time."""
-        self._tokens_per_second[grant.node] = grant.backlog / max(ended_at - grant.granted_at, 1.0)
-        self._recent_speeds.append(self._tokens_per_second[grant.node])
+    def _choose(self, applicant: Applicant, queues: list[str]) -> list[tuple[Cid, list[WantedTurn]]]:
+        turns, tokens = min(applicant.turns, limits.MAX_OFFER_TURNS), min(applicant.tokens, limits.MAX_OFFER_TOKENS)
+        load = self.pace.fair_load(applicant.node) - applicant.backlog
+        chosen: list[tuple[Cid, list[WantedTurn]]] = []
+        if turns <= 0 or applicant.tasks <= 0 or not applicant.held:
+            return chosen
+        for job, waiting in self._oldest_first(queues):
+            policy = _policy_for(job, applicant.held)
+            if policy is None:
+                continue
+            ready = [turn for turn in waiting if turn.attempt == waiting[0].attempt]
+            taken = _first_that_fit(ready, min(turns, limits.MAX_LEASE_TURNS), min(tokens, limits.MAX_LEASE_TOKENS))
+            capped = sum(turn.max_tokens for turn in taken)
+            # A group that is split computes its prompt twice, so that is only for a node too small for any.
+            if chosen and (len(taken) < len(ready) or capped > load):
+                break
+            if taken:
+                chosen.append((policy, taken))
+                turns, tokens, load = turns - len(taken), tokens - sum(turn.size for turn in taken), load - capped
+            if len(chosen) == applicant.tasks:
+                break
+        return chosen
 
-    def _remove(self, job: Job, turns: list[WantedTurn]) -> None:
-        self._waiting[job] = [turn for turn in self._waiting[job] if turn not in turns]
-        if not self._waiting[job]:
-            del self._waiting[job]
+    def _oldest_first(self, queues: list[str]) -> Iterator[tuple[Job, list[WantedTurn]]]:
+        for name in queues:
+            queue = self._queues.get(name, {})
+            yield from ((job, queue[job]) for job in sorted(queue, key=attrgetter("arrival")))
+
+    def _add(self, turn: WantedTurn, queue: str) -> None:
+        self._queues.setdefault(queue, {}).setdefault(turn.job, []).append(turn)
+        self._queue_of[turn] = queue
+        self._jobs[turn.job] += 1
+
+    def _release_lapsed(self, now: float) -> None:
+        while self._lapses and self._lapses[0][0] <= now:
+            *_, queue, turn = heapq.heappop(self._lapses)
+            if self._queue_of.get(turn) == queue:
+                self.withdraw(turn)
+                self._add(turn, _ANYONE)
 
 
 def _policy_for(job: Job, held: Mapping[Cid, int]) -> Cid | None:

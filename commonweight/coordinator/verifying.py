@@ -27,15 +27,13 @@ class Verifying:
         self._policies = policies
         self._change = change
 
-    def backlog(self) -> list[OpenLease]:
-        return [lease for lease in self._leases.open.values() if lease.result]
-
     async def run(self) -> None:
         failures = 0
         while True:
-            while not (backlog := self.backlog()):
+            while not (backlog := self._leases.to_verify.values()):
                 await self._change.wait()
-            batch = [lease for lease in backlog if lease.policy is backlog[0].policy][:_LEASES_PER_CALL]
+            policy = next(iter(backlog)).policy
+            batch = list(islice((lease for lease in backlog if lease.policy is policy), _LEASES_PER_CALL))
             findings = await self._findings(batch)
             for lease, finding in zip(batch, findings, strict=True):
                 await self._settle(lease, finding)

@@ -4,7 +4,7 @@ import sqlite3
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 
@@ -28,6 +28,16 @@ class NodeSummary(msgspec.Struct, frozen=True):
     credit: int
     banned: bool
     outcomes: dict[str, int]
+
+
+class Presence(NamedTuple):
+    """A node that is here now. `name` and `engine` are its own words, and `step` that of its newest policy."""
+
+    node: PeerId
+    name: str
+    engine: str
+    tokens_per_second: float
+    step: int | None
 
 
 class LedgerReader:
@@ -171,6 +181,10 @@ class LedgerReader:
         bans = self.bans()
         summaries = [NodeSummary(node, credit[node], node in bans, outcomes[node]) for node in outcomes]
         return sorted(summaries, key=lambda summary: -summary.credit)
+
+    def presence(self) -> list[Presence]:
+        """Meaningless unless the run is live: one that was killed could not clear it."""
+        return [Presence(*row) for row in self._db.execute("SELECT * FROM presence")]
 
     def activity(self) -> tuple[str, str]:
         """The state last written by the coordinator, and what it was waiting for."""

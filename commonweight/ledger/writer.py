@@ -2,8 +2,8 @@
 
 `entries` is the log: it only grows, and names `objects` by content id. Each entry also holds the `hashes` of the Merkle
 subtrees that end with it, and `heads` are signed roots. The other tables index the log, and change in the same
-transaction as the entry that they follow from. `activity`, `standings` and the entries' times are no part of the
-record.
+transaction as the entry that they follow from. `activity`, `presence`, `standings` and the entries' times are no part
+of the record.
 """
 
 import time
@@ -13,7 +13,7 @@ from pathlib import Path
 import msgspec
 
 from commonweight.ledger.database import open_for_writing
-from commonweight.ledger.reader import LEDGER_NAME, LedgerReader
+from commonweight.ledger.reader import LEDGER_NAME, LedgerReader, Presence
 from commonweight.ledger.records import (
     Allow,
     Assignment,
@@ -34,6 +34,8 @@ from commonweight.protocol.envelope import Message, Signed
 from commonweight.protocol.ids import Cid, PeerId, content_id
 from commonweight.protocol.messages import Context, Delegation, Head, Lease, Manifest, Outcome, Result, Terms, Verdict
 
+_MAX_KEPT_PROOFS = 1024
+
 SCHEMA = """
 CREATE TABLE entries (
     position INTEGER PRIMARY KEY, time REAL NOT NULL, kind TEXT NOT NULL, object TEXT NOT NULL, hashes BLOB NOT NULL
@@ -53,8 +55,12 @@ CREATE TABLE settled_tasks (task TEXT PRIMARY KEY, step INTEGER);
 CREATE TABLE bans (node TEXT PRIMARY KEY, reason TEXT NOT NULL);
 CREATE TABLE standings (node TEXT PRIMARY KEY, data BLOB NOT NULL);
 CREATE TABLE activity (state TEXT NOT NULL, waiting_for TEXT NOT NULL);
+CREATE TABLE presence (
+    node TEXT PRIMARY KEY, name TEXT NOT NULL, engine TEXT NOT NULL, tokens_per_second REAL NOT NULL, step INTEGER
+);
 CREATE INDEX entries_by_kind ON entries (kind);
 CREATE INDEX leases_by_node ON leases (node, outcome, credit);
+CREATE INDEX open_leases ON leases (number) WHERE outcome IS NULL;
 CREATE INDEX leases_by_task ON leases (task);
 CREATE INDEX leases_by_result ON leases (result);
 INSERT INTO activity VALUES ('starting', 'the run to start');
@@ -64,6 +70,8 @@ INSERT INTO activity VALUES ('starting', 'the run to start');
 class Ledger(LedgerReader):
     def __init__(self, run_folder: Path) -> None:
         super().__init__(open_for_writing(run_folder / LEDGER_NAME, SCHEMA))
+        self._proofs: dict[int, bytes] = {}  # that the head of `_proven_size` extends others
+        self._proven_size, self._head = 0, b""
 
     def close(self) -> None:
         self._db.close()
@@ -178,6 +186,22 @@ class Ledger(LedgerReader):
             self._db.execute("INSERT OR IGNORE INTO heads VALUES (?, ?)", (size, head.raw))
         self._db.execute("PRAGMA synchronous = NORMAL")
         return True
+
+    def head_since(self, size: int) -> tuple[bytes, bytes]:
+        """The last signed head, and proof that it extends the one of `size`. Most nodes ask about the same few."""
+        sealed = self.sealed_size()
+        if sealed != self._proven_size or len(self._proofs) > _MAX_KEPT_PROOFS:
+            head = self.last_head()
+            self._proofs, self._head = {}, head.raw if head else b""
+            self._proven_size = head.message.size if head else 0
+        if size not in self._proofs:
+            self._proofs[size] = merkle.consistency_proof(size, self._proven_size, self.subtree)
+        return self._head, self._proofs[size]
+
+    def set_presence(self, nodes: Iterable[Presence]) -> None:
+        with self._db:
+            self._db.execute("DELETE FROM presence")
+            self._db.executemany("INSERT INTO presence VALUES (?, ?, ?, ?, ?)", nodes)
 
     def set_activity(self, state: str, waiting_for: str) -> None:
         with self._db:

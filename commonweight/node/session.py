@@ -69,6 +69,7 @@ class Session:
         receipts: Receipts,
         report: Callable[[str, str], None],
         test_first: bool,
+        name: str = "",
     ) -> None:
         self._link = link
         self._terms = terms
@@ -77,6 +78,7 @@ class Session:
         self._store = store
         self._receipts = receipts
         self._report = report
+        self._name = name
         self._tested = not test_first
         self._testing: set[Cid] = set()
         self._change = Change()
@@ -129,6 +131,7 @@ class Session:
                 # Only a node that has nothing of its own to wake up for lets the coordinator keep it waiting.
                 wait_s=0 if self._is_occupied() else limits.MAX_WAIT_S,
                 log_size=self._receipts.log_size,
+                name=self._name,
             ),
             Offer,
         )

@@ -20,6 +20,7 @@ BLOCKS_PROTOCOL = "/commonweight/blocks"
 
 Count = Annotated[int, Meta(ge=0, lt=1 << 53)]
 Text = Annotated[str, Meta(max_length=limits.MAX_TEXT_CHARACTERS)]
+Name = Annotated[str, Meta(max_length=limits.MAX_NAME_CHARACTERS)]
 TokenId = Annotated[int, Meta(ge=0, lt=1 << 32)]
 PackedTokens = Annotated[bytes, Meta(max_length=4 * limits.MAX_TURN_TOKENS)]
 MerklePath = Annotated[bytes, Meta(max_length=limits.MAX_PATH_BYTES)]
@@ -231,11 +232,11 @@ class Ask(Message, frozen=True):
 
     `turns` and `tokens` are the room that the node has now, `policies` those that it can generate on, and `unsettled`
     its leases with no verdict yet. With nothing new to say since `latest`, the coordinator may wait `wait_s` to answer.
-    `log_size` is the size of the last head that the node kept.
+    `log_size` is the size of the last head that the node kept, and `name` whatever its owner likes to be called.
     """
 
     KIND = 11
-    engine: Annotated[str, Meta(max_length=64)]
+    engine: Name
     precision: Precision
     turns: Count
     tokens: Count
@@ -244,6 +245,7 @@ class Ask(Message, frozen=True):
     latest: Cid | None
     wait_s: Annotated[float, Meta(ge=0, le=limits.MAX_WAIT_S)]
     log_size: Count = 0
+    name: Name = ""
 
 
 class Offer(Message, frozen=True):

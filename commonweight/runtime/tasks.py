@@ -9,6 +9,11 @@ T = TypeVar("T")
 Spawn = Callable[[Coroutine[Any, Any, object]], None]
 
 
+def now() -> float:
+    """The event loop's clock, which a simulation can drive."""
+    return asyncio.get_running_loop().time()
+
+
 @asynccontextmanager
 async def task_group() -> AsyncIterator[asyncio.TaskGroup]:
     """A `TaskGroup` that raises its first failure, not a group of them."""

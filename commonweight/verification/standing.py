@@ -6,7 +6,7 @@ The coordinator builds `Standings` from the last `Standing` that it stored for e
   rejection, it replays the result again and judges that finding instead.
 - For each lease that ends, unless blamelessly, it calls `record` with the final finding and stores what it returns,
   as it does after `ban` and `unban`.
-- It leases a node no more than `quota`, and all that are `on_probation` no more than `newcomer_room` between them.
+- It leases a node no more than `quota`, and all that are `on_probation` a bounded share between them.
 - While `paused`, it tells the operator and calibrates again. With the new terms it calls `clear_suspicion`.
 
 Holding back a result buys a redraw, so a node's quota grows with accepted work and halves when work comes to nothing.
@@ -28,7 +28,6 @@ from commonweight.verification.sequential import BAN_SCORE, MAX_RISE, SUSPECT_SC
 NEWCOMER_TURNS = 16
 FEWEST_TURNS = 8
 PROBATION_TOKENS = 2048
-NEWCOMERS_SHARE = 0.25
 
 _CLEAR = (0.0,) * len(TESTS)
 _RECENT_RESULTS = 1024  # a node with none among them has left, and has no say in a pause
@@ -122,12 +121,3 @@ class Standings:
     def _keep(self, node: PeerId, standing: Standing) -> Standing:
         self._nodes[node] = standing
         return standing
-
-
-def newcomer_room(open_turns: int, held_by_newcomers: int, established_want_work: bool) -> int:
-    """How many more turns may go to nodes on probation, all together, as keys are free.
-
-    `open_turns` counts those that wait for a node, and those that are leased with no verdict yet.
-    """
-    share = max(int(open_turns * NEWCOMERS_SHARE), 1) if established_want_work else open_turns
-    return max(share - held_by_newcomers, 0)

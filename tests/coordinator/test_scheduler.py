@@ -1,17 +1,17 @@
-from commonweight.coordinator.scheduler import Job, Scheduler, WantedTurn
+from commonweight.coordinator.scheduler import FOR_DEPENDABLE_S, FOR_HOLDER_S, Applicant, Job, Scheduler, WantedTurn
 from commonweight.protocol.messages import Context
 
 HELD = {"old": 3, "new": 4}
 
 
-def want(scheduler, name, members=4, max_tokens=10, **settings):
+def want(scheduler, name, members=4, max_tokens=10, holder=None, **settings):
     job = Job(name, 1.0, **settings)
     for member in range(members):
-        scheduler.want(WantedTurn(job, member, 0, Context(None, b"abcd"), None, 10, max_tokens, []))
+        scheduler.want(WantedTurn(job, member, 0, Context(None, b"abcd"), None, 10, max_tokens, [], holder), 0.0)
 
 
-def grant(scheduler, node="a", held=HELD, turns=100, tokens=100_000, now=0.0):
-    return scheduler.grant(node, held, turns, tokens, backlog=0, now=now)
+def grant(scheduler, node="a", held=HELD, turns=100, tokens=100_000, now=0.0, **applicant):
+    return scheduler.grant(Applicant(node, held, turns, tokens, **applicant), now)
 
 
 def shape(grants):
@@ -40,7 +40,7 @@ def test_turns_that_come_back_keep_their_place_and_get_a_new_attempt():
     want(scheduler, "x", first_attempt=5)
     want(scheduler, "y")
     for turn in grant(scheduler, turns=4)[0].turns:
-        scheduler.want(turn)
+        scheduler.want(turn, 0.0)
     assert shape(grant(scheduler)) == [("x", 4, "new", 6), ("y", 4, "new", 0)]
 
 
@@ -60,8 +60,7 @@ def test_time_grows_with_the_cap_and_with_a_nodes_slowness():
 
     scheduler = Scheduler()
     for node, took in (("fast", 50), ("slow", 100)):
-        want(scheduler, "x", max_tokens=100)
-        scheduler.record_speed(grant(scheduler, node)[0], ended_at=took)
+        scheduler.pace.record(node, 400, took)
     assert seconds("fast", 100) < seconds("fast", 10_000) < seconds("slow", 10_000)
     assert seconds("slow", 100) > 100
 
@@ -69,7 +68,38 @@ def test_time_grows_with_the_cap_and_with_a_nodes_slowness():
 def test_a_node_far_slower_than_the_swarm_cannot_hold_a_task_for_hours():
     scheduler = Scheduler()
     for node, took in (("a", 2), ("b", 2), ("wedged", 3000)):
-        want(scheduler, "x", max_tokens=500)
-        scheduler.record_speed(grant(scheduler, node)[0], ended_at=took)
+        scheduler.pace.record(node, 2000, took)
     want(scheduler, "x", max_tokens=500)
     assert grant(scheduler, "wedged")[0].seconds < 300
+
+
+def test_a_slow_node_takes_fewer_tasks_than_it_has_room_for():
+    scheduler = Scheduler()
+    for node, tokens in (("fast", 30_000), ("slow", 1000)):
+        scheduler.pace.record(node, tokens, 10)
+    for number in range(20):
+        want(scheduler, str(number), max_tokens=250)
+    assert [len(grant(scheduler, node)) for node in ("slow", "fast")] == [3, 17]
+
+
+def test_the_next_turn_waits_a_moment_for_the_node_that_holds_its_prefix():
+    scheduler = Scheduler()
+    want(scheduler, "x", holder="a")
+    want(scheduler, "y", holder="gone")
+    assert grant(scheduler, "b") == []
+    assert shape(grant(scheduler, "a")) == [("x", 4, "new", 0)]
+    assert shape(grant(scheduler, "b", now=FOR_HOLDER_S)) == [("y", 4, "new", 0)]
+
+
+def test_turns_that_came_back_are_kept_for_established_nodes_that_are_not_slow():
+    scheduler = Scheduler()
+    for node, tokens in (("fast", 1000), ("slow", 100), ("new", 1000)):
+        scheduler.pace.record(node, tokens, 10)
+    want(scheduler, "x")
+    want(scheduler, "y")
+    for turn in [turn for each in grant(scheduler, "fast", established=True) for turn in each.turns]:
+        scheduler.want(turn, 0.0)
+    assert grant(scheduler, "new") == grant(scheduler, "slow", established=True) == []
+    assert shape(grant(scheduler, "fast", turns=4, established=True)) == [("x", 4, "new", 1)]
+    assert grant(scheduler, "fast", turns=0, now=FOR_DEPENDABLE_S, established=True) == []
+    assert shape(grant(scheduler, "new", now=FOR_DEPENDABLE_S)) == [("y", 4, "new", 1)]

@@ -14,7 +14,7 @@ from commonweight.coordinator.episodes import Player
 from commonweight.coordinator.folder import Signer
 from commonweight.coordinator.leases import Leases
 from commonweight.coordinator.membership import load_standings
-from commonweight.coordinator.scheduler import Job
+from commonweight.coordinator.scheduler import FOR_HOLDER_S, Job
 from commonweight.coordinator.verifying import Verifying
 from commonweight.environments.chat import Chat
 from commonweight.environments.interface import Score
@@ -79,9 +79,13 @@ class Bench:
         self.playing.cancel()
         self.ledger.close()
 
-    async def lease(self, node):
+    async def wanted(self):
         while sum(1 for _ in self.leases.scheduler.waiting()) < 4:
             await asyncio.sleep(0)
+        self.now += FOR_HOLDER_S if any(turn.holder for turn in self.leases.scheduler.waiting()) else 0
+
+    async def lease(self, node):
+        await self.wanted()
         return next(iter(self.leases.issue(node.peer_id, ASK, {RUN: self.policy}, TERMS)), None)
 
     async def work(self, node, alter=lambda request: request):
@@ -195,11 +199,12 @@ async def test_standing_and_bans_survive_a_restart(bench):
     assert restored.of(honest.peer_id).accepted_tokens > 0 and list(restored.bans) == [cheat.peer_id]
 
 
-async def test_newcomers_share_a_part_of_the_turns_while_an_established_node_wants_work(bench):
+async def test_newcomers_share_a_part_of_the_tasks_while_an_established_node_is_here(bench):
     veteran = Identity.generate()
     bench.leases.standings = Standings({veteran.peer_id: Standing(accepted_tokens=PROBATION_TOKENS)})
+    await bench.wanted()
     assert bench.leases.issue(veteran.peer_id, ASK, {}, TERMS) == []  # it holds no policy yet
-    assert len((await bench.lease(Identity.generate())).message.turns) == 1
+    assert bench.leases.issue(Identity.generate().peer_id, replace(ASK, turns=1), {RUN: bench.policy}, TERMS)
     assert bench.leases.issue(Identity.generate().peer_id, ASK, {RUN: bench.policy}, TERMS) == []
     [lease] = bench.leases.issue(veteran.peer_id, ASK, {RUN: bench.policy}, TERMS)
     assert len(lease.message.turns) == 3
@@ -219,12 +224,12 @@ async def test_a_node_that_keeps_holding_back_results_waits_longer_for_each_redr
 
 async def test_one_outage_shrinks_a_quota_once(bench):
     node = Identity.generate()
-    bench.leases.standings = Standings({node.peer_id: Standing(quota=512)})
+    bench.leases.standings = Standings({node.peer_id: Standing(quota=512, accepted_tokens=1)})
     bench.leases.settle(bench.leases.open[(await bench.lease(Identity.generate())).id], Finding(Outcome.LOST, ""))
     for _ in range(4):
         assert bench.leases.issue(node.peer_id, replace(ASK, turns=1), {RUN: bench.policy}, TERMS)
     bench.now = 1
-    bench.leases.expire(lambda _: False)
+    bench.leases.expire()
     assert bench.leases.standings.quota(node.peer_id) == 256
 
 
@@ -239,10 +244,13 @@ async def test_a_padded_result_is_not_kept(bench):
 @pytest.mark.parametrize(("present", "outcome"), [(True, Outcome.LATE), (False, Outcome.LOST)])
 async def test_a_lease_that_ran_out_keeps_its_one_outcome_and_is_leased_again(bench, present, outcome):
     requests, result = await bench.work(Identity.generate())
-    bench.leases.expire(lambda _: True)
+    bench.leases.roster.enter(result.signer, ASK, bench.now)
+    bench.leases.expire()
     assert bench.leases.open
     bench.now = 1e6
-    bench.leases.expire(lambda _: present)
+    if present:
+        bench.leases.roster.hear(result.signer, bench.now)
+    bench.leases.expire()
     verdict = bench.deliver(requests, result)
     assert (verdict.outcome, verdict.credit) == (outcome, 0)
     assert (await bench.lease(Identity.generate())).message.attempt == 1
