@@ -25,6 +25,14 @@ class WorkerError(CommonweightError):
     """One of our own child processes crashed or met a bug."""
 
 
+class CrashError(WorkerError):
+    """One of our own child processes has ended, so another may do better."""
+
+
+class DamageError(CommonweightError):
+    """A file of our own is no longer what we wrote."""
+
+
 class InterruptedCallError(CommonweightError):
     """A worker gave up its call because its parent asked it to."""
 

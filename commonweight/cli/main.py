@@ -1,5 +1,6 @@
 """The command line. Each command imports what it needs only when it runs."""
 
+import errno
 import os
 import pkgutil
 import sqlite3
@@ -31,7 +32,13 @@ def exit_after(command: Callable[[], object]) -> NoReturn:
     except KeyboardInterrupt:
         sys.exit(130)
     except (CommonweightError, OSError, sqlite3.DatabaseError) as error:
-        cause = f"The database can't be used: {error}." if isinstance(error, sqlite3.Error) else str(error)
-        print(f"error: {printable(cause)}", file=sys.stderr)
+        print(f"error: {printable(_cause(error))}", file=sys.stderr)
         sys.exit(2 if isinstance(error, UsageError) else 1)
     sys.exit(0)
+
+
+def _cause(error: Exception) -> str:
+    no_room = getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT)
+    if no_room or getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_FULL:
+        return "The disk is full; make room, and run the same command again."
+    return f"The database can't be used: {error}." if isinstance(error, sqlite3.Error) else str(error)

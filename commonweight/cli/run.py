@@ -29,7 +29,7 @@ def run(options: Namespace) -> None:
                 for peer in local if config.verification.invite_only else []:
                     allow(options.dir, peer)
 
-            await launch(config, options.dir, shutdown, on_invite)
+            await launch(config, options.dir, shutdown, on_invite, options.from_step)
 
     if run_until_stopped(operate):
         log.info("Finished. See `commonweight status %s`, or `commonweight export %s FOLDER`.", folder, folder)

@@ -1,6 +1,7 @@
 """`status`, of a run or of a node."""
 
 from argparse import Namespace
+from itertools import islice
 
 from commonweight.cli.output import outcome_counts, print_evaluations, print_json, print_table
 from commonweight.errors import UsageError
@@ -9,6 +10,7 @@ from commonweight.ledger.receipts import RECEIPTS_NAME
 from commonweight.ledger.status import NodeStatus, RunStatus, node_status, run_status
 
 _NODES_SHOWN = 20
+_TURNS_SHOWN = 5
 
 
 def status(options: Namespace) -> None:
@@ -27,6 +29,9 @@ def _print_run(run: RunStatus) -> None:
     if run.stale_by_length:
         dropped = ", ".join(f"{count} of up to {length} tokens" for length, count in run.stale_by_length.items())
         rows.append(("too old to use", f"episodes: {dropped}"))
+    if masked := run.masked_by_turn:
+        shown_turns = ", ".join(f"{count} in turn {turn}" for turn, count in islice(masked.items(), _TURNS_SHOWN))
+        rows.append(("too old to use", f"{sum(masked.values())} tokens: {shown_turns}"))
     print_table([*rows, ("leases", outcome_counts(run.outcomes)), ("invite", run.invite or "not in this folder")])
     if run.nodes:
         print()

@@ -33,13 +33,6 @@ class Charter:
         return Invite(self.root_key, self.nonce, addresses[:MAX_INVITE_ADDRESSES])
 
 
-def check_can_resume(config: RunConfig, launch: Launch) -> None:
-    model = launch.config["model"]
-    moved = os.path.isabs(model) and os.path.isabs(config.model) and not os.path.exists(model)
-    if config.model != model and not moved:
-        raise UsageError(f"This run trains {model}, not {config.model}; restore `model`, or start in another --dir.")
-
-
 def draw_up(config: RunConfig, folder: RunFolder, ledger: Ledger) -> Charter:
     launch, delegation = ledger.last_record(Launch), ledger.last_message(Delegation)
     if launch and delegation:

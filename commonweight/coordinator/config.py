@@ -81,7 +81,7 @@ def load_config(path: Path, overrides: Sequence[str] = ()) -> RunConfig:
     return replace(
         config,
         model=str(model) if model.is_dir() else config.model,
-        environment=[replace(e, reward=str(locate(Path, e.reward))) if e.reward else e for e in config.environment],
+        environment=[each.located(lambda text: locate(Path, text)) for each in config.environment],
     )
 
 

@@ -1,6 +1,7 @@
 """Answers nodes. A request counts only if the peer at the other end of its stream signed it."""
 
 import asyncio
+import sqlite3
 
 from commonweight.coordinator.calibrating import Calibrating
 from commonweight.coordinator.folder import Signer
@@ -62,17 +63,19 @@ class Desk:
         self._waiting_room = WaitingRoom(leases)
         self.pinned: set[Cid] = set()  # policies that evaluations need
         self.finished = False
+        self._failure: Exception | None = None
 
     async def run(self) -> None:
         """Give turns to the nodes that are waiting, and tell them all of whatever concerns them all."""
         told = None
         try:
-            while True:
+            while not self._failure:
                 await self._change.wait(_TICK_S)
                 await asyncio.sleep(_PAUSE_S_PER_WAITING_NODE * (1 + len(self._waiting_room)))
                 if told != (told := (self._wanted_policies(), self._calibrating.terms.id, self.finished)):
                     self._waiting_room.wake_all()
                 self._waiting_room.hand_out(self._issue)
+            raise self._failure
         finally:
             self._waiting_room.wake_all()
 
@@ -90,7 +93,7 @@ class Desk:
 
     async def answer_fetch(self, peer: PeerId, request: bytes) -> bytes:
         fetch = verify(request, self._signer.run, peer, Fetch).message
-        return self._policies.read_block(fetch.file, fetch.block) if self._admits(peer) else b""
+        return self._policies.read_block(fetch.file, fetch.block) if self.admits(peer) else b""
 
     async def answer(self, peer: PeerId, request: bytes) -> bytes:
         try:
@@ -100,7 +103,11 @@ class Desk:
         except VersionError:
             # The first byte of any reply tells the node which version to get.
             return self._signer.sign(Refusal("This run speaks another version of the protocol.")).raw
-        return self._signer.sign(await self.reply(peer, signed)).raw
+        try:
+            return self._signer.sign(await self.reply(peer, signed)).raw
+        except sqlite3.OperationalError as error:
+            self._failure = error
+            return self._signer.sign(Refusal("The coordinator can't write its ledger.")).raw
 
     async def reply(self, node: PeerId, signed: Signed[Message]) -> Message:
         self._leases.roster.hear(node, now())
@@ -113,7 +120,7 @@ class Desk:
             case Decline() as decline:
                 self._take_back(node, decline)
                 return Received(signed.id)
-            case Recall() | Practice() if not self._admits(node):
+            case Recall() | Practice() if not self.admits(node):
                 return Refusal("This node may not take part.")
             case Practice(policy=policy):
                 return await self._calibrating.probe(policy) or Refusal("There is no probe for that policy.")
@@ -121,11 +128,11 @@ class Desk:
                 return self._ledger.context(context) or Refusal("That context is unknown.")
         return Welcome(self._delegation.raw, self._calibrating.terms.raw)
 
-    def _admits(self, node: PeerId) -> bool:
+    def admits(self, node: PeerId) -> bool:
         return node not in self._leases.standings.bans and (node in self._allowed or not self._invite_only)
 
     async def _offer(self, node: PeerId, ask: Ask) -> Offer:
-        if self._admits(node):
+        if self.admits(node):
             self._leases.roster.enter(node, ask, now())
         # A lease that the node doesn't know of was in a reply that never arrived.
         known = set(ask.unsettled)
@@ -152,7 +159,7 @@ class Desk:
         lowest = self._calibrating.terms.message.precision
         if ban := self._leases.standings.bans.get(node):
             return ban
-        if not self._admits(node):
+        if not self.admits(node):
             return f"the operator of this invite-only run to allow node {node}"
         if not admits(lowest, ask.precision):
             return f"an engine that computes in {lowest} or finer"
@@ -171,7 +178,7 @@ class Desk:
         head, consistency = self._ledger.head_since(ask.log_size)
         return Offer(
             terms=self._calibrating.terms.id,
-            policies=self._wanted_policies() if self._admits(node) else [],
+            policies=self._wanted_policies() if self.admits(node) else [],
             leases=[lease.raw for lease in leases],
             receipts=receipts,
             reason=reason[: limits.MAX_TEXT_CHARACTERS],

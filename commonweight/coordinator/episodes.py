@@ -58,7 +58,8 @@ class Episode:
         parent = self._last_prompt
         since_parent = self.turns[-1].tokens + new_tokens if parent else new_tokens
         prompt = Context(parent.id if parent else None, pack_tokens(since_parent))
-        wanted = WantedTurn(self._job, self._member, len(self.turns), prompt, parent, length, max_tokens, stop)
+        holder = self.turns[-1].node if self.turns else None
+        wanted = WantedTurn(self._job, self._member, len(self.turns), prompt, parent, length, max_tokens, stop, holder)
         self.tokens += new_tokens  # in place, as a copy for each turn would cost quadratic time
         turn = await self._request(wanted, self.tokens)
         self._last_prompt = prompt

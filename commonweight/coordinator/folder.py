@@ -2,9 +2,7 @@
 
 import hashlib
 import hmac
-import re
 import secrets
-import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,7 +13,6 @@ from commonweight.runtime.files import write_atomically
 from commonweight.swarm.home import load_identity
 
 _SECRET_BYTES = 32
-_CHECKPOINTS_KEPT = 2
 
 
 @dataclass(frozen=True)
@@ -37,7 +34,6 @@ class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path.absolute()
         self.tokenizer = self.path / "tokenizer"
-        self.unfinished_checkpoint = self.path / "checkpoints" / "unfinished"
         self._private = self.path / "private"
 
     def root_key(self) -> Identity:
@@ -55,14 +51,3 @@ class RunFolder:
             if not path.is_file():
                 raise UsageError(f"{path} is missing, and the run can't go on without it; restore it from a backup.")
         return Signer(load_identity(key), run, secret.read_bytes())
-
-    def checkpoint(self, step: int) -> Path:
-        return self.path / "checkpoints" / f"step-{step}"
-
-    def checkpoint_steps(self) -> list[int]:
-        names = (re.fullmatch(r"step-(\d+)", path.name) for path in self.path.glob("checkpoints/*"))
-        return sorted(int(name[1]) for name in names if name)
-
-    def prune_checkpoints(self) -> None:
-        for step in self.checkpoint_steps()[:-_CHECKPOINTS_KEPT]:
-            shutil.rmtree(self.checkpoint(step))

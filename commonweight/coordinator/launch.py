@@ -1,48 +1,63 @@
 """Starts or resumes a run. What the user may have got wrong is checked before anything is written."""
 
+import logging
 from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack, closing
 from pathlib import Path
 
-from commonweight.coordinator.charter import check_can_resume, draw_up
+from commonweight.coordinator.charter import draw_up
+from commonweight.coordinator.checkpoints import Checkpoints
 from commonweight.coordinator.config import RunConfig
 from commonweight.coordinator.folder import RunFolder
 from commonweight.coordinator.pipeline import Pipeline
 from commonweight.coordinator.preparation import read_data, start_parts
-from commonweight.errors import UsageError
-from commonweight.ledger.reader import LEDGER_NAME
-from commonweight.ledger.receipts import RECEIPTS_NAME
+from commonweight.coordinator.resuming import changed_settings, check_tokenizer, has_begun
+from commonweight.errors import CrashError
 from commonweight.ledger.records import Launch, Opening
 from commonweight.ledger.writer import Ledger
 from commonweight.protocol import limits
+from commonweight.protocol.ids import PeerId
 from commonweight.protocol.invite import Invite
-from commonweight.protocol.messages import BLOCKS_PROTOCOL, WORK_PROTOCOL, Manifest
+from commonweight.protocol.messages import BLOCKS_PROTOCOL, WORK_PROTOCOL
 from commonweight.runtime.files import lock_folder
 from commonweight.runtime.signals import Shutdown
+from commonweight.runtime.workers import Worker
 from commonweight.swarm.home import keep_listen_addresses, kept_listen_addresses
 from commonweight.swarm.host import Swarm
 from commonweight.weights.store import Store
 
+_MAX_CRASHES_IN_ONE_PLACE = 5
+
+log = logging.getLogger(__name__)
+
 
 async def launch(
-    config: RunConfig, path: Path, shutdown: Shutdown, on_invite: Callable[[Invite], Awaitable[None]]
+    config: RunConfig,
+    path: Path,
+    shutdown: Shutdown,
+    on_invite: Callable[[Invite], Awaitable[None]],
+    from_step: int | None = None,
 ) -> None:
-    """Return after the last step, or after a stop."""
+    """Return after the last step, or after a stop. `from_step` names a checkpoint to go back to."""
     folder = RunFolder(path)
     data = read_data(config)
 
     async with AsyncExitStack() as stack:
         stack.enter_context(lock_folder(folder.path, "stop that run first, or choose another --dir"))
-        resuming = _has_begun(config, folder)
+        resuming = has_begun(config, folder.path)
         parts = await stack.enter_async_context(
             start_parts(config, data, folder.tokenizer if resuming else config.model)
         )
-        if not resuming:
+        if resuming:
+            check_tokenizer(config, parts.chat)
+        else:
             parts.chat.save(folder.tokenizer)
+        if from_step is not None:
+            Checkpoints(folder.path).go_back_to(from_step)
         Store(folder.path).create()
         ledger = stack.enter_context(closing(Ledger(folder.path)))
         charter = draw_up(config, folder, ledger)
-        pipeline = Pipeline(config, parts, charter, folder, ledger)
+        current = _Relaunching(lambda: Pipeline(config, parts, charter, folder.path, ledger), parts.trainer)
 
         peers = config.swarm
         listen = kept_listen_addresses(folder.path, peers.listen)
@@ -51,27 +66,43 @@ async def launch(
         keep_listen_addresses(folder.path, peers.listen, swarm.listening)
         # With entry peers the invite leaves out our own address, so it survives a move to another machine.
         invite = charter.invite(peers.entry_peers or await swarm.addresses())
-        opening = Opening(invite.root_key, invite.nonce, config.steps)
+        if changed := changed_settings(config, ledger.last_record(Launch)):
+            log.info("Changed since the last launch: %s", ", ".join(changed))
+        opening = Opening(invite.root_key, invite.nonce, config.steps, changed)
         ledger.add_launch(opening, Launch(str(invite), config.as_plain_data()), charter.delegation, charter.terms)
         ledger.seal(charter.signer.sign)
-        await swarm.serve(WORK_PROTOCOL, pipeline.desk.answer, max_request_bytes=limits.MAX_REQUEST_BYTES)
-        await swarm.serve(BLOCKS_PROTOCOL, pipeline.desk.answer_fetch, max_request_bytes=limits.MAX_FETCH_BYTES)
+        await swarm.serve(WORK_PROTOCOL, current.answer, max_request_bytes=limits.MAX_REQUEST_BYTES)
+        await swarm.serve(BLOCKS_PROTOCOL, current.answer_fetch, max_request_bytes=limits.MAX_FETCH_BYTES)
         await swarm.provide(invite.run)
         await on_invite(invite)
-
-        with shutdown.gracefully(pipeline.stop):
-            await pipeline.run()
+        await current.run(shutdown)
 
 
-def _has_begun(config: RunConfig, folder: RunFolder) -> bool:
-    """Whether the folder holds a run with weights, whose model may therefore not change."""
-    if (folder.path / RECEIPTS_NAME).exists():
-        raise UsageError(f"{folder.path} is a node's home; choose another --dir.")
-    if not (folder.path / LEDGER_NAME).exists():
-        return False
-    with closing(Ledger(folder.path)) as ledger:
-        launched = ledger.last_record(Launch)
-        if launched and ledger.last_message(Manifest):
-            check_can_resume(config, launched)
-            return True
-    return False
+class _Relaunching:
+    """Runs a pipeline, and a new one whenever the trainer dies, which resumes just as a new process would."""
+
+    def __init__(self, build: Callable[[], Pipeline], trainer: Worker) -> None:
+        self._build = build
+        self._trainer = trainer
+        self.pipeline = build()
+
+    async def answer(self, peer: PeerId, request: bytes) -> bytes:
+        return await self.pipeline.desk.answer(peer, request)
+
+    async def answer_fetch(self, peer: PeerId, request: bytes) -> bytes:
+        return await self.pipeline.desk.answer_fetch(peer, request)
+
+    async def run(self, shutdown: Shutdown) -> None:
+        furthest, crashes = -1, 0
+        while True:
+            try:
+                with shutdown.gracefully(self.pipeline.stop):
+                    return await self.pipeline.run()
+            except CrashError as error:
+                crashes = 1 if self.pipeline.step > furthest else crashes + 1
+                furthest = max(furthest, self.pipeline.step)
+                if shutdown.requested or crashes == _MAX_CRASHES_IN_ONE_PLACE:
+                    raise
+                log.warning("%s Starting another, from the last checkpoint.", error)
+            self.pipeline = self._build()
+            await self._trainer.start()

@@ -4,17 +4,18 @@ import asyncio
 import logging
 from collections.abc import Awaitable
 from contextlib import suppress
+from pathlib import Path
 
 from commonweight.coordinator.batcher import Batcher, QueuedGroup
 from commonweight.coordinator.calibrating import Calibrating
 from commonweight.coordinator.charter import Charter
+from commonweight.coordinator.checkpoints import Checkpoints
 from commonweight.coordinator.collecting import Collecting
 from commonweight.coordinator.config import RunConfig
 from commonweight.coordinator.desk import Desk
 from commonweight.coordinator.diagnosis import Snapshot, diagnose
 from commonweight.coordinator.episodes import Player
 from commonweight.coordinator.evaluating import Evaluating
-from commonweight.coordinator.folder import RunFolder
 from commonweight.coordinator.leases import Leases
 from commonweight.coordinator.policies import Policies
 from commonweight.coordinator.preparation import Parts
@@ -36,20 +37,19 @@ log = logging.getLogger(__name__)
 
 
 class Pipeline:
-    def __init__(self, config: RunConfig, parts: Parts, charter: Charter, folder: RunFolder, ledger: Ledger) -> None:
+    def __init__(self, config: RunConfig, parts: Parts, charter: Charter, folder: Path, ledger: Ledger) -> None:
         self._config = config
         self._parts = parts
         self._ledger = ledger
         self._signer = charter.signer
         self._change = change = Change()
         signer = charter.signer
-        self._policies = policies = Policies(Store(folder.path), ledger, signer, config.train.max_lag)
+        self._policies = policies = Policies(Store(folder), ledger, signer, config.train.max_lag)
         self._leases = leases = Leases(ledger, signer, change, now)
         self._calibrating = Calibrating(config, parts, charter, policies, leases, ledger, change)
         self._verifying = Verifying(parts.replayer, leases, policies, change)
-        self._training = Training(config, parts.trainer, folder, ledger, policies)
-        self._checkpoint = next(reversed(folder.checkpoint_steps()), None)
-        self._batcher = Batcher(config.train, self._checkpoint or 0, config.steps)
+        self._training = Training(config, parts.trainer, folder, Checkpoints(folder), ledger, policies)
+        self._batcher = Batcher(config.train, 0, config.steps, leases.tasks_at_risk)
         self._collecting: Collecting | None = None
         self.desk = Desk(
             signer,
@@ -65,6 +65,10 @@ class Pipeline:
         self._trainer_is_busy = True
         self._stopping = False
         self._failure: CommonweightError | None = None
+
+    @property
+    def step(self) -> int:
+        return self._batcher.step
 
     def stop(self) -> bool:
         """Ask `run` to save a checkpoint and return. False if nothing would be lost by cancelling it instead."""
@@ -100,12 +104,12 @@ class Pipeline:
             self.stop()
 
     async def _start(self) -> Policy:
-        if self._checkpoint is not None:
-            await self._training.restore(self._checkpoint)
-        elif self._parts.warm_up:
+        checkpoint = await self._training.restore()
+        self._batcher.step = checkpoint or 0
+        if checkpoint is None and self._parts.warm_up:
             self._state = "warming up"
             await self._training.warm_up(self._parts.warm_up)
-        policy = await self._training.publish_start(self._checkpoint)
+        policy = await self._training.publish_start(checkpoint)
         self._state = "training"
         return policy
 

@@ -3,8 +3,8 @@
 Every wanted turn is either waiting or in exactly one grant. The oldest task is served first, and a turn that comes
 back keeps its task's place, so nothing is dropped for being slow or spoiled.
 
-A turn may be set aside for a while: an episode's next one for the node that holds its prefix, and one that came back for
-dependable nodes, as the trainer may be waiting for it.
+A turn may be set aside for a while: an episode's next one for the node that holds its prefix, and one that came back
+for dependable nodes, as the trainer may be waiting for it.
 """
 
 import heapq

@@ -3,25 +3,28 @@
 A step is in the ledger before its policy is announced, and before any checkpoint of it exists.
 """
 
-import asyncio
 import logging
 import shutil
 from dataclasses import dataclass
+from pathlib import Path
 from statistics import fmean
 
 import msgspec
 
 from commonweight.coordinator.batcher import Batcher, QueuedGroup
+from commonweight.coordinator.checkpoints import Checkpoints
 from commonweight.coordinator.config import RunConfig
-from commonweight.coordinator.folder import RunFolder
 from commonweight.coordinator.policies import Policies
 from commonweight.errors import CommonweightError, WorkerError
 from commonweight.ledger.records import Rewind, Step
 from commonweight.ledger.writer import Ledger
-from commonweight.runtime.files import move_durably
+from commonweight.runtime.terminal import human_bytes
 from commonweight.runtime.workers import Worker
 from commonweight.trainer.interface import StepReport, Trace
 from commonweight.weights.store import Policy
+
+_POLICIES_OF_ROOM = 8  # a checkpoint is as large as six, and a step writes one and its patch
+_SPARE_BYTES = 32 << 20  # for the ledger
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +33,8 @@ log = logging.getLogger(__name__)
 class Training:
     config: RunConfig
     trainer: Worker
-    folder: RunFolder
+    folder: Path
+    checkpoints: Checkpoints
     ledger: Ledger
     policies: Policies
 
@@ -38,16 +42,15 @@ class Training:
         assert self.config.warmup
         await self.trainer.call("warm_up", batches, self.config.warmup.learning_rate)
 
-    async def restore(self, step: int) -> None:
-        log.info("Resuming from the checkpoint of step %d", step)
-        await self.trainer.call("restore", self.folder.checkpoint(step))
+    async def restore(self) -> int | None:
+        return await self.checkpoints.restore_latest(self.trainer)
 
     async def publish_start(self, checkpoint: int | None) -> Policy:
         """Publish the weights that this launch starts from. Steps that came after its checkpoint are superseded."""
         earlier = None if checkpoint is None else self.ledger.policy_at(checkpoint)
         if checkpoint is not None and earlier is None:
             raise CommonweightError(
-                f"The ledger has no step {checkpoint}; move {self.folder.checkpoint(checkpoint)} away to resume."
+                f"The ledger has no step {checkpoint}; move {self.checkpoints.path(checkpoint)} away to resume."
             )
         step, newest = checkpoint or 0, self.policies.newest
         policy = await self.policies.prepare(self.trainer, step, earlier.message.trained_from if earlier else None)
@@ -68,23 +71,15 @@ class Training:
         assert self.policies.latest
         step = batcher.step + 1
         try:
+            self._require_room(self.policies.latest)
             report = await self.trainer.call("step", batcher.episodes(batch), returns=StepReport)
         except CommonweightError as error:
-            if not isinstance(
-                error, WorkerError
-            ):  # the trainer declined the step, and still has the last one's weights
+            if not isinstance(error, WorkerError):  # the step was declined, and the trainer has the last one's weights
                 await self.save_checkpoint(batcher.step)
             raise
         policy = await self.policies.prepare(self.trainer, step, self.policies.latest.id)
-        episodes = [episode for group in batch for episode in group.record.episodes]
-        metrics = msgspec.structs.asdict(report) | {
-            "reward": fmean(episode.reward for episode in episodes),
-            "accuracy": fmean(episode.accuracy for episode in episodes),
-            "thinking_tokens": fmean(episode.thinking_tokens for episode in episodes),
-            "cut_off_share": fmean(episode.cut_off for episode in episodes),
-            "lag": max(batcher.step - group.step for group in batch),
-        }
-        record = Step(step, policy.id, [group.id for group in batch], metrics)
+        metrics = _metrics(report, batch) | {"lag": batcher.lag(batch)}
+        record = Step(step, policy.id, [group.id for group in batch], metrics, batcher.masked_by_turn(batch))
         self.ledger.add_step(policy, record, [group.record for group in batch])
         self.policies.announce(policy)
         batcher.finish_step(batch)
@@ -93,16 +88,33 @@ class Training:
             "thinking %(thinking_tokens).1f tokens, lag %(lag)d, %(tokens)d tokens in %(seconds).1f s",
             metrics | {"step": step, "steps": self.config.steps},
         )
+        if masked := record.masked_by_turn:
+            log.info("%d tokens, up to turn %d, were too old to train on", sum(masked.values()), max(masked))
         if metrics["cut_off_share"] == 1:
             log.warning("Every episode of this step was cut off; consider raising sampling.max_tokens.")
 
     async def save_checkpoint(self, step: int) -> None:
-        if step in self.folder.checkpoint_steps():
-            return
-        unfinished = self.folder.unfinished_checkpoint
-        shutil.rmtree(unfinished, ignore_errors=True)
-        unfinished.mkdir(parents=True)
-        await self.trainer.call("save", unfinished)
-        await asyncio.to_thread(move_durably, unfinished, self.folder.checkpoint(step))
-        await asyncio.to_thread(self.folder.prune_checkpoints)
-        log.info("Saved the checkpoint of step %d", step)
+        await self.checkpoints.save(self.trainer, step, self.config.train.keep_checkpoints)
+
+    def _require_room(self, policy: Policy) -> None:
+        """Stop while there is still room for a checkpoint, so that a disk that fills up costs no step."""
+        needed = _POLICIES_OF_ROOM * sum(shard.size for shard in policy.message.shards) + _SPARE_BYTES
+        if (free := shutil.disk_usage(self.folder).free) < needed:
+            raise CommonweightError(
+                f"The disk of {self.folder} is nearly full: it has {human_bytes(free)} free, and a step with its "
+                f"checkpoint needs {human_bytes(needed)}. Make room, and the same command resumes."
+            )
+
+
+def _metrics(report: StepReport, batch: list[QueuedGroup]) -> dict[str, float]:
+    episodes = [episode for group in batch for episode in group.record.episodes]
+    parts = sorted({name for episode in episodes for name in episode.parts})
+    counts = sorted({name for episode in episodes for name in episode.counts})
+    return msgspec.structs.asdict(report) | {
+        "reward": fmean(episode.reward for episode in episodes),
+        "accuracy": fmean(episode.accuracy for episode in episodes),
+        "thinking_tokens": fmean(episode.thinking_tokens for episode in episodes),
+        "cut_off_share": fmean(episode.cut_off for episode in episodes),
+        **{f"reward/{name}": fmean(each.parts[name] for each in episodes if name in each.parts) for name in parts},
+        **{f"count/{name}": fmean(each.counts.get(name, 0) for each in episodes) for name in counts},
+    }

@@ -1,11 +1,13 @@
 """Feeds results to the verifier's process, a policy at a time, and settles their leases."""
 
+import asyncio
 import logging
 from itertools import islice
 
 from commonweight.coordinator.leases import Leases, OpenLease
 from commonweight.coordinator.policies import Policies
-from commonweight.errors import CommonweightError, WorkerError
+from commonweight.errors import CommonweightError, DamageError, WorkerError
+from commonweight.protocol.ids import Cid
 from commonweight.protocol.messages import Outcome
 from commonweight.protocol.tokens import unpack_tokens
 from commonweight.rollout.interface import TurnRequest
@@ -13,6 +15,7 @@ from commonweight.rollout.policy_worker import PolicyWorker
 from commonweight.runtime.tasks import Change
 from commonweight.verification.checks import Finding, check_replay
 from commonweight.verification.interface import Replay
+from commonweight.weights.store import Policy, file_id
 
 _LEASES_PER_CALL = 16
 _MAX_FAILURES_IN_A_ROW = 5
@@ -26,6 +29,7 @@ class Verifying:
         self._leases = leases
         self._policies = policies
         self._change = change
+        self._found_sound: Cid | None = None
 
     async def run(self) -> None:
         failures = 0
@@ -46,9 +50,19 @@ class Verifying:
         if lease.signed.id not in self._leases.open:
             return  # a ban ended it while it was being replayed
         if standings.judge(node, finding).outcome is Outcome.REJECTED:
-            # A ban must not rest on one pass of our own hardware, nor on what else was in its batch.
+            # A ban must not rest on one pass of our own hardware, on a damaged file, or on the rest of a batch.
+            await self._check_own_weights(lease.policy)
             [finding] = await self._findings([lease])
         self._leases.settle(lease, standings.judge(node, finding))
+
+    async def _check_own_weights(self, policy: Policy) -> None:
+        if policy.id == self._found_sound:
+            return
+        with self._policies.pinned(policy) as files:
+            for path in files.shards:
+                if await asyncio.to_thread(file_id, path) != path.name:
+                    raise DamageError(f"The shard {path} is damaged; check the disk. The same command writes it anew.")
+        self._found_sound = policy.id
 
     async def _findings(self, batch: list[OpenLease]) -> list[Finding]:
         results = [lease.result.message for lease in batch if lease.result]

@@ -19,11 +19,15 @@ class Private(Record, frozen=True, kw_only=True):
 
 
 class Opening(Record, frozen=True):
-    """What anyone may know of a start or a resume. The run id follows from `root_key` and `nonce`."""
+    """What anyone may know of a start or a resume. The run id follows from `root_key` and `nonce`.
+
+    `changed` names the settings that differ from the launch before.
+    """
 
     root_key: bytes
     nonce: bytes
     steps: int
+    changed: list[str] = []
 
 
 class Launch(Private, frozen=True):
@@ -66,7 +70,10 @@ class Allow(Record, frozen=True):
 
 
 class ScoredEpisode(Struct, frozen=True):
-    """`turns` are (lease, index in it). `parts` are the rewards by name, and `turn_rewards` go with `turns`."""
+    """`turns` are (lease, index in it). `parts` are the rewards by name, and `turn_rewards` go with `turns`.
+
+    `counts` say what happened in it: tool calls, malformed ones, limits met.
+    """
 
     turns: list[tuple[Cid, int]]
     reward: float
@@ -75,16 +82,21 @@ class ScoredEpisode(Struct, frozen=True):
     cut_off: bool
     parts: dict[str, float] = {}
     turn_rewards: list[float | None] = []
+    counts: dict[str, int] = {}
 
 
 class Group(Record, frozen=True):
-    """A task's episodes. Only a `queued` group can be trained on; `flat` ones have equal rewards."""
+    """A task's episodes. Only a `queued` group can be trained on; `flat` ones have equal rewards.
+
+    `max_lag` is its environment's own, in place of the terms'.
+    """
 
     task: str
     place: str
     budget: int | None
     episodes: list[ScoredEpisode]
     fate: Literal["queued", "flat", "evaluated"]
+    max_lag: int | None = None
 
 
 class Failure(Private, frozen=True):
@@ -103,10 +115,13 @@ class Drop(Record, frozen=True):
 
 
 class Step(Record, frozen=True):
+    """`masked_by_turn` counts the tokens that were too old to train on, by their turn's number, from 1."""
+
     step: int
     policy: Cid
     groups: list[Cid]
     metrics: dict[str, float]
+    masked_by_turn: dict[int, int] = {}
 
 
 class Rewind(Record, frozen=True):

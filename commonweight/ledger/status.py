@@ -20,7 +20,10 @@ FORKED = "forked"
 
 
 class RunStatus(Struct, frozen=True):
-    """`stale_by_length` counts the episodes dropped for lag, under the power of two that their length reaches up to."""
+    """`stale_by_length` counts the episodes dropped for lag, under the power of two that their length reaches up to.
+
+    `masked_by_turn` counts the tokens of longer episodes that were left out for lag, by their turn's number.
+    """
 
     step: int
     steps: int | None
@@ -31,6 +34,7 @@ class RunStatus(Struct, frozen=True):
     metrics: dict[str, float]
     outcomes: dict[str, int]
     stale_by_length: dict[int, int]
+    masked_by_turn: dict[int, int]
     nodes: list[NodeSummary]
     evaluations: list[Evaluation]
 
@@ -53,6 +57,7 @@ def run_status(folder: Path) -> RunStatus:
         opening = ledger.last_record(Opening)
         state, waiting_for = _unless_stopped(running, *ledger.activity())
         stale = (length for drop in ledger.records(Drop) if drop.reason == "stale" for length in drop.lengths)
+        masked = sum((Counter(each.masked_by_turn) for each in ledger.records(Step)), Counter[int]())
         return RunStatus(
             step=step,
             steps=opening.steps if opening else None,
@@ -63,6 +68,7 @@ def run_status(folder: Path) -> RunStatus:
             metrics=next((each.metrics for each in ledger.records(Step) if each.step == step), {}),
             outcomes={outcome.value: sum(node.outcomes[outcome] for node in nodes) for outcome in Outcome},
             stale_by_length=dict(sorted(Counter(1 << (length - 1).bit_length() for length in stale).items())),
+            masked_by_turn=dict(sorted(masked.items())),
             nodes=nodes,
             evaluations=ledger.evaluations(),
         )

@@ -16,7 +16,7 @@ async def start_local_nodes(children: Children, invite: Invite, homes: Path, cou
         home = homes.absolute() / str(number)
         nodes.append(load_identity(home / KEY_NAME).peer_id)
         options = ["--home", str(home), "--threads", str(max(_cores() // count, 1))]
-        await children.start(f"node {number}", "commonweight", "node", str(invite), *options)
+        await children.keep_running(f"node {number}", "commonweight", "node", str(invite), *options)
     return nodes
 
 

@@ -7,6 +7,7 @@ import asyncio
 import logging
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
 
@@ -40,13 +41,13 @@ from commonweight.rollout.interface import EngineInfo, PolicyFiles, SampledTurn,
 from commonweight.rollout.policy_worker import PolicyWorker
 from commonweight.runtime.tasks import Change, in_background
 from commonweight.verification.self_test import self_test
-from commonweight.weights.follower import Follower
 from commonweight.weights.store import Policy, Store
 
 _HEARTBEAT_S = 5.0
 _RETRY_S = 1.0
 _REFUSALS_TO_WARN = 5
-_MAX_CRASHES_IN_A_ROW = 3
+_MAX_FAILURES_IN_A_ROW = 3
+_LEAVING_S = 3.0
 
 log = logging.getLogger(__name__)
 
@@ -83,8 +84,7 @@ class Session:
         self._testing: set[Cid] = set()
         self._change = Change()
         self._requests = Requests(lambda context: link.call(Recall(context), Context))
-        follower = Follower(store, link.fetch_block, link.run, link.coordinator)
-        self._holdings = Holdings(follower, self._change, self._policies_in_use)
+        self._holdings = Holdings(link, store, self._change, self._policies_in_use)
         self._offered: list[Cid] = []  # the policies named in the request that is under way
         self._work: dict[Cid, _Work] = {}
         # What to send about each lease. Those left from before a restart have a result, or are handed back.
@@ -95,6 +95,13 @@ class Session:
 
     async def run(self) -> Offer | None:
         """Returns the offer that ends the node's part in the run, or None if the run's precision has changed."""
+        try:
+            return await self._take_part()
+        except (asyncio.CancelledError, WorkerError):
+            await self._leave()
+            raise
+
+    async def _take_part(self) -> Offer | None:
         precision = self._terms.message.precision
         async with in_background(self._holdings.follow(), self._generate()):
             while self._terms.message.precision == precision:
@@ -111,6 +118,13 @@ class Session:
                 if self._is_occupied() and not self._outbox and self._offered == self._holdings.usable():
                     await self._change.wait(_HEARTBEAT_S)
         return None
+
+    async def _leave(self) -> None:
+        """Deliver what is done and hand back the rest, so that nobody waits for us to fall silent."""
+        self._outbox |= {lease: self._decline(lease, "it is leaving") for lease in self._work}
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_LEAVING_S):
+                await self._deliver()
 
     async def _join(self) -> None:
         self._terms = await self._link.join(lambda reason: self._report("waiting", reason))
@@ -223,9 +237,9 @@ class Session:
                 continue
             except WorkerError as error:
                 crashes += 1
-                if crashes == _MAX_CRASHES_IN_A_ROW:
+                if crashes == _MAX_FAILURES_IN_A_ROW:
                     raise
-                log.warning("%s Starting another.", error)
+                log.warning("%s Its leases are handed back.", error)
                 messages = {work.lease: self._decline(work.lease, "its engine crashed") for work in batch}
             for lease, message in messages.items():
                 if self._work.pop(lease, None):
@@ -265,7 +279,7 @@ class Session:
         if self._work:
             return "generating", "its engine"
         if self._holdings.missing:
-            return "downloading", "the latest policy"
+            return "downloading", self._holdings.problem or "the latest policy"
         if self._is_occupied():
             return "testing", "its engine's test against the terms"
         return "idle" if self._holdings.held else "waiting", offer.reason

@@ -3,7 +3,7 @@
 import asyncio
 
 from commonweight.rollout.interface import PolicyFiles
-from commonweight.runtime.workers import T, Worker
+from commonweight.runtime.workers import T, Worker, despite_crashes
 
 
 class PolicyWorker(Worker):
@@ -13,14 +13,18 @@ class PolicyWorker(Worker):
         self._no_swap = asyncio.Lock()
 
     async def call_on(self, policy: PolicyFiles, method: str, *arguments: object, returns: type[T]) -> T:
-        """Call a method with `policy` loaded, in a new process if the last one died."""
-        async with self._no_swap:
+        """Call a method with `policy` loaded, in a new process if this one dies."""
+
+        async def attempt() -> T:
             await self.start()
             if policy != self._loaded:
                 self._loaded = None
                 await self.call("load", policy)
                 self._loaded = policy
             return await self.call(method, *arguments, returns=returns)
+
+        async with self._no_swap:
+            return await despite_crashes(attempt)
 
     async def stop(self) -> None:
         self._loaded = None

@@ -1,6 +1,7 @@
 """Other commands of ours, run as children that can't outlive us."""
 
 import asyncio
+import logging
 import os
 import signal
 import sys
@@ -11,16 +12,23 @@ from commonweight.runtime.terminal import LABEL_VARIABLE
 from commonweight.runtime.workers import exit_with_parent
 
 _GRACE_S = 15.0
+_RESTART_S = 1.0
+
+log = logging.getLogger(__name__)
 
 
 class Children:
     def __init__(self) -> None:
         self._processes: list[asyncio.subprocess.Process] = []
+        self._keepers: list[asyncio.Task[None]] = []
 
     async def __aenter__(self) -> Self:
         return self
 
     async def __aexit__(self, *_: object) -> None:
+        for task in self._keepers:
+            task.cancel()
+        await asyncio.gather(*self._keepers, return_exceptions=True)
         await asyncio.gather(*map(_stop, self._processes))
 
     async def start(self, label: str, module: str, *arguments: str) -> asyncio.subprocess.Process:
@@ -34,6 +42,18 @@ class Children:
         )
         self._processes.append(process)
         return process
+
+    async def keep_running(self, label: str, module: str, *arguments: str) -> None:
+        """As `start`, and again whenever a signal kills it. One that exits by itself has said why."""
+
+        async def keep(process: asyncio.subprocess.Process) -> None:
+            while await process.wait() < 0:
+                log.warning("The process of %s was killed; starting another.", label)
+                self._processes.remove(process)
+                await asyncio.sleep(_RESTART_S)
+                process = await self.start(label, module, *arguments)
+
+        self._keepers.append(asyncio.create_task(keep(await self.start(label, module, *arguments))))
 
 
 def stop_with_parent_if_child() -> None:

@@ -6,6 +6,7 @@ of its own, so Ctrl-C reaches only its parent, and it exits when its parent does
 
 import asyncio
 import inspect
+import logging
 import os
 import pkgutil
 import signal
@@ -14,7 +15,7 @@ import struct
 import sys
 import threading
 import traceback
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self, TypeVar, get_type_hints
@@ -22,13 +23,16 @@ from typing import Any, Self, TypeVar, get_type_hints
 import msgspec
 
 from commonweight import errors
-from commonweight.errors import CommonweightError, InterruptedCallError, WorkerError
+from commonweight.errors import CommonweightError, CrashError, InterruptedCallError, WorkerError
 from commonweight.runtime.terminal import set_up_process
 
 T = TypeVar("T")
 
 _LENGTH = struct.Struct("<Q")
+_ATTEMPTS = 3
 _interrupted = threading.Event()
+
+log = logging.getLogger(__name__)
 
 
 class _Call(msgspec.Struct):
@@ -65,10 +69,10 @@ class Worker:
     async def start(self) -> None:
         async with self._one_at_a_time:
             if self._process is None or self._process.returncode is not None:
-                await self._spawn()
+                await despite_crashes(self._spawn)
 
     async def call(self, method: str, *arguments: object, returns: type[T] = object) -> T:  # type: ignore[assignment]
-        """Raises the method's own `CommonweightError`, or `WorkerError` for a crash or any other exception."""
+        """Raises the method's own `CommonweightError`, `CrashError`, or `WorkerError` for any other exception."""
         async with self._one_at_a_time:
             return _decode(await self._exchange(method, arguments), returns)
 
@@ -109,7 +113,7 @@ class Worker:
         request = bytes(_encode(_Call(method, [_encode(argument) for argument in arguments])))
         process = self._process
         if process is None:
-            raise WorkerError(f"The {self._name} process is not running.")
+            raise CrashError(f"The {self._name} process is not running.")
         try:
             self._writer.write(_LENGTH.pack(len(request)) + request)
             (length,) = _LENGTH.unpack(await self._reader.readexactly(_LENGTH.size))
@@ -118,7 +122,7 @@ class Worker:
             status = await process.wait()
             await self.stop()
             cause = "was killed, perhaps for lack of memory" if status == -signal.SIGKILL else f"exited with {status}"
-            raise WorkerError(f"The {self._name} process {cause}.") from None
+            raise CrashError(f"The {self._name} process {cause}.") from None
         except asyncio.CancelledError:
             await self.stop()  # its late reply would answer the wrong call
             raise
@@ -126,6 +130,16 @@ class Worker:
             kind, message = reply.error
             raise getattr(errors, kind, CommonweightError)(message)
         return reply.value
+
+
+async def despite_crashes(attempt: Callable[[], Awaitable[T]]) -> T:
+    """For work that can be done again from the start by a new process."""
+    for _ in range(_ATTEMPTS - 1):
+        try:
+            return await attempt()
+        except CrashError as error:
+            log.warning("%s Starting another.", error)
+    return await attempt()
 
 
 def raise_if_interrupted() -> None:

@@ -10,7 +10,7 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from commonweight.errors import CommonweightError
+from commonweight.errors import CommonweightError, DamageError
 
 FORMAT = 1
 
@@ -61,8 +61,8 @@ def load_checkpoint(folder: Path, model: nn.Module, optimizer: Optimizer) -> Non
 
 
 def _check_files(folder: Path) -> None:
-    def damaged(why: str) -> CommonweightError:
-        return CommonweightError(f"The checkpoint in {folder} is damaged ({why}); resume from an earlier one.")
+    def damaged(why: str) -> DamageError:
+        return DamageError(f"The checkpoint in {folder} is damaged ({why}).")
 
     try:
         text = (folder / _INDEX).read_bytes()
@@ -74,7 +74,7 @@ def _check_files(folder: Path) -> None:
         for part in (_WEIGHTS, *_OPTIMIZER_PARTS):
             if _sha256(path := _path(folder, part)) != index.sha256.get(part):
                 raise damaged(f"{path.name} fails its checksum")
-    except OSError as error:
+    except FileNotFoundError as error:
         raise damaged(str(error)) from None
     except (msgspec.DecodeError, UnicodeDecodeError):
         raise damaged(f"{_INDEX} is malformed") from None

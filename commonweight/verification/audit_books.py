@@ -55,6 +55,7 @@ class Books:
         self._db.executescript(_SCHEMA)
         self._terms: Terms | None = None
         self._rewind: Rewind | None = None
+        self._stale_tokens = 0  # of the step being entered
         self._awaits_step: Cid | None = None
 
     def close(self) -> None:
@@ -96,9 +97,7 @@ class Books:
                 case Drop():
                     self.rows("DELETE FROM queue WHERE id = ?", body.group)
                 case Step():
-                    for group in body.groups:
-                        with self._faults.under("training", f"step {body.step}, group {group}"):
-                            self._train(position, body, group)
+                    self._add_step(position, body)
 
     def finish(self) -> None:
         if self._awaits_step or self._rewind:
@@ -188,6 +187,14 @@ class Books:
         steps = self.steps_touched_by(ban.node)
         _require(ban.steps == steps, f"It names the steps {ban.steps}, and the node touched {steps}.")
 
+    def _add_step(self, position: int, step: Step) -> None:
+        self._stale_tokens = 0
+        for group in step.groups:
+            with self._faults.under("training", f"step {step.step}, group {group}"):
+                self._train(position, step, group)
+        masked = sum(step.masked_by_turn.values())
+        _require(masked == self._stale_tokens, f"It masks {masked} tokens, and {self._stale_tokens} exceed max_lag.")
+
     def _train(self, position: int, step: Step, cid: Cid) -> None:
         policy = self._one("SELECT step FROM policies WHERE id = ?", step.policy)
         _require(policy and policy["step"] == step.step, "The step's policy is of another step.")
@@ -199,7 +206,8 @@ class Books:
         again = self._one("SELECT 1 FROM trained_tasks WHERE task = ?", group.task)
         _require(not again, f"The task {group.task} was trained on before in this lineage.")
         self.rows("INSERT INTO trained_tasks VALUES (?, ?)", group.task, step.step)
-        max_lag = self._terms.max_lag if self._terms else 0
+        max_lag = group.max_lag if group.max_lag is not None else self._terms.max_lag if self._terms else 0
+        lags = []
         for member, episode in enumerate(group.episodes):
             for turn, (lease_id, index) in enumerate(episode.turns):
                 lease = self._one("SELECT * FROM leases WHERE id = ? AND outcome = 'accepted'", lease_id)
@@ -207,12 +215,13 @@ class Books:
                 slots, tokens = json.loads(lease["slots"] or "[]"), json.loads(lease["tokens"] or "[]")
                 fits = 0 <= index < min(len(slots), len(tokens)) and slots[index] == [member, turn]
                 _require(fits and lease["task"] == group.task, f"The lease {lease_id} was for other turns.")
-                lag = step.step - 1 - self._policy_step(lease["policy"])
-                fresh = 0 <= lag <= max_lag
-                # Earlier turns of an episode may be stale, and are then masked.
-                _require(fresh or turn < len(episode.turns) - 1, f"Its lag is {lag}, and max_lag is {max_lag}.")
-                trained = lease["trained"] + (tokens[index] if fresh else 0)
+                lags.append(step.step - 1 - self._policy_step(lease["policy"]))
+                _require(lags[-1] >= 0, f"Its lag is {lags[-1]}.")
+                stale = tokens[index] if lags[-1] > max_lag else 0
+                self._stale_tokens += stale
+                trained = lease["trained"] + tokens[index] - stale
                 self._update(lease_id, step=step.step, step_position=position, trained=trained)
+        _require(min(lags, default=0) <= max_lag, f"Its lag is {min(lags, default=0)}, and max_lag is {max_lag}.")
 
     def _policy_step(self, cid: Cid) -> int:
         policy = self._one("SELECT step FROM policies WHERE id = ? AND NOT superseded", cid)

@@ -11,6 +11,7 @@ import pytest
 
 from commonweight.cli.main import main
 from commonweight.cli.verify import verify
+from commonweight.coordinator.checkpoints import Checkpoints
 from commonweight.coordinator.folder import RunFolder
 from commonweight.errors import CommonweightError
 from commonweight.ledger.reader import read_ledger
@@ -124,11 +125,9 @@ def toy(tmp_path_factory):
         toy.open_when_killed = [lease for lease, _, _ in ledger.open_leases()]
 
     folder = RunFolder(toy.run)
-    toy.rewound_to, *later = folder.checkpoint_steps()
-    for step in later:
-        shutil.rmtree(folder.checkpoint(step))
+    toy.rewound_to = Checkpoints(toy.run).steps()[0]
     with (
-        Daemon(base / "run.log", *run, f"steps={toy.rewound_to + 2}") as coordinator,
+        Daemon(base / "run.log", *run, f"steps={toy.rewound_to + 2}", "--from-step", toy.rewound_to) as coordinator,
         Daemon(base / "node.log", *node) as honest,
     ):
         assert (coordinator.wait(), honest.wait()) == (0, 0)

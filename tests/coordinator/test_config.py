@@ -19,7 +19,7 @@ def load(folder, text=MINIMAL, *overrides, encoding="utf-8"):
 
 def test_a_model_and_an_environment_are_enough_and_paths_are_relative_to_the_file(tmp_path):
     config = load(tmp_path, MINIMAL + 'reward = "rewards.py:score"')
-    assert config.environment[0].data == tmp_path / "data" / "train.jsonl"
+    assert Path(config.environment[0].data) == tmp_path / "data" / "train.jsonl"
     assert config.environment[0].reward == f"{tmp_path}/rewards.py:score"
     assert (config.model, config.budget.mode, config.verification.precision) == ("some/model", "off", "float16")
     (tmp_path / "some" / "model").mkdir(parents=True)
@@ -35,7 +35,7 @@ def test_overrides(tmp_path):
     overrides = ["steps=3", "budget.tokens=[8, 16]", "environment.data=a.jsonl", "environment.0.system=Be brief."]
     config = load(tmp_path, MINIMAL, *overrides, "verification.precision=float32")
     assert (config.steps, config.budget.tokens, config.verification.precision) == (3, [8, 16], "float32")
-    assert (config.environment[0].data, config.environment[0].system) == (tmp_path / "a.jsonl", "Be brief.")
+    assert (Path(config.environment[0].data), config.environment[0].system) == (tmp_path / "a.jsonl", "Be brief.")
 
 
 @pytest.mark.parametrize(
@@ -51,7 +51,7 @@ def test_overrides(tmp_path):
         ("sampling.temperature=nan", "in `sampling.temperature`"),
         ("verification.precision=fp8", "can't be 'fp8'; choose from bfloat16, float16, float32."),
         ("environment.kind=chess", "`environment[0].kind` can't be 'chess'; choose from math."),
-        ("environment.data=3", "expected a path in quotes"),
+        ("warmup.data=3", "expected a path in quotes"),
         ("budget.mode=max", "`tokens` must list a budget"),
         ("budget.tokens=[512]", "raise `sampling.max_tokens`"),
         ("train.max_lag=100000000000000000000", "`train.max_lag` is too large"),

@@ -182,7 +182,7 @@ async def test_a_ban_needs_a_second_replay(bench):
 
     _, result = await bench.work(Identity.generate())
     bench.leases.receive(result)
-    policies = SimpleNamespace(pinned=nullcontext)
+    policies = SimpleNamespace(pinned=lambda _: nullcontext(SimpleNamespace(shards=[])))
     async with in_background(Verifying(SimpleNamespace(call_on=call_on), bench.leases, policies, Change()).run()):
         while bench.leases.open:
             await asyncio.sleep(0)

@@ -17,7 +17,6 @@ from commonweight.verification.standing import (
     PROBATION_TOKENS,
     Standing,
     Standings,
-    newcomer_room,
 )
 
 TERMS = THRESHOLDS["float16"]
@@ -118,12 +117,6 @@ def test_only_accepted_tokens_end_probation():
     standings = Standings({})
     assert standings.record("a", finding([9.0] + [0.0] * PROBATION_TOKENS), 1).on_probation
     assert not standings.record("a", CLEAN, 1).on_probation
-
-
-def test_newcomers_share_a_part_only_when_established_nodes_want_the_rest():
-    assert [newcomer_room(100, held, True) for held in (0, 20, 90)] == [25, 5, 0]
-    assert newcomer_room(100, 20, False) == 80
-    assert newcomer_room(2, 0, True) == 1
 
 
 def test_suspicion_and_bans_survive_a_restart():

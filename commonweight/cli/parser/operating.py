@@ -12,6 +12,7 @@ def add_commands(commands: Commands) -> None:
     config_argument(run)
     run.add_argument("--dir", type=path, required=True, metavar="RUN", help="the run's folder")
     run.add_argument("--local-nodes", type=at_least(0, 256), default=0, metavar="N", help="also start N nodes here")
+    run.add_argument("--from-step", type=at_least(0), metavar="N", help="go back to the checkpoint of step N")
 
     status = command(commands, "status", "status:status", "where a run or a node stands", reports=True)
     status.add_argument("folder", type=path, metavar="RUN_OR_HOME")
