@@ -37,6 +37,10 @@ class RunConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     model: Annotated[str, Meta(min_length=1, description="A Hugging Face id or a folder.")]
     steps: Annotated[int, Meta(ge=1, description="Optimizer steps in the whole run.")] = 100
     seed: Annotated[int, Meta(ge=0, lt=1 << 32, description="Decides the order of the data and the budgets.")] = 0
+    eval_every: Annotated[
+        Annotated[int, Meta(ge=1)] | None,
+        Meta(description="Steps between evaluations. The first step and the last always have one."),
+    ] = None
     environment: Annotated[list[EnvironmentConfig], Meta(min_length=1)]
     budget: BudgetConfig = BudgetConfig(mode="off")
     sampling: SamplingConfig = SamplingConfig()
@@ -70,9 +74,9 @@ def load_config(path: Path, overrides: Sequence[str] = ()) -> RunConfig:
         config = msgspec.convert(table, RunConfig, dec_hook=locate)
     except msgspec.ValidationError as error:
         raise UsageError(f"{path}: {_explain(str(error))}.") from None
-    if config.budget.mode == "target" and max(config.budget.tokens) >= config.sampling.max_tokens:
+    if (thought := config.budget.longest_thought()) >= config.sampling.max_tokens:
         raise UsageError(
-            f"A budget of {max(config.budget.tokens)} leaves no room for an answer in {config.sampling.max_tokens} "
+            f"A budget of {thought} leaves no room for an answer in {config.sampling.max_tokens} "
             "tokens; raise `sampling.max_tokens`."
         )
     model = locate(Path, config.model.replace("\0", ""))

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import msgspec
 
+from commonweight.ledger import draws
 from commonweight.ledger.database import open_for_writing
 from commonweight.ledger.reader import LEDGER_NAME, LedgerReader, Presence
 from commonweight.ledger.records import (
@@ -36,7 +37,7 @@ from commonweight.protocol.messages import Context, Delegation, Head, Lease, Man
 
 _MAX_KEPT_PROOFS = 1024
 
-SCHEMA = """
+_TABLES = """
 CREATE TABLE entries (
     position INTEGER PRIMARY KEY, time REAL NOT NULL, kind TEXT NOT NULL, object TEXT NOT NULL, hashes BLOB NOT NULL
 );
@@ -65,11 +66,13 @@ CREATE INDEX leases_by_task ON leases (task);
 CREATE INDEX leases_by_result ON leases (result);
 INSERT INTO activity VALUES ('starting', 'the run to start');
 """
+SCHEMA = _TABLES + draws.SCHEMA
 
 
 class Ledger(LedgerReader):
     def __init__(self, run_folder: Path) -> None:
         super().__init__(open_for_writing(run_folder / LEDGER_NAME, SCHEMA))
+        self.draws = draws.Draws(self._db)
         self._proofs: dict[int, bytes] = {}  # that the head of `_proven_size` extends others
         self._proven_size, self._head = 0, b""
 
