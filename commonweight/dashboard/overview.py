@@ -1,0 +1,141 @@
+"""Where a run and its nodes stand now."""
+
+import time
+from collections import Counter
+from collections.abc import Iterator
+from itertools import pairwise
+from pathlib import Path
+from statistics import fmean
+
+import msgspec
+from msgspec import Struct
+
+from commonweight.coordinator.membership import Peer, list_peers
+from commonweight.dashboard.history import Lineage
+from commonweight.ledger.reader import LedgerReader, Presence, read_ledger
+from commonweight.ledger.records import Ban, Evaluation, Opening, Rewind, Unban
+from commonweight.ledger.status import _unless_stopped
+from commonweight.protocol.ids import Cid, PeerId
+from commonweight.protocol.messages import Manifest, Outcome, Terms, Verdict
+from commonweight.runtime.files import is_locked
+
+_STANDINGS = ("established", "probation", "suspect", "banned")
+_EVENT_KINDS = {kind.__name__: kind for kind in (Opening, Rewind, Evaluation, Ban, Unban)}
+_EVENTS_SHOWN = 6
+_STEPS_FOR_PACE = 50
+
+
+class Node(Peer, frozen=True):
+    """What follows `present` is known only while the node is. `name` and `engine` are its own words."""
+
+    present: bool = False
+    name: str | None = None
+    engine: str | None = None
+    tokens_per_second: float | None = None
+    step: int | None = None
+
+
+class Event(Struct, frozen=True):
+    time: float
+    text: str
+    node: PeerId | None = None
+    result: Cid | None = None
+
+
+class BanInForce(Struct, frozen=True):
+    node: PeerId
+    reason: str
+    result: Cid | None
+
+
+class Overview(Struct, frozen=True):
+    """`spread` is (step, how many nodes hold its policy), newest first. `edition` changes when the curves do."""
+
+    time: float
+    model: str
+    state: str
+    waiting_for: str
+    step: int
+    steps: int
+    stepped_at: float | None
+    seconds_per_step: float | None
+    present: int
+    tokens_per_second: float
+    spread: list[tuple[int, int]]
+    credit: int
+    outcomes: dict[str, int]
+    standings: dict[str, int]
+    last_ban: BanInForce | None
+    events: list[Event]
+    edition: str
+
+
+class Snapshot(Struct, frozen=True):
+    overview: Overview
+    nodes: list[Node]
+
+
+def take_snapshot(folder: Path, lineage: Lineage) -> Snapshot:
+    running = is_locked(folder)
+    with read_ledger(folder) as ledger:
+        present = {each.node: each for each in ledger.presence()} if running else {}
+        nodes = [_node(peer, present.get(peer.id)) for peer in list_peers(ledger)]
+        terms, opening, policy = ledger.last_message(Terms), ledger.last_record(Opening), ledger.last_message(Manifest)
+        state, waiting_for = _unless_stopped(running, *ledger.activity())
+        times = [point.time for point in lineage.points if point.kind == "train"][-_STEPS_FOR_PACE:]
+        overview = Overview(
+            time=time.time(),
+            model=terms.message.model if terms else "",
+            state=state,
+            waiting_for=waiting_for,
+            step=policy.message.step if policy else 0,
+            steps=opening.steps if opening else 0,
+            stepped_at=times[-1] if times else None,
+            seconds_per_step=_pace(times),
+            present=len(present),
+            tokens_per_second=sum(each.tokens_per_second for each in present.values()),
+            spread=sorted(Counter(each.step for each in present.values() if each.step is not None).items())[::-1],
+            credit=sum(node.credit for node in nodes),
+            outcomes={outcome.value: sum(node.outcomes[outcome] for node in nodes) for outcome in Outcome},
+            standings=dict.fromkeys(_STANDINGS, 0) | Counter(node.standing for node in nodes),
+            last_ban=_last_ban(ledger, {node.id for node in nodes if node.banned}),
+            events=list(_events(ledger)),
+            edition=lineage.edition,
+        )
+    return Snapshot(overview, nodes)
+
+
+def _node(peer: Peer, here: Presence | None) -> Node:
+    known = msgspec.structs.astuple(peer)
+    return Node(*known, True, here.name, here.engine, here.tokens_per_second, here.step) if here else Node(*known)
+
+
+def _pace(times: list[float]) -> float | None:
+    """Steps come in bursts, so this is a mean. It leaves out the longest gap, which may be a stop."""
+    gaps = sorted(later - earlier for earlier, later in pairwise(times))
+    return fmean(gaps[:-1] or gaps) if gaps else None
+
+
+def _last_ban(ledger: LedgerReader, banned: set[PeerId]) -> BanInForce | None:
+    ban = next((ban for ban in ledger.records(Ban) if ban.node in banned), None) if banned else None
+    return BanInForce(ban.node, ban.reason, _evidence(ledger, ban)) if ban else None
+
+
+def _evidence(ledger: LedgerReader, ban: Ban) -> Cid | None:
+    return ledger.message(ban.verdict, Verdict).message.result if ban.verdict else None
+
+
+def _events(ledger: LedgerReader) -> Iterator[Event]:
+    query = f"SELECT time, kind, object FROM entries WHERE kind IN {tuple(_EVENT_KINDS)} ORDER BY position DESC LIMIT ?"
+    for when, kind, cid in ledger.rows(query, _EVENTS_SHOWN):
+        match msgspec.json.decode(ledger.data(cid), type=_EVENT_KINDS[kind]):
+            case Opening(changed=changed):
+                yield Event(when, f"Started, with new {', '.join(changed)}" if changed else "Started")
+            case Rewind(step=step):
+                yield Event(when, f"Resumed from step {max(step, 0)}")
+            case Evaluation(step=step, overall=scores):
+                yield Event(when, f"Held out at step {step}: accuracy {scores.accuracy.mean:.1%}")
+            case Ban() as ban:
+                yield Event(when, "Banned", ban.node, _evidence(ledger, ban))
+            case Unban(node=node):
+                yield Event(when, "Lifted the ban of", node)

@@ -1,0 +1,82 @@
+"""The dashboard's process: a web server, and for a live run the threads that record its metrics."""
+
+import socket
+import threading
+from pathlib import Path
+
+import uvicorn
+
+from commonweight.coordinator.dashboard_config import USUAL_ADDRESS, DashboardConfig, MetricsConfig, split_address
+from commonweight.dashboard.app import HEADERS, make_app
+from commonweight.dashboard.history import History
+from commonweight.dashboard.recording import choose_sinks, record
+from commonweight.errors import UsageError
+
+_LOOPBACK = ("localhost", "127.0.0.1", "[::1]")
+_MAX_CONNECTIONS = 512
+_GRACE_S = 1
+
+
+class Server:
+    """Building one finds what is wrong with its settings, and touches nothing in `folder`."""
+
+    def __init__(self, folder: Path, config: DashboardConfig, metrics: MetricsConfig | None = None) -> None:
+        self._sinks = choose_sinks(folder, metrics) if metrics else {}
+        self._socket = _listen_as_configured(config)
+        self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # or each reply would wait 40 ms for an ACK
+        host, _ = split_address(config.listen or USUAL_ADDRESS)
+        address, port, *_ = self._socket.getsockname()
+        hosts = config.hosts if address in ("0.0.0.0", "::") else [host, *config.hosts]
+        if not hosts:
+            self._socket.close()
+            raise UsageError(
+                f"A dashboard on {config.listen} must know the names that visitors reach it by; "
+                "give them in `dashboard.hosts`, or to `commonweight dashboard` with --host."
+            )
+        self._url = f"http://{hosts[0]}:{port}/"
+        self._history = History(folder)
+        settings = uvicorn.Config(
+            make_app(folder, self._history, [*hosts, *_LOOPBACK]),
+            headers=HEADERS,
+            http="h11",  # which bounds a request's headers
+            ws="none",
+            loop="asyncio",
+            lifespan="off",
+            log_config=None,
+            log_level="error",
+            limit_concurrency=_MAX_CONNECTIONS,
+            timeout_graceful_shutdown=_GRACE_S,
+        )
+        self._web = uvicorn.Server(settings)
+        self._stop = threading.Event()
+        self._threads: list[threading.Thread] = []
+
+    def start(self) -> str:
+        """Returns the page's address. The ledger must exist by now."""
+        self._threads = [
+            threading.Thread(target=self._web.run, args=([self._socket],)),
+            *(threading.Thread(target=record, args=(self._history, *sink, self._stop)) for sink in self._sinks.items()),
+        ]
+        for thread in self._threads:
+            thread.start()
+        return self._url
+
+    def stop(self) -> None:
+        """Returns once the last metrics are written."""
+        self._web.should_exit = True
+        self._stop.set()
+        for thread in self._threads:
+            thread.join()
+        self._socket.close()
+
+
+def _listen_as_configured(config: DashboardConfig) -> socket.socket:
+    host, port = split_address(config.listen or USUAL_ADDRESS)
+    family = socket.AF_INET6 if host.startswith("[") else socket.AF_INET
+    try:
+        return socket.create_server((host.strip("[]"), port), family=family)
+    except OSError as error:
+        if config.listen is None:
+            return socket.create_server((host, 0))
+        cause = str(error.strerror).partition(" (")[0].lower()
+        raise UsageError(f"The dashboard can't listen on {config.listen} ({cause}); choose another address.") from None

@@ -1,0 +1,93 @@
+// An episode, and a result with its verdict: the tokens of each turn, coloured by margin.
+
+import { address, api, badge, card, facts, h, link, nodeLink, note, shortId, table, tableRow } from "./dom.js";
+import { counted, figure, whole } from "./format.js";
+import { thinking, use } from "./lists.js";
+
+const CHECK_COLUMNS = [
+  { title: "Check", cell: (check) => check.name },
+  { title: "Value", kind: "number", cell: (check) => figure(check.value) },
+  { title: "Threshold", kind: "number", cell: (check) => figure(check.threshold) },
+  { title: "", cell: (check) => badge(check.value !== null && check.value <= check.threshold ? "passed" : "over") },
+];
+
+export const episodePage = (query) => transcriptPage("episode", query, episodeHead);
+export const resultPage = (query) => transcriptPage("result", query, resultHead);
+
+function transcriptPage(page, query, head) {
+  const element = h("div.stack.narrow");
+  async function update() {
+    if (element.firstChild) return;
+    const found = await api(page, query);
+    const { turns, first, count } = found.transcript;
+    const later = first + turns.length < count && link(page, { ...query, turn: first + turns.length }, "Later turns →");
+    element.replaceChildren(
+      head(found, query),
+      card(null, legend(), turns.map((turn, index) => turnOf(turn, `${first + index + 1} of ${count}`, page === "episode", found.turn_rewards?.[first + index])), later),
+    );
+  }
+  return { element, update };
+}
+
+function episodeHead(episode, { group }) {
+  const sibling = (reward, member) =>
+    h("a.chip", { href: address("episode", { group, member }), ariaCurrent: member === episode.member ? "page" : null }, reward.toFixed(2));
+  return card(
+    null,
+    h("h1", `Episode ${episode.member + 1} of `, h("bdi", episode.task)),
+    facts([
+      ["Reward", figure(episode.reward)],
+      ["Accuracy", figure(episode.accuracy)],
+      ...[episode.parts, episode.counts].flatMap(Object.entries).map(([name, value]) => [h("bdi", name.replaceAll("_", " ")), figure(value)]),
+      [episode.budget == null ? "Thinking" : "Thinking / budget", [thinking(episode), episode.cut_off && [" ", badge("cut off")]]],
+      ["Use", use(episode)],
+      ["Problem", link("episodes", { place: episode.place }, h("bdi", episode.place))],
+    ]),
+    episode.rewards.length > 1 && h("div.chips", h("span.faint", "Rewards in its group"), episode.rewards.map(sibling)),
+  );
+}
+
+function resultHead(result) {
+  return card(
+    null,
+    h("h1", "Result ", h("code", shortId(result.id)), " ", badge(result.outcome)),
+    h("p.verdict", result.reason),
+    facts([
+      ["Node", nodeLink(result.node)],
+      ["Policy", `step ${whole(result.step)}`],
+      ["Temperature", figure(result.temperature)],
+      ["Credit", counted(result.credit, "token")],
+    ]),
+    result.checks.length > 0 && table(CHECK_COLUMNS, h("tbody", result.checks.map((check) => tableRow(CHECK_COLUMNS, check)))),
+    note("Anyone can replay it from the file that this writes: ", h("code.id", `commonweight proof export RUN ${result.id} FILE`)),
+  );
+}
+
+function legend() {
+  return h(
+    "p.note.tokens-legend",
+    "A margin is how far a token was from being what the seed and the policy give: ",
+    [h("span.exact", "zero"), h("span.near", { style: { "--heat": 0.6 } }, "within rounding"), h("span.over", "over the threshold")],
+  );
+}
+
+function turnOf(turn, number, withProof, reward) {
+  const proof = withProof && [" · ", nodeLink(turn.node), ` · policy of step ${whole(turn.step)} · `, link("result", { id: turn.result }, "proof")];
+  const ending = turn.finish_reason === "length" ? ", up to its cap" : "";
+  return [
+    turn.given !== "" && h("div.turn", h("h3", "Given"), h("pre.given", turn.given)),
+    h(
+      "div.turn",
+      h("h3", `Turn ${number}`, h("span.faint", ` · ${counted(turn.tokens, "token")}${ending}`, !turn.replayed && " · not replayed", reward != null && ` · reward ${figure(reward)}`, proof)),
+      h("pre.tokens", turn.pieces.map(([text, margin]) => piece(text, margin, turn.threshold))),
+    ),
+  ];
+}
+
+function piece(text, margin, threshold) {
+  if (margin === 0) return h("span.exact", text);
+  const marked = text.replaceAll("\n", "↵\n");
+  const title = `margin ${figure(margin)}, threshold ${figure(threshold)}`;
+  if (margin !== null && margin <= threshold) return h("span.near", { title, style: { "--heat": margin / threshold } }, marked);
+  return h("span.over", { title }, marked, h("sup", figure(margin)));
+}
