@@ -7,7 +7,7 @@ from pathlib import Path
 import msgspec
 from msgspec import inspect
 
-from commonweight.coordinator.config import settings
+from commonweight.coordinator.config import choices_of, settings
 
 PAGE = Path(__file__).with_name("configuration.md")
 _HEADER = "| key | default | meaning |\n|---|---|---|\n"
@@ -22,8 +22,8 @@ def _rows() -> Iterator[str]:
     for name, field in settings():
         assert isinstance(field.type, inspect.Metadata) and field.type.extra_json_schema, f"{name} has no description"
         meaning = field.type.extra_json_schema["description"]
-        if isinstance(field.type.type, inspect.LiteralType):
-            meaning += f" One of {', '.join(f'`{value}`' for value in field.type.type.values)}."
+        if choices := choices_of(field.type):
+            meaning += f" One of {', '.join(f'`{value}`' for value in choices)}."
         yield f"| `{name}` | {_default(field)} | {meaning} |\n"
 
 

@@ -46,10 +46,10 @@ def draw_up(config: RunConfig, folder: RunFolder, ledger: Ledger) -> Charter:
         root_key, signer = root.public_key, folder.create_signer(run_id(root.public_key, nonce))
         delegation = sign(root, signer.run, Delegation(0, signer.identity.peer_id))
         earlier_terms = None
-    return Charter(root_key, nonce, signer, delegation, _terms(config, signer, earlier_terms))
+    return Charter(root_key, nonce, signer, delegation, terms_for(config, signer, earlier_terms))
 
 
-def _terms(config: RunConfig, signer: Signer, earlier: Signed[Terms] | None) -> Signed[Terms]:
+def terms_for(config: RunConfig, signer: Signer, earlier: Signed[Terms] | None) -> Signed[Terms]:
     precision = config.verification.precision
     calibrated = earlier is not None and earlier.message.precision == precision
     terms = Terms(

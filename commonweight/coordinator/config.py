@@ -66,7 +66,7 @@ def load_config(path: Path, overrides: Sequence[str] = ()) -> RunConfig:
     folder = path.absolute().parent
 
     def locate(_: type, text: object) -> Path:
-        if not isinstance(text, str) or "\0" in text:
+        if not isinstance(text, str):
             raise TypeError("Expected a path in quotes")
         return Path(os.path.normpath(folder / os.path.expanduser(text)))
 
@@ -79,12 +79,12 @@ def load_config(path: Path, overrides: Sequence[str] = ()) -> RunConfig:
             f"A budget of {thought} leaves no room for an answer in {config.sampling.max_tokens} "
             "tokens; raise `sampling.max_tokens`."
         )
-    model = locate(Path, config.model.replace("\0", ""))
-    if not model.is_dir() and not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", config.model):
+    model = locate(Path, config.model)
+    if not os.path.isdir(model) and not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", config.model):
         raise UsageError(f"The model's folder {model} does not exist; check `model` in {path}.")
     return replace(
         config,
-        model=str(model) if model.is_dir() else config.model,
+        model=str(model) if os.path.isdir(model) else config.model,
         environment=[each.located(lambda text: locate(Path, text)) for each in config.environment],
     )
 
@@ -96,6 +96,15 @@ def settings(kind: inspect.Type | None = None, prefix: str = "") -> Iterator[tup
             yield from settings(field.type, f"{prefix}{field.name}.")
         else:
             yield prefix + field.name, field
+
+
+def choices_of(kind: inspect.Type) -> tuple[object, ...]:
+    match kind:
+        case inspect.LiteralType(values=values):
+            return values
+        case inspect.Metadata(type=inner) | inspect.ListType(item_type=inner) | inspect.UnionType(types=(inner, *_)):
+            return choices_of(inner)
+    return ()
 
 
 def _fields(kind: inspect.Type) -> tuple[inspect.Field, ...]:
@@ -143,6 +152,8 @@ def _check_keys(value: object, kind: inspect.Type, prefix: str) -> None:
                 raise UsageError(f"`{prefix}{key}` is not a setting; the nearest is `{_nearest(key, prefix, fields)}`.")
             if isinstance(inner, int) and abs(inner) > _MAX_INTEGER:
                 raise UsageError(f"`{prefix}{key}` is too large; keep it below {_MAX_INTEGER}.")
+            if isinstance(inner, str) and "\0" in inner:
+                raise UsageError(f"`{prefix}{key}` holds a null character; remove it.")
             _check_keys(inner, fields[key], f"{prefix}{key}.")
 
 
@@ -163,8 +174,7 @@ def _explain(error: str) -> str:
     if name == "environment" and fault.endswith("got `object`"):
         return "write [[environment]], with double brackets"
     if fault.startswith("Invalid enum value"):
-        kind = dict(settings())[name].type
-        assert isinstance(kind, inspect.Metadata) and isinstance(kind.type, inspect.LiteralType)
-        return f"`{place}` can't be {fault.partition('value ')[2]}; choose from {', '.join(map(str, kind.type.values))}"
+        choices = ", ".join(map(str, choices_of(dict(settings())[name].type)))
+        return f"`{place}` can't be {fault.partition('value ')[2]}; choose from {choices}"
     fault = re.sub(r"`(\w+)( \| null)?`", lambda found: _TYPE_NAMES.get(found[1], found[0]), fault)
     return f"in `{place}`, {fault[0].lower()}{fault[1:]}"

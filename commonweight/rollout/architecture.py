@@ -2,6 +2,7 @@
 
 import json
 import re
+from functools import lru_cache
 from typing import Any
 
 from commonweight.errors import ProtocolError
@@ -47,6 +48,7 @@ def portable(settings: dict[str, Any]) -> dict[str, Any]:
     }
 
 
+@lru_cache(maxsize=4)  # asked for each result
 def vocab_size(config_json: str) -> int:
     size = _first_size(_text_scopes(config_json), "vocab_size")
     if size is None:
@@ -69,6 +71,7 @@ def _decode_float(settings: dict[str, Any]) -> object:
     return float(settings["__float__"]) if settings.keys() == {"__float__"} else settings
 
 
+@lru_cache(maxsize=4)
 def longest_turn(config_json: str) -> int:
     """The model's limit or the protocol's, whichever is lower."""
     return min(context_length(config_json) or MAX_TURN_TOKENS, MAX_TURN_TOKENS)
