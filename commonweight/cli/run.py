@@ -7,6 +7,7 @@ from argparse import Namespace
 from commonweight.coordinator.config import load_config
 from commonweight.coordinator.launch import launch
 from commonweight.coordinator.membership import allow
+from commonweight.dashboard.child import dashboard
 from commonweight.node.local import start_local_nodes
 from commonweight.protocol.invite import Invite
 from commonweight.runtime.children import Children
@@ -20,9 +21,10 @@ def run(options: Namespace) -> None:
     folder = shlex.quote(str(options.dir))
 
     async def operate(shutdown: Shutdown) -> None:
-        async with Children() as children:
+        async with dashboard(options.dir, config.dashboard, config.metrics) as serve, Children() as children:
 
             async def on_invite(invite: Invite) -> None:
+                await serve()
                 log.info("Volunteers join with `commonweight node INVITE`, where INVITE is:")
                 print(invite, flush=True)
                 local = await start_local_nodes(children, invite, options.dir / "nodes", options.local_nodes)

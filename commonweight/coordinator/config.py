@@ -12,6 +12,7 @@ import msgspec
 from msgspec import Meta, Struct, inspect
 from msgspec.structs import replace
 
+from commonweight.coordinator.dashboard_config import DashboardConfig, MetricsConfig
 from commonweight.environments.budget_config import BudgetConfig
 from commonweight.environments.config import EnvironmentConfig, SamplingConfig
 from commonweight.errors import UsageError
@@ -48,6 +49,8 @@ class RunConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     train: TrainConfig = TrainConfig()
     verification: VerificationConfig = VerificationConfig()
     swarm: SwarmConfig = SwarmConfig()
+    dashboard: DashboardConfig = DashboardConfig()
+    metrics: MetricsConfig = MetricsConfig()
 
     def as_plain_data(self) -> dict[str, Any]:
         plain: dict[str, Any] = msgspec.to_builtins(self, enc_hook=os.fspath)

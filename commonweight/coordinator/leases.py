@@ -83,6 +83,9 @@ class Leases:
     def is_cooling_down(self, node: PeerId) -> bool:
         return self._cooldowns.is_waiting(node, self._clock())
 
+    def debt(self, node: PeerId) -> float:
+        return self._cooldowns.debt(node)
+
     def policies_in_use(self) -> set[Cid]:
         return {lease.policy.id for lease in self.open.values()}
 

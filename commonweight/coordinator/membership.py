@@ -1,6 +1,6 @@
 """The operator's say in who takes part. It goes through the ledger, which a live coordinator watches."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 
@@ -35,11 +35,12 @@ def load_standings(ledger: LedgerReader) -> Standings:
     )
 
 
-def list_peers(ledger: LedgerReader) -> list[Peer]:
+def list_peers(ledger: LedgerReader, also: Iterable[PeerId] = ()) -> list[Peer]:
+    """`also` are listed even if the ledger has not heard of them."""
     standings, allowed = load_standings(ledger), ledger.allowed()
     known = {node.id: node for node in ledger.nodes()}
     peers = []
-    for node in dict.fromkeys([*known, *sorted({*standings.bans, *allowed})]):
+    for node in dict.fromkeys([*known, *sorted({*standings.bans, *allowed, *also})]):
         standing = standings.of(node)
         peers.append(
             Peer(

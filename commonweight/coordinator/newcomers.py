@@ -6,7 +6,7 @@ from collections import Counter
 from commonweight.coordinator.scheduler import Job
 from commonweight.protocol.limits import MAX_OFFER_TURNS
 
-SHARE = 0.25
+SHARE = 0.5
 
 _ESTABLISHED_PRESENT_S = 30.0
 

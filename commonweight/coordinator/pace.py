@@ -47,6 +47,8 @@ class Pace:
 
     def fair_load(self, node: PeerId) -> float:
         """The tokens that the node can make in twice the time that others take. That lets a load double each time."""
+        if node not in self._laps:
+            return math.inf  # its quota bounds it
         return self._speed(node) * max(2 * self._usual.seconds, _SHORTEST_HORIZON_S)
 
     def seconds_for(self, node: PeerId, tokens: int, longest_turn: int) -> int:

@@ -172,14 +172,16 @@ class Scheduler:
             if policy is None:
                 continue
             ready = [turn for turn in waiting if turn.attempt == waiting[0].attempt]
-            taken = _first_that_fit(ready, min(turns, limits.MAX_LEASE_TURNS), min(tokens, limits.MAX_LEASE_TOKENS))
-            capped = sum(turn.max_tokens for turn in taken)
-            # A group that is split computes its prompt twice, so that is only for a node too small for any.
-            if chosen and (len(taken) < len(ready) or capped > load):
+            in_time = int(min(load / ready[0].max_tokens, turns))
+            most = min(max(in_time, 0 if chosen else 1), limits.MAX_LEASE_TURNS)
+            taken = _first_that_fit(ready, most, min(tokens, limits.MAX_LEASE_TOKENS))
+            # A group that is split computes its prompt twice, so that is only for a node too small or slow for any.
+            if chosen and len(taken) < len(ready):
                 break
             if taken:
                 chosen.append((policy, taken))
-                turns, tokens, load = turns - len(taken), tokens - sum(turn.size for turn in taken), load - capped
+                turns, tokens = turns - len(taken), tokens - sum(turn.size for turn in taken)
+                load -= sum(turn.max_tokens for turn in taken)
             if len(chosen) == applicant.tasks:
                 break
         return chosen

@@ -18,6 +18,7 @@ from commonweight.verification.interface import Replay
 from commonweight.weights.store import Policy, file_id
 
 _LEASES_PER_CALL = 16
+_NEWCOMERS_SHARE = 0.25
 _MAX_FAILURES_IN_A_ROW = 5
 
 log = logging.getLogger(__name__)
@@ -30,20 +31,32 @@ class Verifying:
         self._policies = policies
         self._change = change
         self._found_sound: Cid | None = None
+        self._newcomers_lead = 0.0  # in tokens, over their share
 
     async def run(self) -> None:
         failures = 0
         while True:
-            while not (backlog := self._leases.to_verify.values()):
+            while not self._leases.to_verify:
                 await self._change.wait()
-            policy = next(iter(backlog)).policy
-            batch = list(islice((lease for lease in backlog if lease.policy is policy), _LEASES_PER_CALL))
+            batch = self._next_batch()
             findings = await self._findings(batch)
             for lease, finding in zip(batch, findings, strict=True):
                 await self._settle(lease, finding)
             failures = failures + 1 if all(each.outcome is Outcome.UNCHECKED for each in findings) else 0
             if failures == _MAX_FAILURES_IN_A_ROW:
                 raise CommonweightError(f"Verification failed {failures} times in a row: {findings[0].reason}")
+
+    def _next_batch(self) -> list[OpenLease]:
+        """Keys are free, so newcomers get only their share of the tokens while established nodes wait."""
+        backlog = self._leases.to_verify.values()
+        newcomers_turn = self._newcomers_lead <= 0
+        first = next((lease for lease in backlog if lease.by_newcomer == newcomers_turn), next(iter(backlog)))
+        alike = (lease for lease in backlog if lease.policy is first.policy and lease.by_newcomer == first.by_newcomer)
+        batch = list(islice(alike, _LEASES_PER_CALL))
+        if first.by_newcomer == newcomers_turn:
+            tokens = sum(turn.size for lease in batch for turn in lease.grant.turns)
+            self._newcomers_lead += tokens * (first.by_newcomer - _NEWCOMERS_SHARE)
+        return batch
 
     async def _settle(self, lease: OpenLease, finding: Finding) -> None:
         standings, node = self._leases.standings, lease.grant.node

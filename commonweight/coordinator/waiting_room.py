@@ -56,7 +56,7 @@ class WaitingRoom:
         if not scheduler.waiting_tasks:
             return
         idle = [node for node, seat in self._seats.items() if seat.ask.turns]
-        newcomers = [node for node in idle if standings.of(node).on_probation]
+        newcomers = sorted((node for node in idle if standings.of(node).on_probation), key=self._leases.debt)
         established = [node for node in idle if not standings.of(node).on_probation]
         for nodes in (newcomers, established):
             for served, node in enumerate(nodes):

@@ -14,7 +14,7 @@ from commonweight.coordinator.membership import Peer, list_peers
 from commonweight.dashboard.history import Lineage
 from commonweight.ledger.reader import LedgerReader, Presence, read_ledger
 from commonweight.ledger.records import Ban, Evaluation, Opening, Rewind, Unban
-from commonweight.ledger.status import _unless_stopped
+from commonweight.ledger.status import unless_stopped
 from commonweight.protocol.ids import Cid, PeerId
 from commonweight.protocol.messages import Manifest, Outcome, Terms, Verdict
 from commonweight.runtime.files import is_locked
@@ -79,9 +79,9 @@ def take_snapshot(folder: Path, lineage: Lineage) -> Snapshot:
     running = is_locked(folder)
     with read_ledger(folder) as ledger:
         present = {each.node: each for each in ledger.presence()} if running else {}
-        nodes = [_node(peer, present.get(peer.id)) for peer in list_peers(ledger)]
+        nodes = [_node(peer, present.get(peer.id)) for peer in list_peers(ledger, also=present)]
         terms, opening, policy = ledger.last_message(Terms), ledger.last_record(Opening), ledger.last_message(Manifest)
-        state, waiting_for = _unless_stopped(running, *ledger.activity())
+        state, waiting_for = unless_stopped(running, *ledger.activity())
         times = [point.time for point in lineage.points if point.kind == "train"][-_STEPS_FOR_PACE:]
         overview = Overview(
             time=time.time(),

@@ -55,7 +55,7 @@ def run_status(folder: Path) -> RunStatus:
         launch, policy, nodes = ledger.last_record(Launch), ledger.last_message(Manifest), ledger.nodes()
         step = policy.message.step if policy else 0
         opening = ledger.last_record(Opening)
-        state, waiting_for = _unless_stopped(running, *ledger.activity())
+        state, waiting_for = unless_stopped(running, *ledger.activity())
         stale = (length for drop in ledger.records(Drop) if drop.reason == "stale" for length in drop.lengths)
         masked = sum((Counter(each.masked_by_turn) for each in ledger.records(Step)), Counter[int]())
         return RunStatus(
@@ -79,10 +79,10 @@ def node_status(home: Path) -> NodeStatus:
     with closing(open_for_reading(home / receipts.RECEIPTS_NAME)) as connection:
         node, run, *activity = connection.execute("SELECT node, run, state, waiting_for FROM activity").fetchone()
         (forks,) = connection.execute("SELECT count(*) FROM forks WHERE run = ?", (run,)).fetchone()
-        return NodeStatus(node, run, *_unless_stopped(running, *activity), *receipts.totals(connection, run), forks)
+        return NodeStatus(node, run, *unless_stopped(running, *activity), *receipts.totals(connection, run), forks)
 
 
-def _unless_stopped(running: bool, state: str, waiting_for: str) -> tuple[str, str]:
+def unless_stopped(running: bool, state: str, waiting_for: str) -> tuple[str, str]:
     # A process that was killed could not say so; its lock tells.
     if running or state in (FINISHED, BANNED, FORKED):
         return state, waiting_for

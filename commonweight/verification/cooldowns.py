@@ -19,15 +19,18 @@ class Cooldowns:
         self._debts: dict[PeerId, float] = {}
         self._wasted_at: dict[PeerId, float] = {}
 
+    def debt(self, node: PeerId) -> float:
+        return self._debts.get(node, 0)
+
     def wasted_at(self, node: PeerId) -> float:
         return self._wasted_at.get(node, -math.inf)
 
     def is_waiting(self, node: PeerId, now: float) -> bool:
-        seconds = min((self._debts.get(node, 0) - FREE_TURNS) * SECONDS_PER_TURN, MAX_SECONDS)
+        seconds = min((self.debt(node) - FREE_TURNS) * SECONDS_PER_TURN, MAX_SECONDS)
         return now < self.wasted_at(node) + seconds
 
     def waste(self, node: PeerId, turns: int, now: float) -> None:
-        self._debts[node] = self._debts.get(node, 0) + turns
+        self._debts[node] = self.debt(node) + turns
         self._wasted_at[node] = now
 
     def accept(self, node: PeerId, turns: int) -> None:

@@ -17,6 +17,11 @@ def add_commands(commands: Commands) -> None:
     status = command(commands, "status", "status:status", "where a run or a node stands", reports=True)
     status.add_argument("folder", type=path, metavar="RUN_OR_HOME")
 
+    page = command(commands, "dashboard", "dashboard:dashboard", "serve a run's web page, live or stopped")
+    page.add_argument("run", type=path, metavar="RUN")
+    page.add_argument("--listen", metavar="HOST:PORT", help="default: loopback")
+    page.add_argument("--host", action="append", default=[], metavar="NAME", help="a name that visitors reach it by")
+
     peers = command_group(commands, "peers", "who takes part")
     members = command(peers, "list", "peers:list_all", "every node, with its standing", reports=True)
     members.add_argument("run", type=path, metavar="RUN")
