@@ -133,4 +133,7 @@ async def main(invite):
 if __name__ == "__main__":
     if len(sys.argv) != 2:
         sys.exit(__doc__)
-    trio.run(main, sys.argv[1])
+    try:
+        trio.run(main, sys.argv[1])
+    except wire.Broken as error:
+        sys.exit(f"Stopped: {error}.")

@@ -39,8 +39,8 @@ def generate(model, prompt, turn, temperature):
     """Returns one of a result's turns."""
     tokens, fingerprint, cache = [], [], None
     for position in range(turn["max_tokens"]):
-        output = model(torch.tensor([tokens[-1:] or prompt]), past_key_values=cache, use_cache=True, logits_to_keep=1)
-        logits, cache = output.logits[0, -1], output.past_key_values
+        output = model(torch.tensor([tokens[-1:] or prompt]), cache=cache, use_cache=True, logits_to_keep=1)
+        logits, cache = output.logits[0, -1], output.cache
         tokens.append(choose(logits, temperature, turn["seed"], position))
         fingerprint.append(min(round(-2048 * float(logits.log_softmax(dim=0)[tokens[-1]])), 65535))
         if tokens[-1] in turn["stop"]:

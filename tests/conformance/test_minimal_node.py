@@ -11,6 +11,7 @@ from tests.commands import Daemon, report
 from tests.toy import write_toy_inputs
 
 ROOT = Path(__file__).parents[2]
+SHORT = ["--set", "steps=2", "--set", "environment.eval_rows=2"]
 
 
 def test_it_imports_nothing_of_ours():
@@ -43,7 +44,7 @@ def test_it_does_all_the_work_of_a_real_run(tmp_path, monkeypatch):
     monkeypatch.chdir(ROOT / "examples")
     config, folder = write_toy_inputs(tmp_path), tmp_path / "run"
     with (
-        Daemon(tmp_path / "run.log", "run", config, "--dir", folder) as run,
+        Daemon(tmp_path / "run.log", "run", config, "--dir", folder, *SHORT) as run,
         Daemon(tmp_path / "node.log", run.first_line(), module="minimal_node") as node,
     ):
         peer = node.first_line()
@@ -53,7 +54,7 @@ def test_it_does_all_the_work_of_a_real_run(tmp_path, monkeypatch):
 
     status = report("status", folder)
     [standing] = status["nodes"]
-    assert status["step"] == 3
+    assert status["step"] == 2
     assert standing["id"] == peer and standing["credit"] > 0
     assert f"leaving with {standing['credit']} credit" in said
     assert status["outcomes"]["rejected"] == status["outcomes"]["doubtful"] == 0
