@@ -5,8 +5,9 @@ from pathlib import Path
 from commonweight.environments.budgets import read_reply
 from commonweight.environments.chat import Chat
 from commonweight.environments.curriculum import shuffled
+from commonweight.environments.data import open_file
 from commonweight.environments.interface import TaskSource
-from commonweight.environments.rows import Row, Rows
+from commonweight.environments.rows import Row
 from commonweight.errors import UsageError
 
 _COMPLETION_COLUMNS = ("completion", "response", "output")
@@ -14,7 +15,7 @@ _COMPLETION_COLUMNS = ("completion", "response", "output")
 
 class Traces:
     def __init__(self, path: Path, environment: TaskSource) -> None:
-        self._rows = Rows(path)
+        self._rows = open_file(path)
         self._environment = environment
         for row in self._rows:
             environment.problem(row)

@@ -1,9 +1,157 @@
 """The problem that a row poses."""
 
-from commonweight.environments import rows
-from commonweight.environments.rows import Problem, Row
-from commonweight.environments.source_config import SourceConfig
+import ast
+import json
+import re
+import string
+import unicodedata
+from contextlib import suppress
+from decimal import Decimal
+from typing import Any
+
+from commonweight.environments.data.numbers import plain_number
+from commonweight.environments.rows import ANSWER_COLUMNS, PROMPT_COLUMNS, Message, Problem, Row
+from commonweight.environments.source_config import GENERATED_KIND, SourceConfig
+from commonweight.errors import UsageError
+
+_CHOICES_COLUMNS = ("choices", "options")
+_SYSTEM_COLUMNS = ("system", "system_prompt")
+_MESSAGE_EXTRAS = ("name", "tool_call_id", "tool_calls")
+_ROLES = {"human": "user", "gpt": "assistant"}  # ShareGPT's
+_BEGINS_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](?:role|content|from)["']""")
+_LETTERS = string.ascii_uppercase
 
 
-def read_problem(row: Row, config: SourceConfig) -> Problem:
-    return rows.read_problem(row, config.prompt_column, config.answer_column)
+def read_problem(row: Row, config: SourceConfig, needs_prompt: bool = True) -> Problem:
+    """The answer may be absent, as a user's own reward needs none, unless its column is named."""
+    prompt = _find(row, "prompt", config.prompt_column, PROMPT_COLUMNS, required=needs_prompt)
+    messages = [] if prompt is None else _read_messages(prompt, row.place)
+    system = _as_text(row.column(*_SYSTEM_COLUMNS))
+    if system and not any(message["role"] == "system" for message in messages):
+        messages.insert(0, {"role": "system", "content": system})
+    answers = _read_answers(row, config)
+    choices: list[str] = []
+    if config.kind == "choice":
+        options = _read_options(row, config)
+        choices = list(options.values())
+        answers = [_letter(answer, options, config.first_choice, row.place) for answer in answers]
+        if choices and (asking := [message for message in messages if message["role"] == "user"]):
+            listed = "".join(f"{letter}. {choice}\n" for letter, choice in zip(_LETTERS, choices, strict=False))
+            asking[-1]["content"] += f"\n{listed}Answer with the letter."
+    return Problem(messages, answers[0] if answers else None, row, answers[1:], choices)
+
+
+def _find(row: Row, what: str, named: str | None, usual: tuple[str, ...], required: bool) -> Any:
+    names = (named,) if named else usual
+    value = row.column(*names)
+    if value is None and required:
+        wanted, present = " or ".join(map(repr, names)), ", ".join(map(repr, list(row.fields)[:20])) or "none"
+        raise UsageError(
+            f"{row.place} has no {what} under {wanted} (its columns: {present}); fill it in, or set {what}_column."
+        )
+    return value
+
+
+def _read_messages(prompt: object, place: str) -> list[Message]:
+    if isinstance(prompt, str) and _BEGINS_MESSAGES.match(prompt):
+        prompt = _unpacked(prompt, place)
+    if text := _as_text(prompt):
+        return [{"role": "user", "content": text}]
+    items = prompt if isinstance(prompt, list) else [None]
+    return [_read_message(Row(item if isinstance(item, dict) else {}, place)) for item in items]
+
+
+def _read_message(item: Row) -> Message:
+    role, content = item.column("role", "from"), item.column("content", "value")
+    if isinstance(content, list) and all(isinstance(part, dict) and part.get("type") == "text" for part in content):
+        content = "".join(str(part.get("text", "")) for part in content)
+    extras = {key: value for key in _MESSAGE_EXTRAS if (value := item.column(key)) is not None}
+    text = "" if content is None and (extras or "content" in item.fields) else _as_text(content)
+    if not isinstance(role, str) or text is None:
+        raise UsageError(
+            f"{item.place} has a prompt that is neither text nor a list of messages; "
+            'write it as text, or as [{"role": "user", "content": "..."}].'
+        )
+    role = role.strip().lower()
+    return {"role": _ROLES.get(role, role), "content": text, **extras}
+
+
+def _read_answers(row: Row, config: SourceConfig) -> list[str]:
+    """A list gives several that are accepted."""
+    value = _find(row, "answer", config.answer_column, ANSWER_COLUMNS, required=bool(config.answer_column))
+    texts = [_as_text(_squad_text(each)) for each in _as_list(_squad_text(value))]
+    if None in texts:
+        if config.answer_column and not config.reward and config.kind != GENERATED_KIND:
+            raise UsageError(f"{row.place} has an answer that is neither text nor a number; write it as text.")
+        return []
+    return [plain_number(text) if config.has_numeric_answers else text for text in texts if text]
+
+
+def _squad_text(value: object) -> object:
+    return value.get("text") if isinstance(value, dict) else value
+
+
+def _as_list(value: object) -> list[Any]:
+    return value if isinstance(value, list) else [value]
+
+
+def _read_options(row: Row, config: SourceConfig) -> dict[str, str]:
+    """By their labels in the data. There are none if the question itself lists them."""
+    value = _find(row, "choices", config.choices_column, _CHOICES_COLUMNS, required=bool(config.choices_column))
+    if value is None:
+        value = {}
+        for letter in _LETTERS:
+            if (option := row.column(letter, f"option_{letter}", f"option {letter}", f"choice_{letter}")) is None:
+                break
+            value[letter] = option
+    value = _unpacked(value, row.place) if isinstance(value, str) else value
+    if isinstance(value, dict) and isinstance(value.get("text"), list):  # ARC's layout
+        value = dict(zip(map(str, value.get("label") or _LETTERS), value["text"], strict=False))
+    if isinstance(value, list) and len(value) <= len(_LETTERS):
+        value = dict(zip(_LETTERS, value, strict=False))
+    if isinstance(value, dict) and len(value) <= len(_LETTERS):
+        options = {str(label).upper(): _as_text(text) for label, text in value.items() if text is not None}
+        if len(options) != 1 and None not in options.values():
+            return {label: _unlabelled(text or "", label) for label, text in options.items()}
+    raise UsageError(f'{row.place} has options that are not 2 to 26 texts; write them like ["red", "green"].')
+
+
+def _unlabelled(option: str, label: str) -> str:
+    return re.sub(rf"^\(?{re.escape(label)}\) *(?=\S)", "", option)
+
+
+def _letter(answer: str, options: dict[str, str], first_choice: int | None, place: str) -> str:
+    label, number = answer.strip("(). ").upper(), plain_number(answer)
+    texts = [text.casefold() for text in options.values()]
+    positions = [str(index + (first_choice or 0)) for index in range(len(options) or len(_LETTERS))]
+    if first_choice is not None and number in positions:
+        return _LETTERS[positions.index(number)]
+    if label in (labels := list(options or _LETTERS)):
+        return _LETTERS[labels.index(label)]
+    if texts.count(answer.casefold()) == 1:
+        return _LETTERS[texts.index(answer.casefold())]
+    mend = (
+        "set first_choice to 0 or 1, the first option's number" if number.isdecimal() else "write the option's letter"
+    )
+    raise UsageError(f"{place} has the answer {answer[:60]!r}, which names no single option; {mend}.")
+
+
+def _unpacked(cell: str, place: str) -> Any:
+    """A list that was saved in a table's cell, as JSON or as pandas prints it."""
+    # Python would silently join the texts of NumPy's ['a' 'b'].
+    parsers = (json.loads,) if re.search(r"""\w['"]\s+['"]\w""", cell) else (json.loads, ast.literal_eval)
+    for parse in parsers:
+        with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+            return json.loads(json.dumps(parse(cell.strip()), ensure_ascii=False).encode())
+    raise UsageError(f"{place} has {cell[:40]!r} where a list should be; write the list as JSON.")
+
+
+def _as_text(value: object) -> str | None:
+    """Differences that nobody can see are dropped: outer and no-break spaces, and how accents are stored."""
+    if isinstance(value, bool):
+        return str(value).lower()
+    if isinstance(value, float):
+        return format(Decimal(repr(value)).normalize(), "f")
+    if isinstance(value, str | int):
+        return unicodedata.normalize("NFC", str(value)).replace("\N{NO-BREAK SPACE}", " ").strip()
+    return None

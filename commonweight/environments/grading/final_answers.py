@@ -1,11 +1,14 @@
 """Finds what a text gives as its answer, as LaTeX. It never sees the gold answer, so guessing widely gains nothing.
 
+Only what is in <answer> tags is read, if there are any.
 The most explicit form wins: boxes, then `####`, then "the final answer is", then "the answer is", then the last value
 in the text, unless another in its sentence is in bold.
 """
 
 import re
 import unicodedata
+
+from commonweight.environments.grading.markup import boxed, tagged
 
 _SIGNS = str.maketrans(
     dict.fromkeys("\N{MINUS SIGN}\N{EN DASH}\N{HYPHEN}\N{NON-BREAKING HYPHEN}", "-")
@@ -45,7 +48,6 @@ _VALUE = re.compile(
     r"|(?P<tuple>[(\[]-?[\d./]+(?:, ?-?[\d./]+)+[)\]])"
     rf"|(?<![\w^])(?<!\^\{{)(?P<plain>{_OPERAND}(?: *(?:[-+*/=]|\\times|\\cdot|\\div) *{_OPERAND})*)"
 )
-_BOX = re.compile(r"\\(?:boxed|fbox)\s*\{")
 _MARKERS = [
     re.compile(r"####(?=[^\n]*\Z|[^a-zA-Z\n]+\n)"),  # elsewhere it is a Markdown heading
     re.compile(r"final answer\**(?: is\b\**:?|:|(?=\n))", re.IGNORECASE),
@@ -56,15 +58,27 @@ _BOLD = re.compile(r"\*\*(.+?)\*\*")
 _OR = re.compile(r"(?: ?[a-z]+){0,2}[\s,.?(]*\b(?:or|maybe|perhaps|possibly)\b(?:[\s,]+[a-z']+){0,3}[\s=]*", re.I)
 _AND = re.compile(r"(?: ?(?P<unit>[a-z]+))??(?:[\s,;]|\band\b|\n[-*] )*", re.IGNORECASE)
 _WORKING = re.compile(r"(?!\s*[a-zA-Z]\s*=[^=]*$).*=", re.DOTALL)  # an equation other than "x = 3"
+_PLAIN_NUMBER = re.compile(r"-?[0-9]+(?:\.[0-9]+)?")
+_ONE_WORD = re.compile(r"[a-zA-Z]+")
+_MISSING = re.compile(r"nan|null|n/a|#[a-z/0]+[!?]?", re.IGNORECASE)  # as pandas and spreadsheets write it
 
 
 def final_answers(text: str) -> list[str]:
     """Usually one; none if the text has no mathematics; several if it lists several."""
-    text = _normalize(text)
+    text = _normalize("\n".join(tagged(text)) or text)
     answers = _boxes(text)
     for marker in _MARKERS:
         answers = answers or [each for match in marker.finditer(text) for each in _stated(text, match.end())]
     return list(dict.fromkeys(answer.strip() for answer in answers or _as_formula(text) or _concluded(text)))
+
+
+def gold_answer(text: str) -> str:
+    """As LaTeX, from a bare answer or a worked solution; "" if it has none. One word, like Monday, is an answer."""
+    if _PLAIN_NUMBER.fullmatch(text):
+        return text
+    if _MISSING.fullmatch(text):
+        return ""
+    return ", ".join(final_answers(text)) or (rf"\text{{{text}}}" if _ONE_WORD.fullmatch(text) else "")
 
 
 def _normalize(text: str) -> str:
@@ -79,16 +93,7 @@ def _normalize(text: str) -> str:
 
 
 def _boxes(text: str) -> list[str]:
-    boxes = []
-    for box in _BOX.finditer(text):
-        depth = 1
-        for brace in re.finditer(r"(?<!\\)[{}]", text[box.end() :]):
-            depth += 1 if brace[0] == "{" else -1
-            if depth == 0:
-                content = text[box.end() : box.end() + brace.start()].strip()
-                boxes += _as_formula(content) or _concluded(content) or [content]
-                break
-    return [box for box in boxes if box]
+    return [each for box in boxed(text) for each in _as_formula(box) or _concluded(box) or [box]]
 
 
 def _as_formula(text: str) -> list[str]:

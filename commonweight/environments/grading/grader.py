@@ -1,46 +1,88 @@
 """Combines an environment's rewards by weight."""
 
-from collections.abc import Sequence
-from typing import Self
+import asyncio
+from collections.abc import Callable, Sequence
+from contextlib import AsyncExitStack
+from typing import NamedTuple, Self
 
 from msgspec import Struct
 
+from commonweight.environments.grading.judges import open_judge
+from commonweight.environments.grading.matching import ChoiceReward, ExactReward
+from commonweight.environments.grading.pooled import FormatReward, FunctionReward, GeneratedReward, MathReward
 from commonweight.environments.grading.reward import Attempt, Reward
-from commonweight.environments.rewards import FunctionReward, MathReward
 from commonweight.environments.rows import ANSWER_COLUMNS, Message, Problem
-from commonweight.environments.source_config import SourceConfig
+from commonweight.environments.source_config import GENERATED_KIND, SourceConfig
 from commonweight.errors import UsageError
+
+_BUILT_IN: dict[str, Callable[[SourceConfig], Reward]] = {
+    "math": MathReward,
+    "choice": lambda _: ChoiceReward(),
+    "exact": lambda _: ExactReward(),
+    GENERATED_KIND: GeneratedReward,
+}
 
 
 class Grade(Struct, frozen=True):
-    """`accuracy` is the kind's own reward, and `reward` the weighted sum of `parts`, which includes it."""
+    """`reward` is the weighted sum of `parts`. `accuracy` is the first of them, which is the kind's own if any is."""
 
     reward: float
     accuracy: float
     parts: dict[str, float]
 
 
+class _Part(NamedTuple):
+    reward: Reward
+    weight: float
+    for_turns: bool
+
+
 class Grader:
+    """`own` is the kind's reward, or the name of a built-in one, for a kind that is not itself built in."""
+
     def __init__(self, config: SourceConfig, own: Reward | str | None = None) -> None:
-        self._name = "reward" if config.reward else config.kind
-        self._worker = FunctionReward(config.reward) if config.reward else MathReward()
-        self._own = own if isinstance(own, Reward) and not config.reward else None
-        self.needs_answer = self._own.needs_answer if self._own else not config.reward
-        self.judges_turns = False
+        self._parts: dict[str, _Part] = {}
+        self._started = AsyncExitStack()
+        if config.kind == "judge" and not config.judge:
+            raise UsageError('kind = "judge" needs a judge; add an [[environment.judge]] with a model and a rubric.')
+        if config.reward:
+            function = FunctionReward(config.reward, config)
+            self._add(function.name, function)
+        elif isinstance(own, Reward):
+            self._add(config.kind, own)
+        elif (name := own or config.kind) in _BUILT_IN:
+            self._add(name, _BUILT_IN[name](config))
+        self._has_own = bool(self._parts)
+        for judge in config.judge:
+            self._add(judge.name or "judge", open_judge(judge), judge.weight, for_turns=judge.scope == "turn")
+        for each in config.function:
+            function = FunctionReward(each.reward, config)
+            self._add(each.name or function.name, function, each.weight)
+        if config.format:
+            self._add("format", FormatReward(config.format, config.reward_workers), config.format.weight)
+        self.needs_answer = any(part.reward.needs_answer for part in self._parts.values())
+        self.judges_turns = any(part.for_turns for part in self._parts.values())
 
     async def __aenter__(self) -> Self:
-        await (self._own or self._worker).__aenter__()
+        async with AsyncExitStack() as stack:
+            for part in self._parts.values():
+                await stack.enter_async_context(part.reward)
+            self._started = stack.pop_all()
         return self
 
-    async def __aexit__(self, *exception: object) -> None:
-        await (self._own or self._worker).__aexit__(*exception)
+    async def __aexit__(self, *_: object) -> None:
+        await self._started.aclose()
 
     def check(self, problem: Problem) -> None:
+        """Raises `UsageError` if no attempt at `problem` could be graded."""
         if self.needs_answer and problem.answer is None:
-            names = " or ".join(map(repr, ANSWER_COLUMNS))
-            raise UsageError(f"{problem.row.place} has no answer under {names}; fill it in, or set answer_column.")
-        if self._own:
-            self._own.check(problem)
+            names, present = " or ".join(map(repr, ANSWER_COLUMNS)), ", ".join(map(repr, list(problem.row.fields)[:20]))
+            raise UsageError(
+                f"{problem.row.place} has no answer under {names} (its columns: {present}); "
+                "fill it in, or set answer_column."
+            )
+        for part in self._parts.values():
+            part.reward.check(problem)
 
     async def grade(
         self,
@@ -51,11 +93,39 @@ class Grader:
         conversation: Sequence[Message] | None = None,
         accuracy: float | None = None,
     ) -> Grade:
-        if accuracy is None and self._own:
-            accuracy = await self._own.score(Attempt(problem, completion, answer, list(conversation or [])))
-        elif accuracy is None:
-            accuracy = await self._worker.score(completion if self._name == "reward" else answer, problem)
-        return Grade(accuracy, accuracy, {self._name: accuracy})
+        """`completion` is all the sampled text, and `answer` what follows the thinking.
+
+        An episode of several turns gives its `conversation`, and judges of turns are then left to `grade_turn`.
+        `accuracy` is the reward that an environment has worked out itself, and counts if the kind has no other.
+        """
+        one_turn = [*problem.messages, {"role": "assistant", "content": answer}]
+        attempt = Attempt(problem, completion, answer, one_turn if conversation is None else list(conversation))
+        names = [name for name, part in self._parts.items() if conversation is None or not part.for_turns]
+        grade = await self._grade(attempt, names)
+        if accuracy is None or self._has_own:
+            return grade
+        return Grade(accuracy + grade.reward, accuracy, {"environment": accuracy} | grade.parts)
 
     async def grade_turn(self, problem: Problem, conversation: Sequence[Message]) -> Grade | None:
-        return None
+        """What the judges of turns make of the last reply in `conversation`; None if there are no such judges."""
+        if not self.judges_turns:
+            return None
+        end = max(index for index, message in enumerate(conversation, 1) if message["role"] == "assistant")
+        reply = conversation[end - 1]["content"]
+        attempt = Attempt(problem, reply, reply, list(conversation[:end]))
+        return await self._grade(attempt, [name for name, part in self._parts.items() if part.for_turns])
+
+    async def _grade(self, attempt: Attempt, names: list[str]) -> Grade:
+        # One that fails doesn't cancel the others, which would cost them their workers.
+        scores = await asyncio.gather(*(self._parts[n].reward.score(attempt) for n in names), return_exceptions=True)
+        parts = {}
+        for name, score in zip(names, scores, strict=True):
+            if isinstance(score, BaseException):
+                raise score
+            parts[name] = score
+        reward = sum((self._parts[name].weight * score for name, score in parts.items()), 0.0)
+        return Grade(reward, next(iter(parts.values()), 0.0), parts)
+
+    def _add(self, name: str, reward: Reward, weight: float = 1.0, for_turns: bool = False) -> None:
+        unique = name if name not in self._parts else f"{name}_{len(self._parts) + 1}"
+        self._parts[unique] = _Part(reward, weight, for_turns)

@@ -9,7 +9,7 @@ from typing import Any
 import math_verify
 import sympy
 
-from commonweight.environments.grading.final_answers import final_answers
+from commonweight.environments.grading.final_answers import final_answers, gold_answer
 from commonweight.errors import RewardError
 
 _DECIMAL = r"-?(?:\d+\.?\d*|\.\d+)"
@@ -24,7 +24,7 @@ logging.getLogger("math_verify").setLevel(logging.ERROR)
 
 def is_right(answer_text: str, gold: str) -> bool:
     """Raises `RewardError` if `gold` holds no mathematics. Either may be a bare answer or a worked solution."""
-    expected = ", ".join(final_answers(gold))
+    expected = gold_answer(gold)
     if _parse(expected) is None:
         shown = gold if len(gold) <= 60 else f"...{gold[-60:]}"
         raise RewardError(f"The gold answer {shown!r} is not mathematics; write a number, LaTeX or \\text{{words}}.")

@@ -33,7 +33,7 @@ class Reward(ABC):
 
     def check(self, problem: Problem) -> None:
         """Raises `UsageError` if no attempt at `problem` could be scored. It is called for every row, so is quick."""
-        return None
+        return
 
     @abstractmethod
     async def score(self, attempt: Attempt) -> float:

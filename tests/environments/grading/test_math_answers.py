@@ -51,6 +51,12 @@ RIGHT = [
     (r"\boxed{\begin{pmatrix} 0.5 \\ 2 \end{pmatrix}}", r"\begin{pmatrix} \frac12 \\ 2 \end{pmatrix}"),
     (r"\boxed{Evelyn}", r"\text{Evelyn}"),
     ("The answer is **Evelyn**.", r"\text{Evelyn}"),
+    ("The answer is Monday.", "Monday"),
+    ("After 2 tries: <answer>x + 1</answer>", "1 + x"),
+    (r"\boxed{\boxed{5}}", "5"),
+    (r"\boxed{\frac{\sqrt{3}}{3}}", r"\frac{1}{\sqrt{3}}"),
+    (r"\boxed{(1, 2) \cup (3, \infty)}", r"(1,2)\cup(3,\infty)"),
+    (r"\boxed{90^\circ}", "90"),
     ("\\[\nx = 3 + 2\n\\]\n\\[\n= 5\n\\]", "5"),
 ]
 WRONG = [
@@ -73,6 +79,9 @@ WRONG = [
     ("[0, 1]", "[0, 1)"),
     ("0.25%", "25%"),
     ("1", "1, 2"),
+    ("The answer is Tuesday.", "Monday"),
+    (r"\boxed{3\sqrt{2}}", r"2\sqrt{3}"),
+    (r"\boxed{\begin{pmatrix} 2 \\ 1 \end{pmatrix}}", r"\begin{pmatrix} 1 \\ 2 \end{pmatrix}"),
 ]
 LISTS = [
     "4 or 5",

@@ -1,0 +1,68 @@
+"""The `exact` and `choice` rewards. Like `math`, they give nothing for offering several answers."""
+
+import re
+import unicodedata
+from collections.abc import Callable
+from string import ascii_uppercase
+
+from commonweight.environments.grading.markup import stated
+from commonweight.environments.grading.reward import Attempt, Reward
+
+_TYPEWRITER = str.maketrans(
+    dict.fromkeys("\N{LEFT SINGLE QUOTATION MARK}\N{RIGHT SINGLE QUOTATION MARK}", "'")
+    | dict.fromkeys("\N{LEFT DOUBLE QUOTATION MARK}\N{RIGHT DOUBLE QUOTATION MARK}", '"')
+    | dict.fromkeys("\N{MINUS SIGN}\N{EN DASH}\N{HYPHEN}", "-")
+)
+# "A" and "I" are also words.
+_LETTER = re.compile(
+    r"(?<![\w'\u2019-])(?<!\w\.)(?<![nN]ot )(?![AI] (?!(?:is|or|and|as|because|since)\b)[a-z])([A-Z])(?![\w'\u2019-]|\.\w)"
+)
+_DECORATION = r"[\s*$`(\[\])]*+"
+_ALONE = re.compile(rf"{_DECORATION}([a-zA-Z])[\s*$`)\].]*+")
+_LEADING = re.compile(rf"{_DECORATION}(?:(?i:option|choice) {_DECORATION})?{_LETTER.pattern}")
+_ALTERNATIVE = re.compile(
+    rf"(?:[\s*$`()\[\],/&?]|\b(?:or|and|maybe|perhaps|possibly|option)\b)++{_LETTER.pattern}"
+    r"|.{0,200}?\bor [*(]*+(?:option )?([A-Z])(?![\w' ])"
+)
+_LISTED = re.compile(r"^[ \t*(-]*+([A-Z])(?:[.):]|\W*$)", re.MULTILINE)
+
+
+def normalized(text: str) -> str:
+    """Without letter case, spacing, typography, a closing full stop, and quotes or bold around it."""
+    text = " ".join(unicodedata.normalize("NFKC", text).translate(_TYPEWRITER).casefold().split())
+    return text.lstrip("*`\"' ").rstrip("*`\"'. ") or text
+
+
+class ExactReward(Reward):
+    needs_answer = True
+
+    def __init__(self, normalize: Callable[[str], str] = normalized) -> None:
+        self._normalize = normalize
+
+    async def score(self, attempt: Attempt) -> float:
+        accepted = set(map(self._normalize, attempt.problem.answers)) - {""}
+        given = set(map(self._normalize, stated(attempt.answer)))
+        return float(self._normalize(attempt.answer) in accepted or (bool(given) and given <= accepted))
+
+
+class ChoiceReward(Reward):
+    needs_answer = True
+
+    async def score(self, attempt: Attempt) -> float:
+        options = attempt.problem.choices
+        chosen = {letter for text in stated(attempt.answer) or [attempt.answer] for letter in _letters(text, options)}
+        return float(len(chosen) == 1 and chosen <= set(attempt.problem.answers))
+
+
+def _letters(text: str, options: list[str]) -> set[str]:
+    """Those of the options that `text` chooses."""
+    known = set(ascii_uppercase[: len(options) or None])
+    if (alone := _ALONE.fullmatch(text)) and alone[1].upper() in known:
+        return {alone[1].upper()}
+    plain = normalized(text)
+    if named := {letter for letter, each in zip(ascii_uppercase, options, strict=False) if normalized(each) == plain}:
+        return named
+    if leading := _LEADING.match(text):  # what follows explains it, and may well speak of the others
+        other = _ALTERNATIVE.match(text, leading.end())
+        return known & {leading[1], *(other.groups() if other else ()), *_LISTED.findall(text)}
+    return known & set(_LETTER.findall(text))

@@ -1,0 +1,34 @@
+"""Loads the operator's own Python files, and says where they failed."""
+
+import importlib.util
+import sys
+import traceback
+from importlib.machinery import SourceFileLoader
+from pathlib import Path
+from types import ModuleType
+
+from commonweight.errors import UsageError
+
+
+def load_module(path: Path) -> ModuleType:
+    """It can import the modules that lie beside it."""
+    if not path.is_file():
+        raise UsageError(f"There is no file {path}; check the path.")
+    if str(path.parent) not in sys.path:
+        sys.path.insert(0, str(path.parent))
+    loader = SourceFileLoader(f"user_{path.stem}" if path.stem in sys.modules else path.stem, str(path))
+    spec = importlib.util.spec_from_loader(loader.name, loader)
+    assert spec
+    module = sys.modules[loader.name] = importlib.util.module_from_spec(spec)
+    try:
+        loader.exec_module(module)
+    except (Exception, SystemExit) as error:
+        raise UsageError(f"Loading {path} raised {describe(error, path)}; mend the file.") from None
+    return module
+
+
+def describe(error: BaseException, path: Path) -> str:
+    """Like "KeyError ('answer') at line 7", where that is the last line of `path` that ran."""
+    lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
+    detail = " ".join(str(error).split())[:300]
+    return type(error).__name__ + (f" ({detail})" if detail else "") + (f" at line {lines[-1]}" if lines else "")
