@@ -64,9 +64,9 @@ def write_rows(path, rows):
     return path
 
 
-def write_toy_inputs(folder, eos="<eos>"):
+def write_toy_inputs(folder, eos="<eos>", **sizes):
     """Returns the config's path."""
-    sizes = {"hidden_size": 64, "intermediate_size": 128}
+    sizes = {"hidden_size": 64, "intermediate_size": 128} | sizes
     model = tiny_model("llama", vocab_size=len(WORDS), tied=False, initializer_range=0.02, **sizes)
     model.save_pretrained(folder / "model")
     toy_tokenizer(eos).save_pretrained(folder / "model")

@@ -8,6 +8,7 @@ from pathlib import Path
 from commonweight.coordinator.charter import draw_up
 from commonweight.coordinator.checkpoints import Checkpoints
 from commonweight.coordinator.config import RunConfig
+from commonweight.coordinator.desk import Desk
 from commonweight.coordinator.folder import RunFolder
 from commonweight.coordinator.pipeline import Pipeline
 from commonweight.coordinator.preparation import read_data, start_parts
@@ -16,7 +17,6 @@ from commonweight.errors import CrashError
 from commonweight.ledger.records import Launch, Opening
 from commonweight.ledger.writer import Ledger
 from commonweight.protocol import limits
-from commonweight.protocol.ids import PeerId
 from commonweight.protocol.invite import Invite
 from commonweight.protocol.messages import BLOCKS_PROTOCOL, WORK_PROTOCOL
 from commonweight.runtime.files import lock_folder
@@ -71,11 +71,17 @@ async def launch(
         opening = Opening(invite.root_key, invite.nonce, config.steps, changed)
         ledger.add_launch(opening, Launch(str(invite), config.as_plain_data()), charter.delegation, charter.terms)
         ledger.seal(charter.signer.sign)
-        await swarm.serve(WORK_PROTOCOL, current.answer, max_request_bytes=limits.MAX_REQUEST_BYTES)
-        await swarm.serve(BLOCKS_PROTOCOL, current.answer_fetch, max_request_bytes=limits.MAX_FETCH_BYTES)
+        await serve_desk(swarm, lambda: current.pipeline.desk)
         await swarm.provide(invite.run)
         await on_invite(invite)
         await current.run(shutdown)
+
+
+async def serve_desk(swarm: Swarm, desk: Callable[[], Desk]) -> None:
+    await swarm.serve(WORK_PROTOCOL, lambda *call: desk().answer(*call), max_request_bytes=limits.MAX_REQUEST_BYTES)
+    await swarm.serve(
+        BLOCKS_PROTOCOL, lambda *call: desk().answer_fetch(*call), max_request_bytes=limits.MAX_FETCH_BYTES
+    )
 
 
 class _Relaunching:
@@ -85,12 +91,6 @@ class _Relaunching:
         self._build = build
         self._trainer = trainer
         self.pipeline = build()
-
-    async def answer(self, peer: PeerId, request: bytes) -> bytes:
-        return await self.pipeline.desk.answer(peer, request)
-
-    async def answer_fetch(self, peer: PeerId, request: bytes) -> bytes:
-        return await self.pipeline.desk.answer_fetch(peer, request)
 
     async def run(self, shutdown: Shutdown) -> None:
         furthest, crashes = -1, 0

@@ -30,6 +30,7 @@ from commonweight.runtime.tasks import Change, Spawn, in_background, now
 from commonweight.weights.store import Policy, Store
 
 _TICK_S = 1.0
+_PRESENCE_S_PER_NODE = 0.01
 _REMINDER_S = 30.0
 _FAREWELL_S = 15.0
 
@@ -179,14 +180,15 @@ class Pipeline:
     async def _keep_time(self) -> None:
         """Follow `peers`, expire leases, sign a head, and keep saying what the run is waiting for."""
         said, reminded_at, step = None, now(), self._batcher.step
-        outside_changes = present = None
+        outside_changes, presence_due = None, 0.0
         while True:
             if outside_changes != (outside_changes := self._ledger.outside_changes()):
                 self.desk.follow_operator()
             self._leases.expire()
             self.desk.seal()
-            if present != (present := self._presence()):
-                self._ledger.set_presence(present)
+            if now() >= presence_due:
+                self._ledger.set_presence(self._presence())
+                presence_due = now() + _TICK_S + _PRESENCE_S_PER_NODE * len(self._leases.roster)
             activity = self._state, diagnose(self._snapshot())
             if activity != said:
                 self._ledger.set_activity(*(said := activity))
@@ -199,7 +201,7 @@ class Pipeline:
 
     def _presence(self) -> list[Presence]:
         steps = {cid: policy.message.step for cid, policy in self._policies.leasable.items()}
-        return sorted(
+        return [
             Presence(
                 node,
                 visitor.name,
@@ -208,7 +210,7 @@ class Pipeline:
                 max((steps[cid] for cid in visitor.policies if cid in steps), default=None),
             )
             for node, visitor in self._leases.roster
-        )
+        ]
 
     def _snapshot(self) -> Snapshot:
         to_verify = len(self._leases.to_verify)

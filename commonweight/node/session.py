@@ -13,7 +13,7 @@ from itertools import islice
 
 from commonweight.errors import CommonweightError, InterruptedCallError, ProtocolError, UnreachableError, WorkerError
 from commonweight.ledger.receipts import Receipts
-from commonweight.node.holdings import Holdings
+from commonweight.node.holdings import Admit, Holdings
 from commonweight.node.link import Link
 from commonweight.node.requests import Requests
 from commonweight.protocol import limits
@@ -71,6 +71,7 @@ class Session:
         report: Callable[[str, str], None],
         test_first: bool,
         name: str = "",
+        admit: Admit | None = None,
     ) -> None:
         self._link = link
         self._terms = terms
@@ -84,7 +85,7 @@ class Session:
         self._testing: set[Cid] = set()
         self._change = Change()
         self._requests = Requests(lambda context: link.call(Recall(context), Context))
-        self._holdings = Holdings(link, store, self._change, self._policies_in_use)
+        self._holdings = Holdings(link, store, self._change, self._policies_in_use, admit)
         self._offered: list[Cid] = []  # the policies named in the request that is under way
         self._work: dict[Cid, _Work] = {}
         # What to send about each lease. Those left from before a restart have a result, or are handed back.

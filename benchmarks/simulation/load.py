@@ -1,0 +1,95 @@
+"""How many results the real coordinator and ledger take in a second on one core, over real libp2p.
+
+This process is the coordinator. Its child plays the nodes, each with a p2pd of its own, on the other cores. Each lease
+is one group of 8 turns, and a node takes one at a time, so each result costs a request for work as well.
+"""
+
+import asyncio
+import math
+import os
+import random
+import sys
+import time
+from contextlib import AsyncExitStack
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from benchmarks.simulation.coordinator import coordinator
+from benchmarks.simulation.node import Character, Node
+from commonweight.coordinator.launch import serve_desk
+from commonweight.ledger.writer import Ledger
+from commonweight.node.link import Link
+from commonweight.protocol.envelope import Message
+from commonweight.protocol.ids import Identity
+from commonweight.protocol.invite import Invite
+from commonweight.protocol.messages import Ask, Offer, Received
+from commonweight.runtime.children import Children, stop_with_parent_if_child
+from commonweight.runtime.signals import run_until_stopped
+from commonweight.runtime.tasks import in_background, run_together
+from commonweight.swarm.config import SwarmConfig
+from commonweight.swarm.host import Swarm
+
+NODES = 24
+
+_GROUPS_PER_STEP = 64
+
+
+@dataclass(frozen=True)
+class Rate:
+    """Of accepted results, from the moment that the ledger held `after` of them."""
+
+    after: int
+    per_second: float
+    per_cpu_second: float
+
+
+async def measure(folder: Path, starts: list[int], window: int) -> list[Rate]:
+    own, *others = sorted(os.sched_getaffinity(0))
+    os.sched_setaffinity(0, [own])  # our p2pd inherits it
+    try:
+        with coordinator(folder, random.Random(0), _GROUPS_PER_STEP, step_s=0, replayed_per_second=math.inf) as run:
+            swarm = Swarm(run.charter.signer.identity, listen=SwarmConfig().listen)
+            async with swarm, in_background(run.pipeline.run()), Children() as children:
+                processes = [psutil.Process(), *psutil.Process().children()]
+                await serve_desk(swarm, lambda: run.pipeline.desk)
+                invite = run.charter.invite(await swarm.addresses())
+                await children.start("nodes", __name__, str(invite), *map(str, others or [own]))
+                return [await _rate(run.ledger, processes, start, window) for start in starts]
+    finally:
+        os.sched_setaffinity(0, [own, *others])
+
+
+async def _rate(ledger: Ledger, processes: list[psutil.Process], start: int, window: int) -> Rate:
+    async def reading_at(results: int) -> tuple[int, float, float]:
+        while ledger.lease_count() < results:
+            await asyncio.sleep(0.05)
+        (accepted,) = next(ledger.rows("SELECT count(*) FROM leases WHERE outcome = 'accepted'"))
+        return accepted, time.monotonic(), sum(sum(process.cpu_times()[:2]) for process in processes)
+
+    first, last = await reading_at(start), await reading_at(start + window)
+    results, seconds, cpu_seconds = (after - before for before, after in zip(first, last, strict=True))
+    return Rate(first[0], results / seconds, results / cpu_seconds)
+
+
+async def _play_nodes(invite: Invite) -> None:
+    async def play(link: Link) -> None:
+        async def call(message: Message) -> Message:
+            return await link.call(message, Offer if isinstance(message, Ask) else Received)
+
+        await link.join(lambda _: None)
+        await Node(call, Character(groups=1)).run()
+
+    async with AsyncExitStack() as stack:
+        links = []
+        for identity in (Identity.generate() for _ in range(NODES)):
+            swarm = await stack.enter_async_context(Swarm(identity, entry_peers=invite.addresses))
+            links.append(Link(swarm, identity, invite))
+        await run_together(*map(play, links))
+
+
+if __name__ == "__main__":
+    os.sched_setaffinity(0, map(int, sys.argv[2:]))
+    stop_with_parent_if_child()
+    run_until_stopped(lambda _: _play_nodes(Invite.parse(sys.argv[1])))

@@ -1,0 +1,22 @@
+from dataclasses import replace
+
+import pytest
+
+from commonweight.coordinator.diagnosis import Snapshot, diagnose
+
+HEALTHY = Snapshot("training", False, 2, True, False, 0, generating=3, to_verify=0, queued=1, needed=4, flat_in_a_row=0)
+
+
+@pytest.mark.parametrize(
+    ("changes", "named"),
+    [
+        ({}, "nodes to answer 3 leases (1 of 4 groups are ready)"),
+        ({"nodes": 0}, "a node to join"),
+        ({"nodes": 0, "banned": 7}, "an honest node to join (7 banned so far)"),
+        ({"flat_in_a_row": 30}, "in the last 30 they were all equal"),
+        ({"bans_paused": True}, "drift from it together"),
+        ({"to_verify": 9}, "the verifier to replay 9 results"),
+    ],
+)
+def test_a_run_that_goes_nowhere_says_why(changes, named):
+    assert named in diagnose(replace(HEALTHY, **changes))
