@@ -1,1 +1,16 @@
 """Reinforcement learning for language models on a peer-to-peer network of untrusted machines."""
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from commonweight.environments.agents.environment import Environment
+
+__all__ = ["Environment"]
+
+
+def __getattr__(name: str) -> object:
+    if name != "Environment":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from commonweight.environments.agents.environment import Environment
+
+    return Environment

@@ -13,7 +13,15 @@ from commonweight.ledger.reader import read_ledger
 from commonweight.runtime.files import write_atomically
 from commonweight.runtime.terminal import human_bytes, printable
 from commonweight.verification.proof_file import MAGIC, make_proof, open_proof, read_proof
-from commonweight.verification.proofs import Proof, ProvenTurn, find_proof, find_result, list_proofs
+from commonweight.verification.proofs import (
+    EpisodeTurn,
+    Proof,
+    ProvenEpisode,
+    ProvenTurn,
+    find_proof,
+    find_result,
+    list_proofs,
+)
 
 SHORT_ID_CHARACTERS = 18
 
@@ -67,6 +75,9 @@ def _print_proof(proof: Proof, decode: Decode) -> None:
     print_checks(proof.checks)
     print("\nTokens are parted by |. «token margin» shows how far one was from being what the seed and policy give.")
     print(f"Other margins are zero. ! marks those over the threshold of {proof.margin_threshold:.4g}.")
+    if proof.episode and proof.episode.turns[1:]:
+        _print_episode(proof, proof.episode, decode)
+        return
     shown_prompt = None
     for number, turn in enumerate(proof.turns, 1):
         if turn.prompt != shown_prompt:
@@ -75,7 +86,23 @@ def _print_proof(proof: Proof, decode: Decode) -> None:
         print(f"turn {number} ({turn.finish_reason}): {_marked(turn, proof.margin_threshold, decode)}")
 
 
-def _marked(turn: ProvenTurn, threshold: float, decode: Decode) -> str:
+def _print_episode(proof: Proof, episode: ProvenEpisode, decode: Decode) -> None:
+    fate = "not trained on" if episode.trained_step is None else f"trained on in step {episode.trained_step}"
+    counts = "".join(f", {name.replace('_', ' ')} {count}" for name, count in episode.counts.items() if count)
+    heading = f"episode of {episode.task} ({episode.place}): reward {episode.reward:g}{counts}; {fate}"
+    print(f"\n{printable(heading)}\n")
+    for number, turn in enumerate(episode.turns, 1):
+        reward = "" if turn.reward is None else f", reward {turn.reward:g}"
+        source = "this result" if turn.result == proof.id else f"result {turn.result[:SHORT_ID_CHARACTERS]}"
+        print(f"given: {printable(decode(turn.given))}")
+        print(f"turn {number} ({turn.finish_reason}{reward}; step {turn.step}, node {turn.node}, {source}):")
+        print(f"  {_marked(turn, turn.margin_threshold, decode)}")
+    if proof.turns[1:]:
+        short = proof.id[:SHORT_ID_CHARACTERS]
+        print(f"\nEach turn of this result is in another episode; see them as {short}:1 to {short}:{len(proof.turns)}.")
+
+
+def _marked(turn: ProvenTurn | EpisodeTurn, threshold: float, decode: Decode) -> str:
     pieces = []
     for token, margin in zip_longest(turn.tokens, turn.margins, fillvalue=0):
         # The model's own text must not be able to pass for a mark.

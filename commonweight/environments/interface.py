@@ -26,7 +26,8 @@ class Score(Struct, frozen=True):
     """`accuracy` is the task's own reward. `reward` is the weighted `parts`, less the budget's cost.
 
     `turn_rewards` is empty, or has an entry for each call of the `Sampler`: None where that call ends no turn of the
-    conversation, as when a thought is cut at its budget and the next call answers.
+    conversation, as when a thought is cut at its budget and the next call answers. `counts` say what happened: tool
+    calls, malformed ones, limits met.
     """
 
     reward: float
@@ -35,6 +36,7 @@ class Score(Struct, frozen=True):
     cut_off: bool
     parts: dict[str, float] = {}
     turn_rewards: list[float | None] = []
+    counts: dict[str, int] = {}
 
 
 class Task(Protocol):
@@ -46,7 +48,7 @@ class Task(Protocol):
 
     @property
     def prompt(self) -> list[int]:
-        """Of its first turn."""
+        """Of its first turn; where only playing tells, that of a task like it."""
 
     @property
     def budget(self) -> int | None: ...

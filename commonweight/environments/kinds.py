@@ -12,16 +12,19 @@ from commonweight.errors import UsageError
 # Each is called with (config, budget, max_tokens), and gives a `TaskSource`.
 _KINDS = {
     **dict.fromkeys(ONE_TURN_KINDS, "questions:Questions"),
+    "tools": "agents.tools:Tools",
+    "search": "agents.search:Search",
     "code": "code.environment:Code",
 }
 
 
 def open_environment(config: EnvironmentConfig, budget: BudgetConfig, max_tokens: int) -> TaskSource:
-    if config.kind not in _KINDS:
+    target = "agents.own:OwnEnvironment" if ":" in config.kind else _KINDS.get(config.kind)
+    if target is None:
         [nearest] = difflib.get_close_matches(config.kind.lower(), _KINDS, n=1, cutoff=0)
         raise UsageError(
             f"`environment.kind` can't be {config.kind!r}; the nearest is {nearest!r}. "
             f'Choose from {", ".join(_KINDS)}, or name your own like "my_env.py:MyEnvironment".'
         )
-    source: TaskSource = pkgutil.resolve_name(f"{__package__}.{_KINDS[config.kind]}")(config, budget, max_tokens)
+    source: TaskSource = pkgutil.resolve_name(f"{__package__}.{target}")(config, budget, max_tokens)
     return source

@@ -1,53 +1,128 @@
 """The user's worked examples, for the supervised warm-up. They are posed exactly as tasks are."""
 
+from itertools import groupby
 from pathlib import Path
 
+from msgspec.structs import replace
+
+from commonweight.environments.agents.cues import Cues
+from commonweight.environments.agents.dialects import calls_of
+from commonweight.environments.agents.tools import Tools
 from commonweight.environments.budgets import read_reply
 from commonweight.environments.chat import Chat
 from commonweight.environments.curriculum import shuffled
-from commonweight.environments.data import open_file
+from commonweight.environments.data import open_file, read_problem
 from commonweight.environments.interface import TaskSource
-from commonweight.environments.rows import Row
+from commonweight.environments.rows import Message, Problem, Row
 from commonweight.errors import UsageError
 
 _COMPLETION_COLUMNS = ("completion", "response", "output")
+_ANY_QUESTION = [{"role": "user", "content": "?"}]
+
+Drawn = tuple[list[int], list[int], list[tuple[int, int]]]
 
 
 class Traces:
+    """Each row is a task with its `completion`, or `messages` in which the assistant's turns are to be imitated."""
+
     def __init__(self, path: Path, environment: TaskSource) -> None:
         self._rows = open_file(path)
         self._environment = environment
         for row in self._rows:
-            environment.problem(row)
-            _completion(row)
-            _budget(row)
+            self._budget(row)
+            if self._is_one_turn(row):
+                environment.problem(row)
+            else:
+                self._conversation(row)
 
-    def draw(self, number: int, chat: Chat, seed: int) -> tuple[list[int], list[int]]:
-        """A prompt and the tokens to imitate after it."""
+    def draw(self, number: int, chat: Chat, seed: int) -> Drawn:
+        """A prompt, the tokens after it, and the spans of those that are given and not imitated."""
         epoch, position = divmod(number, len(self._rows))
         row = self._rows[int(shuffled(len(self._rows), seed, epoch)[position])]
-        completion = chat.encode(_completion(row))
-        config, budget = self._environment.budget, _budget(row)
+        if not self._is_one_turn(row):
+            return self._transcribe(row, chat)
+        completion = chat.encode(row.column(*_COMPLETION_COLUMNS) or "")
+        budget = self._fitting_budget(row, [completion], chat)
+        return self._environment.pose(row, budget, chat).prompt, completion + chat.stop[:1], []
+
+    def _is_one_turn(self, row: Row) -> bool:
+        return isinstance(row.column(*_COMPLETION_COLUMNS), str) and not isinstance(self._environment, Tools)
+
+    def _conversation(self, row: Row) -> tuple[Problem, list[tuple[Message, list[Message]]]]:
+        """The prompt, and each of the assistant's turns with what answered it."""
+        config, completion = replace(self._environment.config, answer_column=None), row.column(*_COMPLETION_COLUMNS)
+        if completion is None and row.column("messages"):
+            config = replace(config, prompt_column="messages")
+        problem = read_problem(row, config)
+        messages = problem.messages + ([{"role": "assistant", "content": completion}] if completion else [])
+        runs = [list(run) for _, run in groupby(messages, key=lambda message: message["role"] == "assistant")]
+        if messages[-1]["role"] != "assistant" or not isinstance(completion, str | None):
+            raise UsageError(
+                f"{row.place} has no text under 'completion', nor messages that end with the assistant's; "
+                "a trace needs the reply to imitate."
+            )
+        turns = []
+        try:
+            if len(runs) % 2:
+                raise UsageError("It begins with the assistant; begin with the user.")
+            for replies, heard in zip(runs[1::2], [*runs[2::2], []], strict=True):
+                turns.append((replies[0], _answers_to(replies, heard)))
+        except UsageError as error:
+            raise UsageError(f"{row.place} can't be imitated. {error}") from None
+        return replace(problem, messages=runs[0]), turns
+
+    def _transcribe(self, row: Row, chat: Chat) -> Drawn:
+        environment, (problem, turns) = self._environment, self._conversation(row)
+        cues = Cues(environment.config, environment.budget, chat)
+        tools = environment.preview(problem).tools.values() if isinstance(environment, Tools) else ()
+        texts = [cues.dialect.written(reply) for reply, _ in turns]
+        budget = self._fitting_budget(row, [chat.encode(text) for text in texts], chat)
+        cue = first = cues.first(problem.messages, list(tools), budget)
+        tokens, given = list[int](), list[tuple[int, int]]()
+        for text, (reply, heard) in zip(texts, turns, strict=True):
+            written = chat.encode_more(self._continuing(text) if cue.opened else text)
+            results = [{"role": "tool", "name": call.name, "content": "?"} for call in calls_of(reply)]
+            tokens += written + cues.stop_before(results or _ANY_QUESTION)
+            if budget and environment.config.budget_per == "episode":
+                budget = max(budget - read_reply(environment.budget, written, chat.decode, False).thinking_tokens, 0)
+            if heard:
+                cue = cues.next([each | {"content": cues.fitted(each["content"])} for each in heard], True, budget)
+                given.append((len(tokens), len(tokens) + len(cue.tokens)))
+                tokens += cue.tokens
+        return first.tokens, tokens, given
+
+    def _continuing(self, text: str) -> str:
+        """`text`, after a prompt that has begun a thought."""
+        start, end = self._environment.budget.think_start, self._environment.budget.think_end
+        return text.removeprefix(start).lstrip("\n") if end in text else f"{end}\n\n{text}"
+
+    def _fitting_budget(self, row: Row, turns: list[list[int]], chat: Chat) -> int | None:
+        """A trace that names no budget teaches that its own length is what was asked for."""
+        config = self._environment.budget
         if config.mode == "off":
-            budget = None
-        elif budget is None:
-            # A trace that names no budget teaches that its own length is what was asked for.
-            budget = read_reply(config, completion, chat.decode, opened=False).thinking_tokens
-        return self._environment.pose(row, budget, chat).prompt, completion + chat.stop[:1]
+            return None
+        if (budget := self._budget(row)) is not None:
+            return budget
+        thought = sum(read_reply(config, turn, chat.decode, opened=False).thinking_tokens for turn in turns)
+        return thought if self._environment.config.budget_per == "episode" else round(thought / len(turns))
+
+    def _budget(self, row: Row) -> int | None:
+        budget = row.column("budget")
+        if budget is None:
+            return None
+        text, efforts = str(budget).strip().removesuffix(".0"), self._environment.budget.effort_tokens
+        if text in efforts:
+            return efforts[text]
+        if not (text.isascii() and text.isdigit() and len(text) < 10):
+            raise UsageError(f"{row.place} has a budget of {budget!r}; write a whole number of tokens, or an effort.")
+        return int(text)
 
 
-def _completion(row: Row) -> str:
-    completion = row.column(*_COMPLETION_COLUMNS)
-    if not isinstance(completion, str):
-        raise UsageError(f"{row.place} has no text under 'completion'; a trace needs the reply to imitate.")
-    return completion
-
-
-def _budget(row: Row) -> int | None:
-    budget = row.column("budget")
-    if budget is None:
-        return None
-    digits = str(budget).strip().removesuffix(".0")
-    if not (digits.isascii() and digits.isdigit() and len(digits) < 10):
-        raise UsageError(f"{row.place} has a budget of {budget!r}; write a whole number of tokens.")
-    return int(digits)
+def _answers_to(replies: list[Message], heard: list[Message]) -> list[Message]:
+    """`heard`, where each result has its tool's name."""
+    if replies[1:]:
+        raise UsageError("The assistant speaks twice in a row; join those messages.")
+    calls = calls_of(replies[0])
+    if heard and [message["role"] for message in heard] != (["tool"] * len(calls) or ["user"]):
+        raise UsageError("Follow a turn with one `tool` message for each of its calls, or else one of the user's.")
+    return [message | {"name": call.name} for message, call in zip(heard, calls, strict=False)] or heard

@@ -1,15 +1,17 @@
 """A result with everything that a person needs to see why it got its verdict."""
 
 from collections.abc import Iterator
-from itertools import islice
+from itertools import islice, zip_longest
 
+import msgspec
 import numpy as np
 from msgspec import Struct
 
-from commonweight.errors import UsageError
+from commonweight.errors import CommonweightError, UsageError
 from commonweight.ledger.reader import LedgerReader
+from commonweight.ledger.records import Group, ScoredEpisode
 from commonweight.protocol.ids import CID_TEXT_PREFIX, Cid, PeerId
-from commonweight.protocol.messages import Check, Lease, Manifest, Outcome, Result, Terms, Verdict
+from commonweight.protocol.messages import Check, Lease, Manifest, Outcome, Result, Terms, Turn, Verdict
 from commonweight.protocol.tokens import unpack_tokens
 
 
@@ -30,7 +32,35 @@ class ProvenTurn(Struct, frozen=True):
     finish_reason: str
 
 
+class EpisodeTurn(Struct, frozen=True):
+    """`given` is what the environment put before it: the prompt, or what answered the turn before."""
+
+    result: Cid
+    node: PeerId
+    step: int
+    given: list[int]
+    tokens: list[int]
+    margins: list[float]
+    margin_threshold: float
+    finish_reason: str
+    reward: float | None
+
+
+class ProvenEpisode(Struct, frozen=True):
+    """All of its turns were accepted. `trained_step` is None unless a step took its group."""
+
+    task: str
+    place: str
+    reward: float
+    accuracy: float
+    counts: dict[str, int]
+    trained_step: int | None
+    turns: list[EpisodeTurn]
+
+
 class Proof(ProofSummary, frozen=True):
+    """`episode` is the whole of the one that a chosen turn belongs to, once that has been scored."""
+
     lease: Cid
     policy: Cid
     step: int
@@ -39,6 +69,7 @@ class Proof(ProofSummary, frozen=True):
     margin_threshold: float
     checks: list[Check]
     turns: list[ProvenTurn]
+    episode: ProvenEpisode | None
 
 
 def list_proofs(ledger: LedgerReader) -> Iterator[ProofSummary]:
@@ -58,9 +89,13 @@ def find_result(ledger: LedgerReader, name: str) -> tuple[Cid, Cid]:
     return matches[0]
 
 
-def find_proof(ledger: LedgerReader, name: str) -> Proof:
+def find_proof(ledger: LedgerReader, name: str, *, with_episode: bool = True) -> Proof:
+    """`name` may end with ":N", which chooses the episode of the result's N-th turn, and not of its first."""
+    name, colon, number = name.partition(":")
     result_id, lease_id = find_result(ledger, name)
     lease, verdict = ledger.message(lease_id, Lease).message, _verdict(ledger, lease_id)
+    if colon and number not in (str(each + 1) for each in range(len(lease.turns))):
+        raise UsageError(f"That result has no turn {number!r}; choose from 1 to {len(lease.turns)}.")
     return Proof(
         id=result_id,
         node=verdict.node,
@@ -74,24 +109,68 @@ def find_proof(ledger: LedgerReader, name: str) -> Proof:
         margin_threshold=ledger.message(lease.terms, Terms).message.thresholds.margin,
         checks=verdict.checks,
         turns=list(_turns(ledger, lease, ledger.message(result_id, Result).message, verdict)),
+        episode=_episode_with(ledger, lease_id, int(number or 1) - 1) if with_episode else None,
     )
 
 
 def _verdict(ledger: LedgerReader, lease: Cid) -> Verdict:
-    verdict = ledger.verdict_on(lease)
-    assert verdict, "only results with a verdict are listed"
+    if (verdict := ledger.verdict_on(lease)) is None:
+        raise CommonweightError(f"The ledger has no verdict on the lease {lease}; `commonweight audit` says more.")
     return verdict.message
 
 
 def _turns(ledger: LedgerReader, lease: Lease, result: Result, verdict: Verdict) -> Iterator[ProvenTurn]:
+    for turn, (tokens, margins) in zip(lease.turns, _sampled(ledger, result, verdict), strict=False):
+        prompt = ledger.tokens_of(lease.prompts[turn.prompt])
+        yield ProvenTurn(prompt, turn.seed.hex(), tokens, margins, _finish_reason(turn, tokens))
+
+
+def _sampled(ledger: LedgerReader, result: Result, verdict: Verdict) -> Iterator[tuple[list[int], list[float]]]:
+    """Tokens and their margins. A rejected result may have too few turns, or half a token."""
     margins = iter(np.frombuffer(ledger.data(verdict.margins), "<f4").tolist() if verdict.margins else [])
-    # A rejected result may have too few turns, or half a token.
-    for turn, answer in zip(lease.turns, result.turns, strict=False):
+    for answer in result.turns:
         tokens = unpack_tokens(answer.tokens[: len(answer.tokens) // 4 * 4])
-        yield ProvenTurn(
-            prompt=ledger.tokens_of(lease.prompts[turn.prompt]),
-            seed=turn.seed.hex(),
+        yield tokens, list(islice(margins, len(tokens)))
+
+
+def _finish_reason(turn: Turn, tokens: list[int]) -> str:
+    return "stop" if tokens and tokens[-1] in turn.stop else "length"
+
+
+def _episode_with(ledger: LedgerReader, lease: Cid, index: int) -> ProvenEpisode | None:
+    query = """
+        SELECT id FROM entries JOIN objects ON id = object WHERE kind = 'Group' AND instr(CAST(data AS TEXT), ?1)
+        AND position > (SELECT verdict_position FROM leases WHERE id = ?1)
+    """
+    for (cid,) in ledger.rows(query, lease):
+        group = msgspec.json.decode(ledger.data(cid), type=Group)
+        for episode in group.episodes:
+            if (lease, index) in episode.turns:
+                [(step,)] = ledger.rows("SELECT step FROM leases WHERE id = ?", lease)
+                turns = list(episode_turns(ledger, episode))
+                return ProvenEpisode(
+                    group.task, group.place, episode.reward, episode.accuracy, episode.counts, step, turns
+                )
+    return None
+
+
+def episode_turns(ledger: LedgerReader, episode: ScoredEpisode) -> Iterator[EpisodeTurn]:
+    before: list[int] = []  # a turn's context begins with the turn before it
+    for (lease_id, index), reward in zip_longest(episode.turns, episode.turn_rewards[: len(episode.turns)]):
+        lease, verdict = ledger.message(lease_id, Lease).message, _verdict(ledger, lease_id)
+        if not (verdict.result and 0 <= index < len(lease.turns)):
+            raise CommonweightError("The ledger scores a turn that was not sampled; `commonweight audit` says more.")
+        turn = lease.turns[index]
+        tokens, margins = list(_sampled(ledger, ledger.message(verdict.result, Result).message, verdict))[index]
+        yield EpisodeTurn(
+            result=verdict.result,
+            node=verdict.node,
+            step=ledger.message(lease.policy, Manifest).message.step,
+            given=unpack_tokens(lease.prompts[turn.prompt].tokens)[len(before) :],
             tokens=tokens,
-            margins=list(islice(margins, len(tokens))),
-            finish_reason="stop" if tokens and tokens[-1] in turn.stop else "length",
+            margins=margins,
+            margin_threshold=ledger.message(lease.terms, Terms).message.thresholds.margin,
+            finish_reason=_finish_reason(turn, tokens),
+            reward=reward,
         )
+        before = tokens

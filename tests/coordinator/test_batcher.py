@@ -3,7 +3,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from commonweight.coordinator.batcher import PATIENCE_S, Batcher, QueuedGroup
+from commonweight.coordinator.batcher import MAX_SLOW_STEPS, PATIENCE_S, SLOW_S, Batcher, QueuedGroup
 from commonweight.coordinator.episodes import VerifiedTurn
 from commonweight.coordinator.scheduler import Job
 from commonweight.ledger.records import Group, ScoredEpisode
@@ -69,9 +69,56 @@ def test_nodes_may_run_ahead_of_the_trainer_by_max_lag_steps_but_not_past_the_en
 def test_in_a_long_episode_only_the_stale_turns_are_masked():
     batching = batcher(step=5, groups=1)
     batching.enqueue(group(admitted(batching, multi_turn=True), 2, 4, 5))
-    worse, better = batching.episodes(batching.take(0))
+    worse, better = batching.episodes(batch := batching.take(0))
+    assert (batching.masked_by_turn(batch), batching.lag(batch)) == ({1: 2}, 1)
     assert [(turn.start, turn.advantage) for turn in better.turns] == [(3, 0.5), (5, 0.5)]
     assert [turn.advantage for turn in worse.turns] == [-0.5, -0.5]
+
+
+@pytest.mark.parametrize(
+    ("rule", "steps", "stale"),
+    [
+        ({}, (3, 5), True),  # one reply, whose thought was cut at its budget
+        ({"multi_turn": True}, (2, 3), True),
+        ({"multi_turn": True, "max_lag": 2}, (2, 3), False),
+        ({"max_lag": 0}, (4,), True),
+    ],
+)
+def test_whether_a_group_is_stale_is_for_its_environment_to_say(rule, steps, stale):
+    batching = batcher(step=5, groups=1)
+    batching.enqueue(group(admitted(batching, **rule), *steps))
+    assert len(batching.remove_stale()) == stale
+
+
+def test_a_slow_episode_holds_up_no_step_and_is_trained_on_when_it_ends():
+    batching = batcher(max_lag=0, groups=1)
+    slow = admitted(batching, "slow", multi_turn=True)
+    batching.take(0), batching.take(1000)
+    assert not batching.has_room()  # no node has taken it up
+    slow.leased[0, 0] += 1
+    batching.take(1000), batching.take(1001 + SLOW_S)
+    for step in range(3):
+        assert batching.has_room()
+        batching.enqueue(group(admitted(batching, multi_turn=True), step))
+        batching.finish_step(batching.take(2000))
+    batching.enqueue(group(slow, 0, 1, 3))
+    assert batching.masked_by_turn(batching.take(2000)) == {1: 2, 2: 2}
+
+
+def test_slow_episodes_do_not_pile_up_without_end():
+    batching, begun = batcher(max_lag=0, groups=1), 0
+    for hour in range(100):
+        while batching.has_room():
+            admitted(batching, multi_turn=True).leased[0, 0] += 1
+            begun += 1
+        batching.take(3600 * hour)
+    assert begun == 1 + MAX_SLOW_STEPS
+
+
+@pytest.mark.parametrize(("credit", "flat"), [(1, False), (0, True)])
+def test_equal_outcomes_teach_something_if_turn_rewards_differ(credit, flat):
+    episodes = [ScoredEpisode([("lease", 0)] * 2, 0, 0, 0, False, turn_rewards=[found, 0]) for found in (0, 1)]
+    assert Batcher(TrainConfig(turn_credit=credit), 0, 1).is_flat(episodes) == flat
 
 
 def test_the_trainer_waits_a_bounded_time_for_a_task_on_its_second_attempt():

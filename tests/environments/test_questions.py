@@ -88,7 +88,7 @@ def test_draws_cover_the_data_before_repeating_and_depend_only_on_their_number(t
 @pytest.mark.parametrize(("extra", "budget"), [({"budget": "12"}, 12), ({}, 5)])
 def test_a_trace_is_posed_like_a_task_with_its_own_length_as_the_default_budget(tmp_path, extra, budget):
     path = write_rows(tmp_path / "traces.jsonl", [{"question": "Q?", "completion": "hmmmm</think>1"} | extra])
-    prompt, completion = Traces(path, questions(tmp_path)).draw(0, chat(), seed=0)
+    prompt, completion, _ = Traces(path, questions(tmp_path)).draw(0, chat(), seed=0)
     assert chat().decode(prompt) == f"[user]Q? Think for {budget} tokens.[assistant]"
     assert chat().decode(completion) == "hmmmm</think>1<eos>"
 

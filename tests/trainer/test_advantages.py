@@ -3,7 +3,7 @@ import math
 import pytest
 
 from commonweight.errors import RewardError
-from commonweight.trainer.advantages import MAX_ADVANTAGE, group_advantages
+from commonweight.trainer.advantages import MAX_ADVANTAGE, group_advantages, turn_advantages
 
 
 def test_an_advantage_is_the_reward_minus_the_mean():
@@ -31,3 +31,18 @@ def test_advantages_are_bounded_and_keep_their_order(rewards, scale):
 def test_a_reward_must_be_finite(bad):
     with pytest.raises(RewardError):
         group_advantages([0, bad], scale=False)
+
+
+@pytest.mark.parametrize("scale", [False, True])
+@pytest.mark.parametrize("nothing", [None, 0.0])
+def test_with_no_turn_rewards_it_is_exactly_grpo(scale, nothing):
+    outcomes, lengths = [0.1, 0.7, 0.35], [1, 4, 2]
+    advantages = turn_advantages(outcomes, [[nothing] * length for length in lengths], 1.0, scale)
+    assert advantages == [[a] * length for a, length in zip(group_advantages(outcomes, scale), lengths, strict=True)]
+
+
+def test_a_turn_is_credited_with_the_rewards_from_there_on_among_the_episodes_that_got_as_far():
+    outcomes, turns = [1, 0, 0.5], [[3, 0], [0], [0, None, 2, 1]]
+    # From the first turn on they earn 3, 0 and 3; from the second, 0 and 3; the third is alone.
+    assert turn_advantages(outcomes, turns, 0.5, False) == [[0.5 + 0.5, 0.5 - 0.75], [-0.5 - 1], [0.5, 0.75, 0.75, 0]]
+    assert turn_advantages(outcomes, turns, 0, False) == [[0.5] * 2, [-0.5], [0] * 4]

@@ -225,6 +225,13 @@ def test_the_warm_up_learns_completions_and_leaves_no_optimizer_state(make):
     assert not trainer._optimizer.state
 
 
+def test_the_warm_up_reads_a_tools_result_but_does_not_imitate_it(make):
+    trainer = make()
+    logprobs_TV = logprobs_of(trainer.model, TrainedEpisode([1, 2, 3, 4, 5], [], 1.0))
+    [loss] = trainer.warm_up([[Trace([1], [2, 3, 4, 5], given=[(1, 3)])]], 1e-2)
+    assert loss == pytest.approx(-(logprobs_TV[0, 2] + logprobs_TV[3, 5]).item() / 2, abs=1e-4)
+
+
 def spoil_gradient(trainer, _):
     return trainer.model.model.norm.weight.register_hook(lambda gradient: gradient * math.nan).remove
 

@@ -4,6 +4,10 @@ from typing import Any, Protocol, Self
 
 from msgspec import Struct
 
+MAX_RESULT_CHARACTERS = 1 << 20
+ERROR_MARK = "Error: "
+CUT_MARK = " [cut short]"
+
 
 class Tool(Struct, frozen=True):
     """`parameters` is the JSON schema of an object."""

@@ -1,0 +1,231 @@
+"""How a model is told of tools, writes calls and reads results: in its template's own way, or else in a plain one.
+
+What the model has written is never rendered again, since templates rewrite earlier turns. What must follow a turn is
+cut from a stand-in conversation instead, so each turn's ids extend the last one's, at a cost that does not grow.
+"""
+
+import json
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import cache
+from typing import Any
+
+from commonweight.environments.agents.calls import (
+    PROBE,
+    Call,
+    Syntax,
+    Tools,
+    json_syntax,
+    likely_syntaxes,
+    shared_start,
+)
+from commonweight.environments.agents.toolbox import Tool, ToolError
+from commonweight.environments.chat import Chat
+from commonweight.environments.rows import Message
+from commonweight.errors import UsageError
+
+_QUESTION = {"role": "user", "content": "A stand-in question."}
+_REPLY = "A stand-in reply."
+_EXAMPLE = Call("tool_name", {"argument": "value"})
+_TRIAL = Call(PROBE.name, {"a_key": "12", "count": 3, "items": [1, "two"], "urgent": True})
+_PROBE_TOOL = Tool(
+    PROBE.name,
+    "A stand-in tool.",
+    {
+        "type": "object",
+        "properties": {
+            name: {"type": kind, "description": "Any."}
+            for name, kind in zip(_TRIAL.arguments, ("string", "integer", "array", "boolean"), strict=True)
+        },
+        "required": [],
+    },
+)
+
+
+class Dialect(ABC):
+    def __init__(self, chat: Chat, syntax: Syntax) -> None:
+        self._chat = chat
+        self._syntax = syntax
+        self._stops = re.compile("|".join(re.escape(chat.decode([token])) for token in chat.stop) or "(?!)")
+
+    @abstractmethod
+    def opening(self, messages: list[Message], tools: Sequence[Tool]) -> str:
+        """The first prompt."""
+
+    @abstractmethod
+    def write(self, calls: Sequence[Call]) -> str:
+        """As the model should."""
+
+    @abstractmethod
+    def after_calls(self, results: Sequence[Message], stopped: bool) -> str:
+        """From the end of a turn to the start of the next. `stopped` says that the turn ended with a stop id."""
+
+    def after_reply(self, content: str, stopped: bool) -> str:
+        """The same, where the user's `content` follows."""
+        answered = [_QUESTION, {"role": "assistant", "content": _REPLY}]
+        _, found, rest = self._chat.render([*answered, self._guarded("user", content)]).partition(_REPLY)
+        if not found:
+            raise UsageError("The model's chat template leaves out earlier turns; use a model that can converse.")
+        stop = self._stops.search(rest)
+        return rest[stop.end() :] if stopped and stop and not rest[: stop.start()].strip() else rest
+
+    def read(self, reply: str, tools: Tools) -> tuple[str, list[Call]]:
+        """The text before any call, and the calls. Raises `ToolError` if one is malformed."""
+        try:
+            return self._syntax.split(reply, tools)
+        except ToolError as error:
+            raise ToolError(f"{error} Write it like this: {self.write([_EXAMPLE]).strip()}") from None
+
+    def written(self, message: Message) -> str:
+        """A message of the assistant's, as the model should write it."""
+        calls = calls_of(message)
+        return "\n".join(filter(None, [message["content"], self.write(calls) if calls else ""]))
+
+    def _guarded(self, role: str, content: str) -> Message:
+        return {"role": role, "content": self._chat.as_text(content)}
+
+    def _described(self, tool: Tool) -> dict[str, Any]:
+        described = {"name": tool.name, "description": tool.description, "parameters": tool.parameters}
+        guarded: dict[str, Any] = json.loads(self._chat.as_text(json.dumps(described, ensure_ascii=False)))
+        return guarded
+
+
+class PlainDialect(Dialect):
+    """Needs nothing of a template but turns of user and assistant."""
+
+    def __init__(self, chat: Chat) -> None:
+        super().__init__(chat, json_syntax("<tool_call>"))
+
+    def opening(self, messages: list[Message], tools: Sequence[Tool]) -> str:
+        plain: list[Message] = []
+        for message in messages:
+            role, content = message["role"], self.written(message)
+            if role == "tool":
+                role, content = "user", _tagged(self._chat.as_text(content))
+            if message["role"] == "tool" and plain and plain[-1]["role"] == "user":
+                plain[-1]["content"] += "\n" + content
+            else:
+                plain.append({"role": role, "content": content})
+        if tools:
+            listed = "\n".join(json.dumps(self._described(tool), ensure_ascii=False) for tool in tools)
+            guide = f"You have these tools:\n{listed}\nTo call one, write: {self.write([_EXAMPLE])}"
+            # Some templates refuse a system message, so none is added.
+            parts = (plain[0]["content"], guide) if plain[0]["role"] == "system" else (guide, plain[0]["content"])
+            plain[0]["content"] = "\n\n".join(parts)
+        return self._chat.render(plain)
+
+    def write(self, calls: Sequence[Call]) -> str:
+        objects = (json.dumps({"name": call.name, "arguments": call.arguments}, ensure_ascii=False) for call in calls)
+        return "\n".join(f"<tool_call>{each}</tool_call>" for each in objects)
+
+    def after_calls(self, results: Sequence[Message], stopped: bool) -> str:
+        return self.after_reply("\n".join(_tagged(result["content"]) for result in results), stopped)
+
+
+class NativeDialect(Dialect):
+    """Raises `UsageError` unless the template shows tools, calls and results, and its calls can be read back."""
+
+    def __init__(self, chat: Chat, arguments_as_text: bool) -> None:
+        super().__init__(chat, json_syntax(""))
+        self._arguments_as_text = arguments_as_text
+        self._probe_tools = self._listed([_PROBE_TOOL])
+        self._prompt = chat.render([_QUESTION], self._probe_tools)
+        result = {"name": PROBE.name, "content": _REPLY}
+        if _PROBE_TOOL.description not in self._prompt or _REPLY not in self.after_calls([result], stopped=True):
+            raise UsageError("The chat template leaves out tools or their results.")
+        try:
+            twice = self.write([PROBE] * 2)
+        except UsageError:
+            twice = ""
+        self._parallel = twice.count(PROBE.name) >= 2
+        once = self.write([PROBE])
+        self._syntax = self._first_that_works(list(likely_syntaxes(once, twice if self._parallel else once)))
+
+    def opening(self, messages: list[Message], tools: Sequence[Tool]) -> str:
+        return self._chat.render(self._native(messages), self._listed(tools))
+
+    def write(self, calls: Sequence[Call]) -> str:
+        return self._around_stop(calls, [_REPLY] * len(calls))[0]
+
+    def after_calls(self, results: Sequence[Message], stopped: bool) -> str:
+        calls = [Call(self._chat.as_text(result["name"]), PROBE.arguments) for result in results]
+        _, stop, rest = self._around_stop(calls, [result["content"] for result in results])
+        return rest if stopped else stop + rest
+
+    def read(self, reply: str, tools: Tools) -> tuple[str, list[Call]]:
+        content, calls = super().read(reply, tools)
+        if calls[1:] and not self._parallel:
+            raise ToolError("Make one tool call at a time.")
+        return content, calls
+
+    def _first_that_works(self, syntaxes: list[Syntax]) -> Syntax:
+        calls = [_TRIAL] * (1 + self._parallel)
+        for syntax in syntaxes:
+            with suppress(ToolError):
+                if syntax.split(self.write(calls).strip(), {PROBE.name: _PROBE_TOOL}) == ("", calls):
+                    return syntax
+        raise UsageError("The chat template writes calls in a way that can't be read.")
+
+    def _around_stop(self, calls: Sequence[Call], results: Sequence[str]) -> tuple[str, str, str]:
+        """A turn of `calls`, its stop token, and all that follows up to the next turn."""
+        answers = [{"role": "tool", "content": result} for result in results]
+        text = self._chat.render(self._native([_QUESTION, calling("", calls), *answers]), self._probe_tools)
+        shared = shared_start(text, self._prompt)
+        if shared != self._prompt:  # the prompt opens a thought, say, which an earlier turn lacks
+            shared = re.sub(r"[<\[][^>\]\s]*$", "", shared)
+        text = re.sub(r"^\s*(<think>)?\s*</think>\s*", "", text[len(shared) :])
+        if (stop := self._stops.search(text)) is None:
+            raise UsageError("The chat template ends no turn with one of the model's stop tokens.")
+        return text[: stop.start()], stop[0], text[stop.end() :]
+
+    def _native(self, messages: list[Message]) -> list[Message]:
+        """With the ids and names that templates look for. Some insist on ids of nine letters and digits."""
+        native, unanswered, count = [], list[Message](), 0
+        for message in messages:
+            if message["role"] == "tool":
+                message = self._guarded("tool", message["content"]) | (unanswered.pop(0) if unanswered else {})
+            elif calls := calls_of(message):
+                ids = [f"call{count + index:05}" for index in range(len(calls))]
+                count += len(calls)
+                unanswered = [{"tool_call_id": id_, "name": call.name} for id_, call in zip(ids, calls, strict=True)]
+                message = calling(message["content"], calls)
+                for id_, written in zip(ids, message["tool_calls"], strict=True):
+                    written["id"] = id_
+                    if self._arguments_as_text:
+                        written["function"]["arguments"] = json.dumps(written["function"]["arguments"])
+                        message["content"] = message["content"] or None
+            native.append(message)
+        return native
+
+    def _listed(self, tools: Sequence[Tool]) -> list[dict[str, Any]] | None:
+        return [{"type": "function", "function": self._described(tool)} for tool in tools] or None
+
+
+@cache
+def dialect_of(chat: Chat) -> Dialect:
+    for arguments_as_text in (False, True):
+        with suppress(UsageError):
+            return NativeDialect(chat, arguments_as_text)
+    return PlainDialect(chat)
+
+
+def calling(content: str, calls: Sequence[Call]) -> Message:
+    """The assistant's message, in the layout of transformers."""
+    written = [{"type": "function", "function": {"name": call.name, "arguments": call.arguments}} for call in calls]
+    return {"role": "assistant", "content": content} | ({"tool_calls": written} if calls else {})
+
+
+def calls_of(message: Message) -> list[Call]:
+    """From the layout of transformers or of OpenAI's API, with or without the `function` around each."""
+    try:
+        functions = [each.get("function", each) for each in message.get("tool_calls") or []]
+        given = [(str(each["name"]), each.get("arguments") or {}) for each in functions]
+        return [Call(name, dict(json.loads(value) if isinstance(value, str) else value)) for name, value in given]
+    except (AttributeError, KeyError, TypeError, ValueError, RecursionError):
+        raise UsageError('Write `tool_calls` like [{"name": "search", "arguments": {"query": "..."}}].') from None
+
+
+def _tagged(result: str) -> str:
+    return f"<tool_response>{result}</tool_response>"

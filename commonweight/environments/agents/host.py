@@ -1,0 +1,171 @@
+"""Keeps the user's tools and environments in a process of their own, where any number of calls may be under way.
+
+Unlike a `Worker`, the process outlives a call that runs out of time, since other episodes have their state in it. It
+ends itself if it freezes, and the next call starts another. `hosted.py` is its side.
+"""
+
+import asyncio
+import json
+import os
+import signal
+import socket
+import sys
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import count
+from typing import Any, Self
+
+import psutil
+
+from commonweight.environments.agents.toolbox import ToolError
+from commonweight.errors import RewardError, UsageError
+
+MAX_LINE_BYTES = 64 << 20
+
+_LOAD_S = 300.0
+_FAREWELL_S = 5.0
+_TRIES = 3
+_ERRORS = {kind.__name__: kind for kind in (ToolError, RewardError, UsageError)}
+
+
+class _EndedError(Exception):
+    def __init__(self, had_begun: bool) -> None:
+        self.had_begun = had_begun
+
+
+@dataclass
+class _Pending:
+    reply: asyncio.Future[dict[str, Any] | None]
+    begun: bool = False
+
+
+class Host:
+    """`service` names an async context manager as "module:Class". `description` is what its `describe` returns."""
+
+    def __init__(self, title: str, timeout_s: float, service: str, *arguments: object) -> None:
+        self.title = title
+        self._loading = (timeout_s, f"{__package__}.{service}", arguments)
+        self._process: _Process | None = None
+        self._starting = asyncio.Lock()
+        self.description: Any = None
+
+    async def __aenter__(self) -> Self:
+        self._process = await self._start()
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        async with self._starting:
+            process, self._process = self._process, None
+        if process:
+            await process.stop()
+
+    async def request(self, method: str, *arguments: object) -> Any:
+        """Raises `ToolError` if the call ran out of time or the process ended under it, or what the method raised."""
+        for _ in range(_TRIES):
+            try:
+                return await (await self._running()).request(method, arguments)
+            except _EndedError as ended:
+                if ended.had_begun:  # it may have had effects, so it is not made again
+                    raise ToolError("It crashed or froze.") from None
+        raise RewardError(f"{self.title} keeps crashing or freezing; see the log for where.")
+
+    def notify(self, method: str, *arguments: object) -> None:
+        if self._process and not self._process.has_ended:
+            self._process.send(method, arguments)
+
+    async def _running(self) -> "_Process":
+        async with self._starting:
+            if self._process is None:
+                raise RewardError(f"{self.title} was shut down.")
+            if self._process.has_ended:
+                await self._process.stop()
+                self._process = await self._start()
+            return self._process
+
+    async def _start(self) -> "_Process":
+        process = await _Process.spawn()
+        try:
+            async with asyncio.timeout(_LOAD_S):
+                self.description = await process.request("load", self._loading)
+        except BaseException as error:
+            await process.stop()
+            if isinstance(error, TimeoutError | _EndedError):
+                fault = "crashed as it loaded" if isinstance(error, _EndedError) else f"took over {_LOAD_S:g} s to load"
+                raise UsageError(f"{self.title} {fault}; check that it runs by itself.") from None
+            raise
+        return process
+
+
+class _Process:
+    def __init__(self, process: asyncio.subprocess.Process, reader: asyncio.StreamReader, writer: asyncio.StreamWriter):
+        self._process = process
+        self._writer = writer
+        self._numbers = count()
+        self._pending: dict[int, _Pending] = {}
+        self._reading = asyncio.create_task(self._read(reader))
+
+    @classmethod
+    async def spawn(cls) -> Self:
+        ours, theirs = socket.socketpair()
+        with theirs:
+            reader, writer = await asyncio.open_unix_connection(sock=ours, limit=MAX_LINE_BYTES)
+            process = await asyncio.create_subprocess_exec(
+                *(sys.executable, "-P", "-m", f"{__package__}.hosted", str(theirs.fileno())),
+                stdin=asyncio.subprocess.PIPE,
+                stdout=2,  # stdout is for reports
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,
+            )
+        return cls(process, reader, writer)
+
+    @property
+    def has_ended(self) -> bool:
+        return self._reading.done()
+
+    def send(self, method: str, arguments: object) -> int:
+        number = next(self._numbers)
+        self._writer.write(json.dumps([number, method, arguments], default=str).encode() + b"\n")
+        return number
+
+    async def request(self, method: str, arguments: object) -> Any:
+        number = self.send(method, arguments)
+        pending = self._pending[number] = _Pending(asyncio.get_running_loop().create_future())
+        try:
+            reply = await pending.reply
+        finally:
+            del self._pending[number]
+        if reply is None:
+            raise _EndedError(pending.begun)
+        if "error" in reply:
+            raise _ERRORS[reply["error"]](reply["message"])
+        return reply["value"]
+
+    async def stop(self) -> None:
+        """Ends whatever it has started too, such as an MCP server, which has a session of its own."""
+        descendants = []
+        try:
+            with suppress(psutil.Error, OSError, TimeoutError):
+                descendants = psutil.Process(self._process.pid).children(recursive=True)
+                self._writer.write_eof()
+                await asyncio.wait_for(self._process.wait(), _FAREWELL_S)
+        finally:
+            self._writer.close()
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(self._process.pid, signal.SIGKILL)
+            for descendant in descendants:
+                with suppress(psutil.Error):
+                    descendant.kill()
+        await self._process.wait()
+        await self._reading
+
+    async def _read(self, reader: asyncio.StreamReader) -> None:
+        with suppress(ConnectionError, ValueError):  # a line that is too long, or that a crash cut short
+            while line := await reader.readline():
+                reply = json.loads(line)
+                if (pending := self._pending.get(reply["number"])) and not pending.reply.done():
+                    pending.begun = True
+                    if "begun" not in reply:
+                        pending.reply.set_result(reply)
+        for pending in self._pending.values():
+            if not pending.reply.done():
+                pending.reply.set_result(None)

@@ -1,0 +1,86 @@
+"""What a `Host` runs for an MCP server: the official SDK's client."""
+
+import asyncio
+import json
+import os
+from contextlib import AsyncExitStack
+from typing import Any, Self
+
+from commonweight.environments.agents.toolbox import MAX_RESULT_CHARACTERS, ToolError
+from commonweight.errors import UsageError
+
+_CONNECT_S = 120.0
+_MAX_PAGES = 100
+
+
+class McpTools:
+    """`server` is a URL, or a command."""
+
+    def __init__(self, server: str | list[str]) -> None:
+        self._server = server
+        self._stack = AsyncExitStack()
+        self._tools: list[Any] = []
+
+    async def __aenter__(self) -> Self:
+        try:
+            from mcp import Client, StdioServerParameters, stdio_client
+        except ImportError:
+            raise UsageError("`mcp_server` needs the MCP SDK; run `pip install 'commonweight[mcp]'`.") from None
+        server = self._server
+        if isinstance(server, str):
+            client = Client(server)
+        else:
+            client = Client(stdio_client(StdioServerParameters(command=server[0], args=server[1:], env={**os.environ})))
+        try:
+            async with asyncio.timeout(_CONNECT_S), AsyncExitStack() as stack:
+                self._client = await stack.enter_async_context(client)
+                await self._list_tools()
+                self._stack = stack.pop_all()
+        except Exception as error:
+            while isinstance(error, ExceptionGroup):
+                error = error.exceptions[0]
+            raise UsageError(
+                f"The MCP server did not answer ({str(error) or type(error).__name__}); check `mcp_server`."
+            ) from None
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._stack.aclose()
+
+    def describe(self) -> list[dict[str, Any]]:
+        if not self._tools:
+            raise UsageError("The MCP server has no tools; check `mcp_server`.")
+        return [
+            {"name": tool.name, "description": tool.description or "", "parameters": tool.input_schema}
+            for tool in self._tools
+        ]
+
+    async def call(self, name: str, arguments: dict[str, Any]) -> str:
+        from mcp import MCPError
+        from mcp.types import CONNECTION_CLOSED
+
+        try:
+            result = await self._client.call_tool(name, arguments)
+        except MCPError as error:
+            if error.code == CONNECTION_CLOSED:
+                raise ConnectionError("The MCP server has gone, and will be started again.") from None
+            raise ToolError(error.message[:MAX_RESULT_CHARACTERS]) from None
+        text = "\n".join(map(_text_of, result.content))
+        if not result.content and result.structured_content is not None:
+            text = json.dumps(result.structured_content, ensure_ascii=False)
+        if result.is_error:
+            raise ToolError(text[:MAX_RESULT_CHARACTERS])
+        return text[:MAX_RESULT_CHARACTERS]
+
+    async def _list_tools(self) -> None:
+        cursor = None
+        for _ in range(_MAX_PAGES):
+            page = await self._client.list_tools(cursor=cursor)
+            self._tools += page.tools
+            if not (cursor := page.next_cursor):
+                return
+
+
+def _text_of(block: Any) -> str:
+    """Of text, or of a resource that is text."""
+    return str(getattr(getattr(block, "resource", block), "text", f"[{block.type}, which can't be shown]"))

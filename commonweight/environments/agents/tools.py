@@ -1,0 +1,136 @@
+"""The `tools` kind, which the other kinds with many turns extend: rows, the config's tools, and a graded answer."""
+
+import pkgutil
+import re
+from collections.abc import AsyncIterator, Iterator, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import dataclass
+from itertools import chain
+from pathlib import Path
+from typing import Any, Self
+
+import msgspec
+
+from commonweight.environments.agents.cues import Cues
+from commonweight.environments.agents.episode import AgentEpisode, Rules
+from commonweight.environments.agents.host import Host
+from commonweight.environments.agents.partner import Partner
+from commonweight.environments.agents.toolbox import Tool, Toolbox
+from commonweight.environments.budget_config import BudgetConfig
+from commonweight.environments.chat import Chat
+from commonweight.environments.config import EnvironmentConfig
+from commonweight.environments.data import open_rows, read_problem
+from commonweight.environments.grading import Grader, Reward
+from commonweight.environments.interface import Sampler, Score
+from commonweight.environments.rows import Problem, Row
+from commonweight.errors import UsageError
+
+_BUILT_IN = {"python": "commonweight.environments.code.tool:PythonTool"}
+_MATHEMATICAL = re.compile(r"[-+$\d\s.,/%]+|.*(\\[a-z]+|####).*", re.DOTALL)
+
+
+class Tools:
+    def __init__(self, config: EnvironmentConfig, budget: BudgetConfig, max_tokens: int) -> None:
+        self.config = config
+        self.budget = budget
+        self.max_tokens = max_tokens
+        self.toolboxes = list(_toolboxes(config))
+        self._stack = AsyncExitStack()
+        self.training_rows, self.held_out_rows = self._read_rows()
+        self._check_rows()
+
+    async def __aenter__(self) -> Self:
+        async with AsyncExitStack() as stack:
+            await self._start(stack)
+            await stack.enter_async_context(self.grader)
+            self._stack = stack.pop_all()
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._stack.aclose()
+
+    def problem(self, row: Row) -> Problem:
+        return read_problem(row, self.config)
+
+    def pose(self, row: Row, budget: int | None, chat: Chat) -> "AgentTask":
+        rules = Rules(self.config, self.budget, self.max_tokens, Cues(self.config, self.budget, chat), self.grader)
+        return AgentTask(self, rules, self.problem(row), budget)
+
+    def preview(self, problem: Problem) -> Partner:
+        """For its prompt and tools only."""
+        return Partner(problem.messages, self.toolboxes)
+
+    @asynccontextmanager
+    async def meet(self, problem: Problem) -> AsyncIterator[Partner]:
+        """For one episode."""
+        yield self.preview(problem)
+
+    def _read_rows(self) -> tuple[Sequence[Row], Sequence[Row]]:
+        return open_rows(self.config), open_rows(self.config, held_out=True)
+
+    def _problems(self) -> Iterator[Problem]:
+        return map(self.problem, chain(self.training_rows, self.held_out_rows))
+
+    def _check_rows(self) -> None:
+        if not self.toolboxes:
+            raise UsageError('The kind "tools" has no tools; set `tools = "tools.py"`, or `mcp_server`.')
+        self._grade_by(self._usual_reward())
+
+    def _usual_reward(self) -> str:
+        return "math" if all(_MATHEMATICAL.fullmatch(each.answer or "") for each in self._problems()) else "exact"
+
+    def _grade_by(self, reward: Reward | str | None) -> None:
+        self.grader = Grader(self.config, reward)
+        for problem in self._problems():
+            self.grader.check(problem)
+
+    async def _start(self, stack: AsyncExitStack) -> None:
+        for toolbox in self.toolboxes:
+            await stack.enter_async_context(toolbox)
+        Partner([], self.toolboxes)  # refuses two tools of one name
+
+
+@dataclass(frozen=True)
+class AgentTask:
+    source: Tools
+    rules: Rules
+    problem: Problem
+    budget: int | None
+
+    @property
+    def place(self) -> str:
+        return self.problem.row.place
+
+    @property
+    def prompt(self) -> list[int]:
+        partner = self.source.preview(self.problem)
+        return self.rules.cues.first(partner.prompt, list(partner.tools.values()), self.budget).tokens
+
+    async def play(self, sample: Sampler) -> Score:
+        async with self.source.meet(self.problem) as partner:
+            return await AgentEpisode(self.rules, self.problem, self.budget, partner, sample).play()
+
+
+class _HostedToolbox(Host):
+    @property
+    def tools(self) -> list[Tool]:
+        return msgspec.convert(self.description, list[Tool])
+
+    async def call(self, name: str, arguments: dict[str, Any]) -> str:
+        return str(await self.request("call", name, arguments))
+
+
+def _toolboxes(config: EnvironmentConfig) -> Iterator[Toolbox]:
+    rewards = [config.reward or "", *(function.reward for function in config.function)]
+    for name in [config.tools] if isinstance(config.tools, str) else config.tools:
+        if name in _BUILT_IN:
+            yield pkgutil.resolve_name(_BUILT_IN[name])(config)
+        elif name.endswith(".py"):
+            hidden = [reward.removeprefix(f"{name}:") for reward in rewards]  # the model must not grade itself
+            yield _HostedToolbox(Path(name).name, config.tool_timeout_s, "services:FileTools", name, hidden)
+        else:
+            raise UsageError(f'`tools` can\'t hold {name!r}; name a file like "tools.py", or the built-in "python".')
+    if isinstance(config.mcp_server, str) and not config.mcp_server.startswith(("http://", "https://")):
+        raise UsageError('`mcp_server` must be a URL, or a command as a list, like ["python", "server.py"].')
+    if config.mcp_server:
+        yield _HostedToolbox("The MCP server", config.tool_timeout_s, "mcp_tools:McpTools", config.mcp_server)
