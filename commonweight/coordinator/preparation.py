@@ -1,5 +1,6 @@
 """Reads, loads and checks everything that a config names. A run and a dry run both begin here."""
 
+import json
 import logging
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
@@ -7,11 +8,16 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from commonweight.coordinator.config import RunConfig
+from commonweight.environments.budgets import can_force
 from commonweight.environments.chat import Chat
 from commonweight.environments.curriculum import Curriculum
 from commonweight.environments.interface import TaskSource
 from commonweight.environments.kinds import open_environment
+from commonweight.environments.survey import Survey, survey
 from commonweight.environments.traces import Traces
+from commonweight.errors import UsageError
+from commonweight.protocol.limits import MAX_TURN_TOKENS
+from commonweight.rollout.architecture import longest_turn, portable
 from commonweight.rollout.policy_worker import PolicyWorker
 from commonweight.runtime.tasks import run_together
 from commonweight.runtime.workers import Worker
@@ -33,13 +39,18 @@ class Data:
 class Parts:
     chat: Chat
     curriculum: Curriculum
+    survey: Survey
     warm_up: list[list[Trace]]
     trainer: Worker
     replayer: PolicyWorker
 
 
+def open_environments(config: RunConfig) -> list[TaskSource]:
+    return [open_environment(each, config.budget, config.sampling.max_tokens) for each in config.environment]
+
+
 def read_data(config: RunConfig) -> Data:
-    environments = [open_environment(each, config.budget, config.sampling.max_tokens) for each in config.environment]
+    environments = open_environments(config)
     return Data(environments, Traces(config.warmup.data, environments[0]) if config.warmup else None)
 
 
@@ -50,18 +61,45 @@ async def start_parts(config: RunConfig, data: Data, tokenizer: str | Path) -> A
             await stack.enter_async_context(environment)
         log.info("Loading %s", config.model)
         chat = Chat.load(tokenizer)
+        if config.budget.force and (fault := forcing_fault(config, chat)):
+            raise UsageError(fault)
         curriculum = Curriculum(data.environments, chat, config.seed)
-        curriculum.task(0)  # a chat template that refuses the data does so now
+        found = await survey(curriculum, chat, _context_length(config.model), config.sampling.max_tokens)
         warm_up = _warm_up_batches(config, data.traces, chat)
 
-        trainer = Worker("trainer", _TRAINER, config.model, config.train, config.seed)
+        trainer = new_trainer(config)
         replayer = PolicyWorker(
             "verifier", _REPLAYER, "float32", config.verification.device, config.verification.threads
         )
         for worker in (trainer, replayer):
             stack.push_async_callback(worker.stop)
         await run_together(trainer.start(), replayer.start())
-        yield Parts(chat, curriculum, warm_up, trainer, replayer)
+        yield Parts(chat, curriculum, found, warm_up, trainer, replayer)
+
+
+def new_trainer(config: RunConfig) -> Worker:
+    return Worker("trainer", _TRAINER, config.model, config.train, config.seed)
+
+
+def forcing_fault(config: RunConfig, chat: Chat) -> str | None:
+    """Why thoughts could not be cut at every budget, if that is so."""
+    largest, max_tokens = config.budget.budgets[-1], config.sampling.max_tokens
+    if largest is None or can_force(config.budget, largest, chat, max_tokens):
+        return None
+    return (
+        f"A thought that is cut at its budget of {largest} leaves no room for its ending and an answer in "
+        f"{max_tokens} tokens; raise `sampling.max_tokens`."
+    )
+
+
+def _context_length(model: str) -> int:
+    from transformers import AutoConfig  # slow, and most commands never need it
+
+    try:
+        settings = AutoConfig.from_pretrained(model, trust_remote_code=False).to_json_string(use_diff=False)
+        return longest_turn(json.dumps(portable(json.loads(settings))))
+    except Exception:  # the trainer is about to say what is wrong with the model, and better
+        return MAX_TURN_TOKENS
 
 
 def _warm_up_batches(config: RunConfig, traces: Traces | None, chat: Chat) -> list[list[Trace]]:

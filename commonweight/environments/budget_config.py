@@ -56,7 +56,7 @@ class BudgetConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
         wording = (self.instruction or "") + self.prefill
         if "{effort}" in wording and not self.efforts:
             raise ValueError("{effort} stands for a name in `efforts`; give those, or write {budget}")
-        if self.instruction is not None and "{budget}" not in wording and "{effort}" not in wording and not self.force:
+        if self.instruction and "{budget}" not in wording and "{effort}" not in wording:
             raise ValueError("`instruction` or `prefill` must contain {budget}, or the model can't know its budget")
         if self.forced_ending is not None and self.think_end not in self.forced_ending:
             raise ValueError(f"`forced_ending` must contain {self.think_end}, or the thought would not end")

@@ -79,7 +79,7 @@ async def sample_reply(
     first = await sample(new_tokens, cap, stop) if cap else []
     ending, rest = list[int](), list[int]()
     if cap < max_tokens and not (first and first[-1] in stop):
-        ending = chat.encode(_forced_ending(config, chat.decode(first), opened))
+        ending = chat.encode_more(_forced_ending(config, chat.decode(first), opened))
         rest = await sample(ending if cap else new_tokens + ending, max_tokens - cap - len(ending), stop)
 
     tokens = first + ending + rest
@@ -99,7 +99,7 @@ def can_force(config: BudgetConfig, budget: int, chat: Chat, max_tokens: int) ->
     """Whether a reply has room for the thought, for any ending that may be put in, and for some answer."""
     thoughts = ["", ".", *(config.think_end[:written] for written in range(2, len(config.think_end)))]
     endings = {_forced_ending(config, thought, opened) for thought in thoughts for opened in (False, True)}
-    return budget + config.grace + max(len(chat.encode(ending)) for ending in endings) < max_tokens
+    return budget + config.grace + max(len(chat.encode_more(ending)) for ending in endings) < max_tokens
 
 
 def read_reply(

@@ -1,43 +1,93 @@
-"""Which task comes when. A draw's number decides its task, so a resumed run finds its place in the data again."""
+"""Which task comes when. Each environment's tasks are numbered, so a resumed run finds its place in each again."""
 
+import hashlib
+import json
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
+from itertools import count
 
 import numpy as np
 from numpy.typing import NDArray
 
 from commonweight.environments.chat import Chat
 from commonweight.environments.interface import Task, TaskSource
+from commonweight.environments.rows import Row
+
+
+class Deck:
+    """One environment's endless sequence of tasks. Every row comes once, in a new order, before any comes again."""
+
+    def __init__(self, name: str, environment: TaskSource, chat: Chat, seed: int) -> None:
+        self.name = name
+        self.environment = environment
+        self.too_long: set[int] = set()  # indices of training rows
+        self.held_out_too_long: set[int] = set()
+        self._chat = chat
+        self._seed = seed, int(name, 16)
+
+    def numbers(self, first: int = 0) -> Iterator[int]:
+        """Of the tasks whose prompts fit."""
+        return (number for number in count(first) if self._index(number) not in self.too_long)
+
+    def row(self, number: int) -> Row:
+        return self.environment.training_rows[self._index(number)]
+
+    def task(self, number: int) -> Task:
+        return self.environment.pose(self.row(number), self.environment.budget.draw(self.chance(number, 0)), self._chat)
+
+    def chance(self, number: int, which: int) -> float:
+        """A task's own random numbers, from 0 up to 1."""
+        return float(np.random.default_rng([*self._seed, number, which, 1]).random())
+
+    def held_out_task(self, row: int, budget: int | None) -> Task:
+        return self.environment.pose(self.environment.held_out_rows[row], budget, self._chat)
+
+    def _index(self, number: int) -> int:
+        rows = len(self.environment.training_rows)
+        epoch, position = divmod(number, rows)
+        return int(shuffled(rows, *self._seed, epoch)[position])
 
 
 class Curriculum:
-    """Environments take turns; each goes through its rows once, in a new order, before it repeats any."""
-
     def __init__(self, environments: Sequence[TaskSource], chat: Chat, seed: int) -> None:
-        self._environments = environments
-        self._chat = chat
-        self._seed = seed
+        self.decks = [
+            Deck(name, each, chat, seed) for name, each in zip(_names(environments), environments, strict=True)
+        ]
+
+    def mix(self) -> Iterator[Deck]:
+        """Whose turn it is. At any point each deck's share of the turns is as near its weight as can be."""
+        turns = Counter[Deck]()
+        while True:
+            deck = min(self.decks, key=lambda each: (turns[each] + 0.5) / each.environment.config.weight)
+            turns[deck] += 1
+            yield deck
 
     def task(self, draw: int) -> Task:
-        turn, index = divmod(draw, len(self._environments))
-        environment = self._environments[index]
-        rows = environment.training_rows
-        epoch, position = divmod(turn, len(rows))
-        row = rows[int(shuffled(len(rows), self._seed, index, epoch)[position])]
-        budget = environment.budget.draw(np.random.default_rng([self._seed, draw]).random())
-        return environment.pose(row, budget, self._chat)
+        """A sample of the run's tasks, from each environment in turn whatever its weight."""
+        turn, index = divmod(draw, len(self.decks))
+        return self.decks[index].task(next(self.decks[index].numbers(turn)))
 
-    def held_out(self) -> Iterator[Task]:
-        """Each held-out row, once with each budget."""
-        for environment in self._environments:
-            for row in environment.held_out_rows:
-                for budget in environment.budget.budgets:
-                    yield environment.pose(row, budget, self._chat)
-
-    def held_out_count(self) -> int:
-        return sum(len(each.held_out_rows) * len(each.budget.budgets) for each in self._environments)
+    def held_out(self) -> list[tuple[Deck, int, int | None]]:
+        """The index of each held-out row that fits, once with each budget."""
+        return [
+            (deck, row, budget)
+            for deck in self.decks
+            for row in range(len(deck.environment.held_out_rows))
+            if row not in deck.held_out_too_long
+            for budget in deck.environment.budget.budgets
+        ]
 
 
 @lru_cache(maxsize=64)
 def shuffled(count: int, *seed: int) -> NDArray[np.int64]:
     return np.random.default_rng(seed).permutation(count)
+
+
+def _names(environments: Sequence[TaskSource]) -> Iterator[str]:
+    """Each is known by its first prompt, which survives moving the file, adding rows, and reordering the config."""
+    alike = Counter[str]()
+    for environment in environments:
+        prompt = json.dumps(environment.problem(environment.training_rows[0]).messages, default=str)
+        alike[prompt] += 1
+        yield hashlib.sha256(f"{alike[prompt]} {prompt}".encode()).hexdigest()[:8]

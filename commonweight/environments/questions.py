@@ -9,19 +9,24 @@ from commonweight.environments.budget_config import BudgetConfig
 from commonweight.environments.chat import Chat
 from commonweight.environments.config import EnvironmentConfig
 from commonweight.environments.data import open_rows, read_problem
-from commonweight.environments.grading import Grader
+from commonweight.environments.grading import Grader, Reward
 from commonweight.environments.interface import Sampler, Score
 from commonweight.environments.rows import Problem, Row
 
 
 class Questions:
-    """Reads and checks every row at once, so that bad data stops a run before it has begun."""
+    """Reads and checks every row at once, so that bad data stops a run before it has begun.
 
-    def __init__(self, config: EnvironmentConfig, budget: BudgetConfig, max_tokens: int) -> None:
+    `own` is the reward of a kind that the grader does not know.
+    """
+
+    def __init__(
+        self, config: EnvironmentConfig, budget: BudgetConfig, max_tokens: int, own: Reward | None = None
+    ) -> None:
         self.config = config
         self.budget = budget
         self.max_tokens = max_tokens
-        self.grader = Grader(config)
+        self.grader = Grader(config, own)
         self.training_rows = open_rows(config)
         self.held_out_rows = open_rows(config, held_out=True)
         for row in chain(self.training_rows, self.held_out_rows):

@@ -1,42 +1,59 @@
 import asyncio
+from collections import Counter
 from contextlib import closing
+from types import SimpleNamespace
 
 import pytest
 
 from commonweight.coordinator.batcher import Batcher
 from commonweight.coordinator.collecting import Collecting
+from commonweight.coordinator.drawing import Drawing
+from commonweight.environments.budget_config import BudgetConfig
 from commonweight.environments.config import SamplingConfig
+from commonweight.environments.curriculum import Curriculum
 from commonweight.errors import RewardError
 from commonweight.ledger.records import Failure, Group, ScoredEpisode
 from commonweight.ledger.writer import Ledger
+from commonweight.protocol.ids import content_id
 from commonweight.runtime.tasks import Change, in_background
 from commonweight.trainer.config import TrainConfig
 from commonweight.verification.standing import Standings
+from tests.sources import Source
 
 
-class Tasks:
-    """Stands for the data and the swarm. `rewards` gives a draw's rewards, or None if they can't be computed."""
+class Swarm:
+    """`rewards` gives a task's rewards, or None if they can't be computed."""
 
     def __init__(self, rewards):
         self._rewards = rewards
 
-    def task(self, draw):
-        return type("Task", (), {"place": "here", "budget": None, "rewards": self._rewards(draw)})
-
     async def play(self, task, job, members):
-        if task.rewards is None:
+        if (rewards := self._rewards(task, int(job.name.rpartition("/")[2]))) is None:
             raise RewardError("It broke.")
         for _ in range(50):  # a failure is far quicker than a rollout
             await asyncio.sleep(0)
-        return [], [ScoredEpisode([], reward, reward, 0, False) for reward in task.rewards]
+        episodes = [SimpleNamespace(turns=[SimpleNamespace(step=0, node="a")])]
+        return episodes, [ScoredEpisode([(content_id(b"lease"), 0)], reward, reward, 0, False) for reward in rewards]
 
 
-async def collect(ledger, rewards, groups):
-    tasks, batcher = Tasks(rewards), Batcher(TrainConfig(groups_per_step=groups, max_lag=0), 0, 10)
-    collecting = Collecting(tasks, SamplingConfig(), tasks, batcher, Standings({}), ledger, Change())
-    async with in_background(collecting.run()):
+async def collect(ledger, sources, rewards, groups):
+    batcher, curriculum = Batcher(TrainConfig(groups_per_step=groups, max_lag=0), 0, 10), Curriculum(sources, None, 0)
+    collecting = Collecting(curriculum, SamplingConfig(), Swarm(rewards), batcher, Standings({}), ledger, Change())
+    async with asyncio.timeout(120), in_background(collecting.run()):
         while batcher.queued < groups:
             await asyncio.sleep(0)
+
+
+def draw(ledger, sources, count, accuracy=None, seed=0, **sampling):
+    """One launch, in which every task is settled. Returns the tasks."""
+    drawing, tasks = Drawing(Curriculum(sources, None, seed), SamplingConfig(**sampling), ledger.draws), []
+    for _ in range(count):
+        drawn = drawing.draw()
+        tasks.append(drawn.deck.task(drawn.number))
+        ledger.add_group(Group(drawn.name, "", None, [], "flat"))
+        if accuracy:
+            drawing.record(drawn, [accuracy(tasks[-1])] * 8)
+    return tasks
 
 
 @pytest.fixture
@@ -45,15 +62,64 @@ def ledger(tmp_path):
         yield ledger
 
 
-async def test_flat_and_failed_tasks_are_replaced_and_a_resume_does_not_draw_them_again(ledger):
-    await collect(ledger, lambda draw: [None, [0.35, 0.35], [0, 1]][draw % 3], groups=100)
-    queued = {group.task for group in ledger.records(Group) if group.fate == "queued"}
-    assert queued == {f"train/{draw}" for draw in range(2, 300, 3)}
+async def test_flat_and_failed_tasks_are_replaced_and_a_resume_draws_only_the_untrained_ones_again(ledger):
+    def queued():
+        return [int(group.task.rpartition("/")[2]) for group in ledger.records(Group) if group.fate == "queued"]
+
+    await collect(ledger, [Source("a", 999)], lambda _, n: [None, [0.35, 0.35], [0, 1]][n % 3], groups=100)
+    assert sorted(queued()) == [*range(2, 300, 3)]
     assert len(list(ledger.records(Failure))) == 100
-    await collect(ledger, lambda draw: [0, 1], groups=100)
-    assert {group.task for group in ledger.records(Group) if group.fate == "queued"} == queued
+    await collect(ledger, [Source("a", 999)], lambda *_: [0, 1], groups=101)
+    assert sorted(queued()[:101]) == [*range(2, 300, 3), 300]
 
 
-async def test_a_reward_that_always_fails_ends_the_run_with_its_error(ledger):
+async def test_a_reward_that_always_fails_ends_the_run_even_beside_one_that_works(ledger):
+    sources = [Source("good", 999), Source("bad", 999)]
     with pytest.raises(RewardError, match=r"20 tasks in a row failed.*It broke"):
-        await collect(ledger, lambda draw: None, groups=4)
+        await collect(ledger, sources, lambda task, _: [0, 1] if "good" in task.place else None, groups=30)
+
+
+def test_every_row_comes_once_before_any_comes_again_with_each_budget(ledger):
+    tasks = draw(ledger, [Source("a", 10, budget=BudgetConfig(tokens=[4, 9]))], 20)
+    first, second = [task.n for task in tasks[:10]], [task.n for task in tasks[10:]]
+    assert sorted(first) == sorted(second) == [*range(10)] and first != second
+    assert {task.budget for task in tasks} == {4, 9}
+
+
+def test_environments_mix_by_weight_at_every_point(ledger):
+    tasks = draw(ledger, [Source("a", 5, weight=0.6), Source("b", 500, weight=0.3), Source("c", 50, weight=0.1)], 50)
+    for start in range(0, 50, 10):
+        assert Counter(task.place[0] for task in tasks[start : start + 10]) == {"a": 6, "b": 3, "c": 1}
+
+
+def test_each_environment_keeps_its_place_when_a_resume_changes_the_mix(ledger):
+    before = draw(ledger, [Source("a", 30), Source("b", 30)], 20)
+    after = draw(ledger, [Source("new", 30), Source("b", 30, weight=2), Source("a", 30, weight=2)], 50)
+    places = Counter(task.place for task in before + after)
+    assert set(places.values()) == {1}
+    assert Counter(place.split()[0] for place in places) == {"a": 30, "b": 30, "new": 10}
+
+
+def test_two_environments_on_the_same_data_have_a_place_each(ledger):
+    assert set(Counter(task.place for task in draw(ledger, [Source("a", 9), Source("a", 9)], 18)).values()) == {2}
+
+
+def test_solved_and_hopeless_problems_are_drawn_less_after_a_restart_too_but_never_given_up(ledger):
+    def accuracy(task):
+        return [0, 0.5, 1][task.n % 3]
+
+    draw(ledger, [Source("a", 90)], 400, accuracy)
+    drawn = Counter(map(accuracy, draw(ledger, [Source("a", 90)], 400)))
+    assert 0 < drawn[0] < drawn[0.5] / 3 > drawn[1] > 0
+    drawn = Counter(map(accuracy, draw(ledger, [Source("a", 90)], 900, by_pass_rate=False)))
+    assert min(drawn.values()) > 280
+
+
+def test_a_problem_that_becomes_solvable_is_drawn_in_full_again(ledger):
+    draw(ledger, [Source("a", 20)], 200, lambda task: 0.5 * (task.n > 9))
+    draw(ledger, [Source("a", 20)], 600, lambda task: 0.5)
+    assert sum(task.n <= 9 for task in draw(ledger, [Source("a", 20)], 200)) > 90
+
+
+def test_scores_that_are_not_from_0_to_1_pass_over_no_row(ledger):
+    assert set(Counter(task.n for task in draw(ledger, [Source("a", 10)], 100, lambda _: 7.5)).values()) == {10}

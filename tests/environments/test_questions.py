@@ -1,15 +1,17 @@
-from collections import Counter
-
 import pytest
 from transformers import GenerationConfig
 
+from commonweight.coordinator.batcher import Batcher, QueuedGroup
+from commonweight.coordinator.episodes import Player, VerifiedTurn
+from commonweight.coordinator.scheduler import Job
 from commonweight.environments.budget_config import BudgetConfig
 from commonweight.environments.chat import Chat
 from commonweight.environments.config import EnvironmentConfig
-from commonweight.environments.curriculum import Curriculum
 from commonweight.environments.questions import Questions
 from commonweight.environments.traces import Traces
 from commonweight.errors import UsageError
+from commonweight.ledger.records import Group
+from commonweight.trainer.config import TrainConfig
 from tests.toy import byte_tokenizer, write_rows
 
 ROLES = "{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}[assistant]"
@@ -74,15 +76,26 @@ def test_a_row_without_an_answer_is_named_before_the_run(tmp_path):
         questions(tmp_path, [*ROWS, {"question": "Why?"}])
 
 
-def test_draws_cover_the_data_before_repeating_and_depend_only_on_their_number(tmp_path):
-    def draws(seed, numbers):
-        curriculum = Curriculum([questions(tmp_path)], chat(), seed)
-        return [(task.place, task.budget) for task in map(curriculum.task, numbers)]
+async def test_a_forced_ending_is_in_no_sampled_turn_and_is_not_trained_on(tmp_path):
+    opening, job = chat(ROLES + "<think>"), Job("train/0", 1.0)
+    environment = questions(tmp_path, budget=BudgetConfig(tokens=[4], force=True))
 
-    first = draws(0, range(20))
-    assert set(Counter(place for place, _ in first[:10]).values()) == {2}
-    assert {budget for _, budget in first} == {4, 9}
-    assert draws(0, range(10, 20)) == first[10:] != draws(1, range(10, 20))
+    async def request(wanted, prompt):
+        said = f"{3 + wanted.member}<eos>" if wanted.index else "on and on"
+        tokens = opening.encode(said)[: wanted.max_tokens]
+        return VerifiedTurn(tokens, [0.0] * len(tokens), "lease", 0, "node", step=0)
+
+    async with environment:
+        task = environment.pose(environment.training_rows[2], 4, opening)
+        episodes, scored = await Player(request, 200).play(task, job, members=2)
+    assert [(each.reward, each.thinking_tokens, len(each.turns)) for each in scored] == [(1, 4, 2), (0, 4, 2)]
+
+    batcher = Batcher(TrainConfig(), 0, 1)
+    batcher.admit(job)
+    right, _ = batcher.episodes([QueuedGroup("id", Group("train/0", "", 4, scored, "queued"), job, episodes)])
+    assert opening.decode(right.tokens).endswith("<think>on a\n</think>\n\n3<eos>")
+    trained = [(opening.decode(right.tokens[t.start :][: len(t.logprobs)]), t.advantage) for t in right.turns]
+    assert trained == [("on a", 0.5), ("3<eos>", 0.5)]
 
 
 @pytest.mark.parametrize(("extra", "budget"), [({"budget": "12"}, 12), ({}, 5)])
