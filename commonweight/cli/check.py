@@ -1,27 +1,32 @@
 """`check`: a dry run, which starts no swarm and keeps nothing."""
 
 import json
-import tempfile
+import logging
 from argparse import Namespace
 from pathlib import Path
 
-from commonweight.cli.output import print_json, print_table
-from commonweight.coordinator.calibrating import sample_requests
+from commonweight.cli.check_report import Filtered, build_report, print_report
+from commonweight.cli.output import print_json
 from commonweight.coordinator.config import RunConfig, load_config
-from commonweight.coordinator.preparation import Data, read_data, start_parts
-from commonweight.protocol.thresholds import Thresholds
-from commonweight.rollout.architecture import longest_turn
-from commonweight.rollout.interface import PolicyFiles
+from commonweight.coordinator.dry_run import DryRun, dry_run
+from commonweight.coordinator.episodes import Player
+from commonweight.coordinator.local_play import local_player
+from commonweight.coordinator.preparation import Data, read_data
+from commonweight.environments.data import write_rows
+from commonweight.environments.rows import Row
+from commonweight.errors import UsageError
 from commonweight.runtime.signals import run_until_stopped
-from commonweight.runtime.terminal import human_bytes
+
+log = logging.getLogger(__name__)
 
 
 def check(options: Namespace) -> None:
     config = load_config(options.config, options.set)
+    files = _files_to_write(options, len(config.environment))
     data = read_data(config)
     if options.tasks:
         _print_tasks(data)
-    elif not run_until_stopped(lambda _: _dry_run(config, data, options.json)):
+    elif not run_until_stopped(lambda _: _check(config, data, options, files)):
         raise KeyboardInterrupt
 
 
@@ -33,31 +38,48 @@ def _print_tasks(data: Data) -> None:
             print(json.dumps({"prompt": prompt, "answer": problem.answer}))
 
 
-async def _dry_run(config: RunConfig, data: Data, as_json: bool) -> None:
-    precision = config.verification.precision
-    async with start_parts(config, data, config.model) as parts:
-        with tempfile.TemporaryDirectory(prefix="commonweight-") as scratch:
-            policy = await parts.trainer.call("write_policy", Path(scratch), returns=PolicyFiles)
-            await parts.trainer.stop()
-            size = sum(shard.stat().st_size for shard in policy.shards)
-            requests = sample_requests(parts.curriculum, config, longest_turn(policy.config), step=0)
-            thresholds = await parts.replayer.call_on(policy, "calibrate", requests, precision, returns=Thresholds)
-    rows = sum(len(environment.training_rows) for environment in data.environments)
-    held_out = sum(len(environment.held_out_rows) for environment in data.environments)
-    prompt = parts.chat.decode(requests[0].prompt)
-    if as_json:
-        print_json(
-            {"rows": rows, "held_out_rows": held_out, "prompt": prompt, "weights_bytes": size, "thresholds": thresholds}
-        )
-        return
-    print_table(
-        [
-            ("data", f"{rows} rows to train on, {held_out} to evaluate"),
-            ("a prompt", prompt),
-            ("weights", f"{human_bytes(size)} for each node to download"),
-            (
-                "precision",
-                f"the model computes in {precision}, where rounding explains margins up to {thresholds.margin:g}",
-            ),
-        ]
-    )
+async def _check(config: RunConfig, data: Data, options: Namespace, files: list[Path]) -> None:
+    samples = bool(options.groups or files)
+    groups, filtered = [], []
+    async with dry_run(config, data, warm_up=samples) as run:
+        if samples:
+            async with local_player(config, run.policy) as player:
+                groups = await run.sample(player, options.groups) if options.groups else []
+                filtered = await _filter(run, player, files, options.pass_rate)
+        with_signal = [group for _, group in groups if group.record.fate == "queued"]
+        report = build_report(run, groups, await run.step(with_signal) if with_signal else None, filtered)
+    if options.json:
+        print_json(report)
+    else:
+        print_report(report, config)
+    for warning in report.warnings:
+        log.warning("%s", warning)
+
+
+def _files_to_write(options: Namespace, environments: int) -> list[Path]:
+    """One for each environment. They are checked first, as measuring pass rates may take hours."""
+    file: Path | None = options.filter
+    if file is None:
+        if options.pass_rate:
+            raise UsageError("--pass-rate says which rows --filter keeps; add --filter FILE.")
+        return []
+    if options.pass_rate and not 0 <= options.pass_rate[0] <= options.pass_rate[1] <= 1:
+        raise UsageError("--pass-rate takes the lowest and then the highest, from 0 to 1, like --pass-rate 0.1 0.8.")
+    if file.suffix.lower() != ".jsonl" or not file.parent.is_dir():
+        raise UsageError(f"Can't write {file}; name a .jsonl file in a folder that exists.")
+    files = [file.with_stem(f"{file.stem}-{n + 1}") for n in range(environments)] if environments > 1 else [file]
+    if taken := next(filter(Path.exists, files), None):
+        raise UsageError(f"{taken} already exists; name a new file.")
+    return files
+
+
+async def _filter(run: DryRun, player: Player, files: list[Path], bounds: list[float] | None) -> list[Filtered]:
+    filtered = []
+    for deck, file in zip(run.parts.curriculum.decks, files, strict=False):
+        rates = await run.pass_rates(player, deck)
+        kept = [index for index, rate in rates.items() if (bounds[0] <= rate <= bounds[1] if bounds else 0 < rate < 1)]
+        rows = ((deck.environment.training_rows[index], rates[index]) for index in kept)
+        write_rows(file, (Row(row.fields | {"pass_rate": rate}, row.place) for row, rate in rows))
+        never, always = sum(rate <= 0 for rate in rates.values()), sum(rate >= 1 for rate in rates.values())
+        filtered.append(Filtered(str(file), len(rates), len(kept), never, always))
+    return filtered

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 BUDGETS = (8, 24)
+DATA_FILES = ("train.jsonl", "test.jsonl", "traces.jsonl")
 
 _HELD_OUT = 9  # pairs of numbers; each gives a test problem for each operation, in each order
 _NAMES = ("Tom", "Ann", "Sam", "Mary", "Ben", "Lucy")
@@ -51,7 +52,7 @@ def _write(path: Path, rows: Iterable[Mapping[str, object]]) -> None:
 
 
 def write_data(folder: Path, seed: int) -> None:
-    """Write train.jsonl, test.jsonl and traces.jsonl. No pair of numbers in the test set occurs in the others."""
+    """Write `DATA_FILES`. No pair of numbers in the test set occurs in the others."""
     rng = random.Random(seed)
     pairs = [(a, b) for a in range(2, 10) for b in range(2, a + 1)]
     rng.shuffle(pairs)

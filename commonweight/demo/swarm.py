@@ -6,6 +6,7 @@ from pathlib import Path
 
 from commonweight.coordinator.config import load_config
 from commonweight.coordinator.launch import launch
+from commonweight.dashboard.child import dashboard
 from commonweight.demo.problems import write_data
 from commonweight.errors import CommonweightError
 from commonweight.node.local import start_local_nodes
@@ -35,8 +36,10 @@ async def run_swarm(config: Path, folder: Path, seed: int, shutdown: Shutdown) -
             raise CommonweightError("The bootstrap peer did not start; its error is above.")
 
         async def start_nodes(invite: Invite) -> None:
+            await serve_dashboard()
             await children.start("forger", "commonweight.demo.forger", str(invite), str(folder / "nodes" / "forger"))
             await start_local_nodes(children, invite, folder / "nodes", _HONEST_NODES)
 
-        settings = [f"seed={seed}", f"swarm.entry_peers={json.dumps([address])}"]
-        await launch(load_config(config, settings), folder, shutdown, start_nodes)
+        loaded = load_config(config, [f"seed={seed}", f"swarm.entry_peers={json.dumps([address])}"])
+        async with dashboard(folder, loaded.dashboard, loaded.metrics) as serve_dashboard:
+            await launch(loaded, folder, shutdown, start_nodes)

@@ -1,0 +1,113 @@
+"""`eval`: scores a model on the held-out rows, on this machine."""
+
+import logging
+import re
+import tempfile
+from argparse import Namespace
+from contextlib import AsyncExitStack
+from pathlib import Path
+
+from msgspec.structs import asdict, replace
+
+from commonweight.cli.eval_report import Result, check_can_plot, plot, print_results
+from commonweight.cli.output import print_json
+from commonweight.coordinator.config import RunConfig, load_config
+from commonweight.coordinator.episodes import Player
+from commonweight.coordinator.local_play import local_player, play_all
+from commonweight.coordinator.preparation import forcing_fault, new_trainer, open_environments
+from commonweight.coordinator.scheduler import Job
+from commonweight.coordinator.scores import Played, by_budget, mean_of, pass_at, summarise
+from commonweight.environments.chat import Chat
+from commonweight.environments.curriculum import Curriculum, Deck
+from commonweight.environments.interface import TaskSource
+from commonweight.environments.survey import survey
+from commonweight.errors import UsageError
+from commonweight.ledger.reader import LEDGER_NAME
+from commonweight.rollout.interface import PolicyFiles
+from commonweight.runtime.signals import run_until_stopped
+
+_FORCING = {"both": (False, True), "off": (False,), "on": (True,)}
+
+log = logging.getLogger(__name__)
+
+
+def evaluate(options: Namespace) -> None:
+    config = load_config(options.config, options.set)
+    if options.model:
+        config = replace(config, model=_locate(options.model))
+    if options.plot:
+        check_can_plot(options.plot, config)
+    if config.budget.mode == "off" and options.forcing == "on":
+        raise UsageError(f"There is no budget to force; give {options.config} a [budget].")
+    if not run_until_stopped(lambda _: _evaluate(config, options)):
+        raise KeyboardInterrupt
+
+
+async def _evaluate(config: RunConfig, options: Namespace) -> None:
+    settings = (False,) if config.budget.mode == "off" else _FORCING[options.forcing]
+    variants = [replace(config, budget=replace(config.budget, force=force)) for force in settings]
+    environments = [open_environments(variant) for variant in variants]
+    if not any(environment.held_out_rows for environment in environments[0]):
+        raise UsageError(f"{options.config} has nothing to evaluate on; give an [[environment]] its `eval_data`.")
+    log.info("Loading %s", config.model)
+    chat, results = Chat.load(config.model), []
+    if settings[-1] and (fault := forcing_fault(config, chat)):
+        if not variants[1:]:
+            raise UsageError(fault)
+        log.warning("%s Forcing is left out.", fault)
+        variants.pop()
+    with tempfile.TemporaryDirectory(prefix="commonweight-") as scratch:
+        async with new_trainer(config) as trainer:  # for the weights exactly as nodes would get them
+            policy = await trainer.call("write_policy", Path(scratch), returns=PolicyFiles)
+        async with local_player(config, policy) as player:
+            for variant, opened in zip(variants, environments, strict=False):
+                results += await _score(variant, opened, chat, player, options.samples)
+    if options.json:
+        print_json({"model": config.model, "results": results})
+    else:
+        print_results(results)
+    if options.plot:
+        plot(results, Path(config.model).name, options.plot)
+
+
+async def _score(
+    config: RunConfig, environments: list[TaskSource], chat: Chat, player: Player, samples: int
+) -> list[Result]:
+    async def play(held_out: tuple[Deck, int, int | None]) -> Played:
+        deck, row, budget = held_out
+        # Seeds follow from the name, so forced and free replies begin alike, and so do two models' chances.
+        job = Job(f"eval/{deck.name}/{row}/{budget}", config.sampling.temperature)
+        _, scored = await player.play(deck.held_out_task(row, budget), job, samples)
+        return Played(deck, row, budget, scored)
+
+    async with AsyncExitStack() as stack:
+        for environment in environments:
+            await stack.enter_async_context(environment)
+        curriculum = Curriculum(environments, chat, config.seed)
+        await survey(curriculum, chat, player.context_length, config.sampling.max_tokens)
+        if not (tasks := curriculum.held_out()):
+            raise UsageError("Every held-out prompt is too long; shorten them, or lower sampling.max_tokens.")
+        played = await play_all("Evaluating with forcing" if config.budget.force else "Evaluating", tasks, play)
+
+    ks = sorted({samples, *(1 << power for power in range(samples.bit_length()))})
+    return [
+        Result(
+            **asdict(summarise(some, budget)),
+            environment=number,
+            forced=config.budget.force,
+            pass_at={k: pass_at(k, some) for k in ks},
+            cut_off=mean_of(some, lambda episode: episode.cut_off),
+        )
+        for number, deck in enumerate(curriculum.decks, 1)
+        if (own := [each for each in played if each.deck is deck])
+        for budget, some in by_budget(own) or [(None, own)]
+    ]
+
+
+def _locate(model: str) -> str:
+    folder = Path(model).expanduser().absolute()
+    if (folder / LEDGER_NAME).exists():
+        raise UsageError(f"{model} is a run; `commonweight export {model} FOLDER` writes its model.")
+    if not folder.is_dir() and not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", model):
+        raise UsageError(f"The model's folder {model} does not exist; check --model.")
+    return str(folder) if folder.is_dir() else model

@@ -1,0 +1,39 @@
+import pytest
+
+from tests.commands import commonweight, report
+from tests.toy import write_toy_inputs
+
+
+@pytest.fixture(scope="module")
+def config(tmp_path_factory):
+    return write_toy_inputs(tmp_path_factory.mktemp("toy"))
+
+
+def test_each_budget_is_scored_with_and_without_forcing_and_drawn(config):
+    picture = config.with_name("curve.svg")
+    settings = ["--set=model=nobody/nothing", "--set=budget.forced_ending=</think>", "--samples=3"]
+    results = report("eval", config, "--model", config.with_name("model"), *settings, "--plot", picture)["results"]
+
+    assert [(r["forced"], r["budget"], r["samples"]) for r in results] == [
+        (forced, budget, 84) for forced in (False, True) for budget in (2, 8)
+    ]
+    free, _, forced, _ = results
+    assert forced["thinking_tokens"]["mean"] <= 2 < free["thinking_tokens"]["mean"]
+    assert forced["accuracy"]["mean"] > free["accuracy"]["mean"]  # the toy's reward is for ending the thought
+    assert free["pass_at"]["1"]["mean"] == pytest.approx(free["accuracy"]["mean"])
+    assert free["pass_at"]["1"]["mean"] < free["pass_at"]["2"]["mean"] < free["pass_at"]["3"]["mean"]
+    assert 0 < free["accuracy"]["standard_error"] < 0.1
+    assert "with forcing" in picture.read_text()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["--model", "./no/such/model"], "does not exist"),
+        (["--plot", "curve.docx"], ".png"),
+        (["--set=budget.mode=off", "--forcing=on"], "no budget to force"),
+    ],
+)
+def test_bad_usage_is_named_before_any_model_is_loaded(config, arguments, cause):
+    refused = commonweight("eval", config, *arguments)
+    assert refused.returncode == 2 and cause in refused.stderr
