@@ -2,6 +2,7 @@
 
 import base64
 import hashlib
+from functools import lru_cache
 from typing import Annotated, Self
 
 import base58
@@ -29,11 +30,13 @@ def cid_of_digest(sha256_digest: bytes) -> Cid:
     return "b" + base64.b32encode(_CID_PREFIX + sha256_digest).decode().lower().rstrip("=")
 
 
+@lru_cache(maxsize=64)  # every signature covers the run id
 def cid_bytes(cid: Cid) -> bytes:
     """The 36-byte binary form."""
     return base64.b32decode(cid[1:].upper() + "======")
 
 
+@lru_cache(maxsize=1 << 14)  # base58 is slow, and every request names its peer twice
 def peer_id_of(public_key: bytes) -> PeerId:
     return base58.b58encode(_PEER_ID_PREFIX + public_key).decode()
 
