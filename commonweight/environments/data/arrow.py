@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
-import numpy as np
 
 from commonweight.environments.rows import Row
 from commonweight.errors import UsageError
@@ -56,6 +55,8 @@ def read_data_set(name: str, subset: str | None, split: str) -> Iterator[Row]:
 
 
 def _rows(batches: Iterable[dict[str, list[Any]]], schema: Any, name: str) -> Iterator[Row]:
+    import numpy as np
+
     single_precision = [field.name for field in schema if field.type == "float32"]
     number = 0
     for batch in batches:

@@ -7,6 +7,7 @@ in the text, unless another in its sentence is in bold.
 
 import re
 import unicodedata
+from functools import lru_cache
 
 from commonweight.environments.grading.markup import boxed, tagged
 
@@ -58,7 +59,6 @@ _BOLD = re.compile(r"\*\*(.+?)\*\*")
 _OR = re.compile(r"(?: ?[a-z]+){0,2}[\s,.?(]*\b(?:or|maybe|perhaps|possibly)\b(?:[\s,]+[a-z']+){0,3}[\s=]*", re.I)
 _AND = re.compile(r"(?: ?(?P<unit>[a-z]+))??(?:[\s,;]|\band\b|\n[-*] )*", re.IGNORECASE)
 _WORKING = re.compile(r"(?!\s*[a-zA-Z]\s*=[^=]*$).*=", re.DOTALL)  # an equation other than "x = 3"
-_PLAIN_NUMBER = re.compile(r"-?[0-9]+(?:\.[0-9]+)?")
 _ONE_WORD = re.compile(r"[a-zA-Z]+")
 _MISSING = re.compile(r"nan|null|n/a|#[a-z/0]+[!?]?", re.IGNORECASE)  # as pandas and spreadsheets write it
 
@@ -72,12 +72,14 @@ def final_answers(text: str) -> list[str]:
     return list(dict.fromkeys(answer.strip() for answer in answers or _as_formula(text) or _concluded(text)))
 
 
+def holds_gold_answer(text: str) -> bool:
+    """Quick enough for every row of a large data set."""
+    return not _MISSING.fullmatch(text) and bool(re.search("[0-9]", text) or gold_answer(text))
+
+
+@lru_cache(maxsize=256)
 def gold_answer(text: str) -> str:
     """As LaTeX, from a bare answer or a worked solution; "" if it has none. One word, like Monday, is an answer."""
-    if _PLAIN_NUMBER.fullmatch(text):
-        return text
-    if _MISSING.fullmatch(text):
-        return ""
     return ", ".join(final_answers(text)) or (rf"\text{{{text}}}" if _ONE_WORD.fullmatch(text) else "")
 
 

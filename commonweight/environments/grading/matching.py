@@ -13,10 +13,8 @@ _TYPEWRITER = str.maketrans(
     | dict.fromkeys("\N{LEFT DOUBLE QUOTATION MARK}\N{RIGHT DOUBLE QUOTATION MARK}", '"')
     | dict.fromkeys("\N{MINUS SIGN}\N{EN DASH}\N{HYPHEN}", "-")
 )
-# "A" and "I" are also words.
-_LETTER = re.compile(
-    r"(?<![\w'\u2019-])(?<!\w\.)(?<![nN]ot )(?![AI] (?!(?:is|or|and|as|because|since)\b)[a-z])([A-Z])(?![\w'\u2019-]|\.\w)"
-)
+_ENGLISH_WORD = r"[AI] (?!(?:is|or|and|as|because|since)\b)[a-z]"
+_LETTER = re.compile(rf"(?<![\w'\u2019-])(?<!\w\.)(?<![nN]ot )(?!{_ENGLISH_WORD})([A-Z])(?![\w'\u2019-]|\.\w)")
 _DECORATION = r"[\s*$`(\[\])]*+"
 _ALONE = re.compile(rf"{_DECORATION}([a-zA-Z])[\s*$`)\].]*+")
 _LEADING = re.compile(rf"{_DECORATION}(?:(?i:option|choice) {_DECORATION})?{_LETTER.pattern}")

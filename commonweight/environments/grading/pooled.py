@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Self
 
-from commonweight.environments.grading.final_answers import gold_answer
+from commonweight.environments.grading.final_answers import holds_gold_answer
 from commonweight.environments.grading.pool import Pool
 from commonweight.environments.grading.reward import Attempt, Reward
 from commonweight.environments.rows import Problem
@@ -43,7 +43,7 @@ class MathReward(_PooledReward):
 
     def check(self, problem: Problem) -> None:
         for answer in problem.answers:
-            if not gold_answer(answer):
+            if not holds_gold_answer(answer):
                 raise UsageError(
                     f"{problem.row.place} has the answer {answer[-60:]!r}, which is not mathematics; "
                     'write a number, LaTeX or \\text{words}, or set kind = "exact".'
