@@ -23,13 +23,12 @@ from starlette.routing import Mount, Route
 from starlette.staticfiles import StaticFiles
 from starlette.types import ASGIApp
 
-from commonweight.coordinator.folder import RunFolder
 from commonweight.dashboard.browsing import EpisodeFilter, LeaseFilter, list_episodes, list_leases
 from commonweight.dashboard.curves import curves
 from commonweight.dashboard.history import History
 from commonweight.dashboard.overview import take_snapshot
 from commonweight.dashboard.prometheus import exposition
-from commonweight.dashboard.text import Vocabulary
+from commonweight.dashboard.text import decoder
 from commonweight.dashboard.transcripts import EpisodeName, ResultName, episode_page, result_page
 from commonweight.errors import CommonweightError
 from commonweight.ledger.reader import LedgerReader, read_ledger
@@ -53,7 +52,6 @@ T = TypeVar("T")
 
 
 def make_app(folder: Path, history: History, hosts: list[str]) -> ASGIApp:
-    vocabulary = Vocabulary(RunFolder(folder).tokenizer)
     snapshot = _Shared(lambda: take_snapshot(folder, history.read()))
     turnstile = threading.Semaphore(_QUERIES_AT_ONCE)
 
@@ -79,9 +77,11 @@ def make_app(folder: Path, history: History, hosts: list[str]) -> ASGIApp:
             Route("/api/nodes", lambda _: _json(snapshot().nodes)),
             Route("/api/curves", lambda _: _json(charts())),
             query("/api/leases", LeaseFilter, list_leases),
-            query("/api/episodes", EpisodeFilter, lambda ledger, wanted: list_episodes(ledger, vocabulary, wanted)),
-            query("/api/episode", EpisodeName, lambda ledger, name: episode_page(ledger, vocabulary, name)),
-            query("/api/result", ResultName, lambda ledger, name: result_page(ledger, vocabulary, name)),
+            query(
+                "/api/episodes", EpisodeFilter, lambda ledger, wanted: list_episodes(ledger, decoder(folder), wanted)
+            ),
+            query("/api/episode", EpisodeName, lambda ledger, name: episode_page(ledger, decoder(folder), name)),
+            query("/api/result", ResultName, lambda ledger, name: result_page(ledger, decoder(folder), name)),
             Route("/metrics", metrics),
             Route("/plotly.min.js", _plotly),
             Mount("/", StaticFiles(directory=Path(__file__).with_name("static"), html=True)),

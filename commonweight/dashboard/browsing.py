@@ -7,7 +7,7 @@ from typing import Annotated, Generic, Literal, TypeVar
 import msgspec
 from msgspec import Meta, Struct
 
-from commonweight.dashboard.text import Vocabulary
+from commonweight.dashboard.text import Decode
 from commonweight.ledger.reader import LedgerReader
 from commonweight.ledger.records import Group, ScoredEpisode
 from commonweight.protocol.ids import Cid, PeerId
@@ -104,7 +104,7 @@ def list_leases(ledger: LedgerReader, wanted: LeaseFilter) -> Page[LeaseRow]:
     return Page(rows, rows[-1].number if len(rows) == PAGE_ROWS else None)
 
 
-def list_episodes(ledger: LedgerReader, vocabulary: Vocabulary, wanted: EpisodeFilter) -> Page[EpisodeRow]:
+def list_episodes(ledger: LedgerReader, decode: Decode, wanted: EpisodeFilter) -> Page[EpisodeRow]:
     """A page ends with a whole group."""
     leases, after, before = _narrow(ledger, wanted)
     result_of = cache(partial(_result_of, ledger))
@@ -112,11 +112,9 @@ def list_episodes(ledger: LedgerReader, vocabulary: Vocabulary, wanted: EpisodeF
     for searched, (position, group) in enumerate(_groups(ledger, after, before), 1):
         for member, episode in enumerate(group.episodes if wanted.admits_group(group) else []):
             if wanted.admits(episode) and (leases is None or any(lease in leases for lease, _ in episode.turns)):
-                step, ending = None, b""
-                for lease, index in episode.turns[-1:]:
-                    step, result = result_of(lease)
-                    ending = result.turns[index].tokens[-4 * _ENDING_TOKENS :]
-                rows.append(_row(position, group, member, step, vocabulary.decode(unpack_tokens(ending))))
+                turns = [result_of(lease).turns[index] for lease, index in episode.turns[-1:]]
+                ending = decode(unpack_tokens(b"".join(turn.tokens[-4 * _ENDING_TOKENS :] for turn in turns)))
+                rows.append(_row(position, group, member, trained_step(ledger, episode), ending))
         if len(rows) >= PAGE_ROWS or searched == GROUPS_SEARCHED:
             return Page(rows, position)
     return Page(rows, None)
@@ -124,6 +122,11 @@ def list_episodes(ledger: LedgerReader, vocabulary: Vocabulary, wanted: EpisodeF
 
 def find_group(ledger: LedgerReader, position: int) -> Group | None:
     return next((group for _, group in _groups(ledger, position - 1, position + 1)), None)
+
+
+def trained_step(ledger: LedgerReader, episode: ScoredEpisode) -> int | None:
+    query = "SELECT step FROM leases WHERE id = ?"
+    return next((step for lease, _ in episode.turns for (step,) in ledger.rows(query, lease)), None)
 
 
 def _groups(ledger: LedgerReader, after: int, before: int) -> Iterator[tuple[int, Group]]:
@@ -150,9 +153,9 @@ def _narrow(ledger: LedgerReader, wanted: EpisodeFilter) -> tuple[set[Cid] | Non
     return set(positions), min(positions.values(), default=before), before
 
 
-def _result_of(ledger: LedgerReader, lease: Cid) -> tuple[int | None, Result]:
-    ((step, result),) = ledger.rows("SELECT step, result FROM leases WHERE id = ?", lease)
-    return step, ledger.message(result, Result).message
+def _result_of(ledger: LedgerReader, lease: Cid) -> Result:
+    [(result,)] = ledger.rows("SELECT result FROM leases WHERE id = ?", lease)
+    return ledger.message(result, Result).message
 
 
 def _row(position: int, group: Group, member: int, step: int | None, ending: str) -> EpisodeRow:

@@ -7,9 +7,13 @@ from contextlib import asynccontextmanager
 from pathlib import Path
 
 from commonweight.coordinator.dashboard_config import DashboardConfig, MetricsConfig
-from commonweight.errors import WorkerError
-from commonweight.runtime.workers import Worker
+from commonweight.errors import CommonweightError
+from commonweight.runtime.tasks import in_background
+from commonweight.runtime.workers import Worker, despite_crashes
 
+SERVER = "commonweight.dashboard.server:Server"
+
+_WATCH_S = 30.0
 _LAST_METRICS_S = 60.0
 
 log = logging.getLogger(__name__)
@@ -20,15 +24,48 @@ async def dashboard(
     folder: Path, config: DashboardConfig, metrics: MetricsConfig
 ) -> AsyncIterator[Callable[[], Awaitable[None]]]:
     """Entering checks the settings. Call what it yields once the run has launched. Leaving writes the last metrics."""
-
-    async def serve() -> None:
-        log.info("The dashboard is at %s", await worker.call("start", returns=str))
-
-    async with Worker("dashboard", "commonweight.dashboard.server:Server", folder, config, metrics) as worker:
+    async with Worker("dashboard", SERVER, folder, config, metrics) as worker:
+        child = _Child(worker)
         try:
-            yield serve
+            async with in_background(child.watch()):
+                yield child.serve
         finally:
-            try:
-                await asyncio.wait_for(worker.call("stop"), _LAST_METRICS_S)
-            except (WorkerError, TimeoutError):
-                log.warning("The dashboard did not end cleanly, so the last metrics may be missing until a resume.")
+            await child.finish()
+
+
+class _Child:
+    """Whatever happens to it, the run goes on."""
+
+    def __init__(self, worker: Worker) -> None:
+        self._worker = worker
+        self._url: str | None = None
+
+    async def serve(self) -> None:
+        try:
+            url = await despite_crashes(self._start)
+        except CommonweightError as error:
+            log.warning("The dashboard is down. %s", error)
+            url = ""
+        if url and url != self._url:
+            log.info("The dashboard is at %s", url)
+        self._url = url
+
+    async def watch(self) -> None:
+        while True:
+            await asyncio.sleep(_WATCH_S)
+            if self._url is not None:
+                await self.serve()
+
+    async def finish(self) -> None:
+        if self._url is None:
+            return
+        try:
+            async with asyncio.timeout(_LAST_METRICS_S):
+                await despite_crashes(self._start)
+                await self._worker.call("stop")
+        except (CommonweightError, TimeoutError):
+            log.warning("The dashboard did not end cleanly, so the last metrics may be missing until a resume.")
+
+    async def _start(self) -> str:
+        await self._worker.start()
+        return await self._worker.call("start", returns=str)

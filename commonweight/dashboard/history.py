@@ -16,6 +16,7 @@ _NEWS = """
 SELECT position, time, kind, object FROM entries
 WHERE kind IN ('Group', 'Step', 'Evaluation', 'Rewind') AND position > ? ORDER BY position
 """
+_IS_THERE = "SELECT 1 FROM entries WHERE position = ? AND object = ?"
 
 
 class Point(Struct, frozen=True):
@@ -48,16 +49,19 @@ class History:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._lock = threading.Lock()
-        self._position = -1
+        self._position, self._entry = -1, ""  # the last that was taken
         self._rewinds = 0
         self._points: list[Point] = []
         self._since_last_step = _Means()
 
     def read(self) -> Lineage:
         with self._lock, read_ledger(self._folder) as ledger:
+            if self._entry and not any(ledger.rows(_IS_THERE, self._position, self._entry)):
+                self._position, self._entry = -1, ""  # the folder was restored from a copy, or holds another run now
+                self._go_back_to(-1)
             for position, time, kind, cid in ledger.rows(_NEWS, self._position):
                 self._take(ledger, position, time, kind, ledger.data(cid))
-                self._position = position
+                self._position, self._entry = position, cid
             return Lineage(self._rewinds, tuple(self._points))
 
     def _take(self, ledger: LedgerReader, position: int, time: float, kind: str, data: bytes) -> None:
@@ -76,10 +80,12 @@ class History:
                 evaluation = msgspec.json.decode(data, type=Evaluation)
                 self._points.append(Point("held_out", evaluation.step, position, time, _held_out(evaluation)))
             case "Rewind":
-                last_step = msgspec.json.decode(data, type=Rewind).step
-                kept = [point for point in self._points if point.step <= last_step]
-                self._rewinds += len(kept) < len(self._points)
-                self._points, self._since_last_step = kept, _Means()
+                self._go_back_to(msgspec.json.decode(data, type=Rewind).step)
+
+    def _go_back_to(self, step: int) -> None:
+        kept = [point for point in self._points if point.step <= step]
+        self._rewinds += len(kept) < len(self._points)
+        self._points, self._since_last_step = kept, _Means()
 
 
 class _Means:

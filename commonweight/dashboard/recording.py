@@ -7,8 +7,9 @@ twice, or one that was undone, and one that is switched on in the middle of a ru
 import logging
 import os
 import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, closing, contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
@@ -37,10 +38,10 @@ log = logging.getLogger(__name__)
 def choose_sinks(folder: Path, config: MetricsConfig) -> dict[str, Sink]:
     sinks: dict[str, Sink] = {METRICS_NAME: partial(_jsonl, folder / METRICS_NAME)}
     if config.tensorboard:
-        _require("tensorboardX", "tensorboard", "metrics.tensorboard")
+        _require("tensorboard", "metrics.tensorboard")
         sinks["TensorBoard"] = partial(_tensorboard, folder / "tensorboard")
     if config.wandb_project:
-        _require("wandb", "wandb", "metrics.wandb_project")
+        _require("wandb", "metrics.wandb_project")
         sinks["Weights & Biases"] = partial(_wandb, folder, config.wandb_project)
     return sinks
 
@@ -72,8 +73,8 @@ def _follow(history: History, sink: Sink, stop: threading.Event) -> bool:
     return False
 
 
-def _require(module: str, extra: str, setting: str) -> None:
-    if find_spec(module) is None:
+def _require(extra: str, setting: str) -> None:
+    if find_spec(extra) is None:
         raise UsageError(f"`{setting}` needs the {extra} extra; in Commonweight's checkout, pip install '.[{extra}]'.")
 
 
@@ -93,19 +94,22 @@ def _jsonl(path: Path, lineage: Lineage) -> Iterator[Append]:
 
 @contextmanager
 def _tensorboard(folder: Path, lineage: Lineage) -> Iterator[Append]:
-    from tensorboardX.event_file_writer import EventsWriter
-    from tensorboardX.proto.event_pb2 import Event
+    from tensorboard.compat.proto.event_pb2 import Event
+    from tensorboard.summary.writer.record_writer import RecordWriter
 
     def append(points: Sequence[Point]) -> None:
         for point in points:
             values = [{"tag": tag, "simple_value": value} for tag, value in _tagged(point).items()]
-            writer.write_event(Event(wall_time=point.time, step=point.step, summary={"value": values}))
+            writer.write(Event(wall_time=point.time, step=point.step, summary={"value": values}).SerializeToString())
         writer.flush()
 
     folder.mkdir(exist_ok=True)
-    for earlier in folder.glob("commonweight.out.tfevents.*"):
+    for earlier in folder.glob("events.out.tfevents.*.commonweight"):
         earlier.unlink()
-    with closing(EventsWriter(str(folder.absolute() / "commonweight"))) as writer:
+    # Under a new name, or a TensorBoard that is open would read on from where the old file ended.
+    with (folder / f"events.out.tfevents.{time.time_ns()}.commonweight").open("wb") as file:
+        writer = RecordWriter(file)
+        writer.write(Event(wall_time=time.time(), file_version="brain.Event:2").SerializeToString())
         append(lineage.points)
         yield append
 
@@ -126,8 +130,9 @@ def _wandb(folder: Path, project: str, lineage: Lineage) -> Iterator[Append]:
         opening = ledger.last_record(Opening)
     assert opening, "recording starts after the launch"
     group = run_id(opening.root_key, opening.nonce)[-16:]
-    # Nothing but the metrics leaves this machine.
+    # By default it would also send the log, the command line, the checkout's state and a survey of the machine.
     settings = wandb.Settings(
+        host="",
         console="off",
         silent=True,
         disable_git=True,

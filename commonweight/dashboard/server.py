@@ -13,6 +13,7 @@ from commonweight.dashboard.recording import choose_sinks, record
 from commonweight.errors import UsageError
 
 _LOOPBACK = ("localhost", "127.0.0.1", "[::1]")
+_EVERY_INTERFACE = ("0.0.0.0", "[::]")
 _MAX_CONNECTIONS = 512
 _GRACE_S = 1
 
@@ -21,22 +22,14 @@ class Server:
     """Building one finds what is wrong with its settings, and touches nothing in `folder`."""
 
     def __init__(self, folder: Path, config: DashboardConfig, metrics: MetricsConfig | None = None) -> None:
-        self._sinks = choose_sinks(folder, metrics) if metrics else {}
-        self._socket = _listen_as_configured(config)
+        sinks = choose_sinks(folder, metrics) if metrics else {}
+        hosts = _host_names(config)
+        self._socket = _listen(config)
         self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # or each reply would wait 40 ms for an ACK
-        host, _ = split_address(config.listen or USUAL_ADDRESS)
-        address, port, *_ = self._socket.getsockname()
-        hosts = config.hosts if address in ("0.0.0.0", "::") else [host, *config.hosts]
-        if not hosts:
-            self._socket.close()
-            raise UsageError(
-                f"A dashboard on {config.listen} must know the names that visitors reach it by; "
-                "give them in `dashboard.hosts`, or to `commonweight dashboard` with --host."
-            )
-        self._url = f"http://{hosts[0]}:{port}/"
-        self._history = History(folder)
+        self._url = f"http://{hosts[0]}:{self._socket.getsockname()[1]}/"
+        history = History(folder)
         settings = uvicorn.Config(
-            make_app(folder, self._history, [*hosts, *_LOOPBACK]),
+            make_app(folder, history, [*hosts, *_LOOPBACK]),
             headers=HEADERS,
             http="h11",  # which bounds a request's headers
             ws="none",
@@ -49,16 +42,16 @@ class Server:
         )
         self._web = uvicorn.Server(settings)
         self._stop = threading.Event()
-        self._threads: list[threading.Thread] = []
-
-    def start(self) -> str:
-        """Returns the page's address. The ledger must exist by now."""
         self._threads = [
             threading.Thread(target=self._web.run, args=([self._socket],)),
-            *(threading.Thread(target=record, args=(self._history, *sink, self._stop)) for sink in self._sinks.items()),
+            *(threading.Thread(target=record, args=(history, *sink, self._stop)) for sink in sinks.items()),
         ]
+
+    def start(self) -> str:
+        """Returns the page's address, and does nothing else the second time. The ledger must exist by now."""
         for thread in self._threads:
-            thread.start()
+            if thread.ident is None:
+                thread.start()
         return self._url
 
     def stop(self) -> None:
@@ -70,7 +63,19 @@ class Server:
         self._socket.close()
 
 
-def _listen_as_configured(config: DashboardConfig) -> socket.socket:
+def _host_names(config: DashboardConfig) -> list[str]:
+    host, _ = split_address(config.listen or USUAL_ADDRESS)
+    if host not in _EVERY_INTERFACE:
+        return [host, *config.hosts]
+    if not config.hosts:
+        raise UsageError(
+            f"A dashboard on {config.listen} must know the names that visitors reach it by; "
+            "give them in `dashboard.hosts`, or to `commonweight dashboard` with --host."
+        )
+    return config.hosts
+
+
+def _listen(config: DashboardConfig) -> socket.socket:
     host, port = split_address(config.listen or USUAL_ADDRESS)
     family = socket.AF_INET6 if host.startswith("[") else socket.AF_INET
     try:

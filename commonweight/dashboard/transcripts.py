@@ -1,17 +1,17 @@
 """An episode or a result as text, with each token's margin. A long one is read a few turns at a time."""
 
 from collections.abc import Iterable, Iterator
+from itertools import islice
 
 from msgspec import Struct
-from msgspec.structs import asdict, replace
+from msgspec.structs import asdict
 
-from commonweight.dashboard.browsing import find_group
-from commonweight.dashboard.text import Vocabulary
+from commonweight.dashboard.browsing import find_group, trained_step
+from commonweight.dashboard.text import Decode, pieces
 from commonweight.ledger.reader import LedgerReader
-from commonweight.ledger.records import ScoredEpisode
 from commonweight.protocol.ids import Cid, PeerId
 from commonweight.protocol.messages import Count
-from commonweight.verification.proofs import Proof, ProvenTurn, find_proof
+from commonweight.verification.proofs import EpisodeTurn, Proof, episode_turns, find_proof
 
 PAGE_TURNS = 32
 PAGE_TOKENS = 20_000
@@ -29,79 +29,77 @@ class ResultName(Struct, frozen=True):
 
 
 class ShownTurn(Struct, frozen=True):
-    """`given` is the part of its prompt that the page has not shown yet. `pieces` are (text, margin)."""
+    """`pieces` are (text, margin). A margin is None if the result was not replayed."""
 
     given: str
-    pieces: list[tuple[str, float]]
+    pieces: list[tuple[str, float | None]]
     tokens: int
     finish_reason: str
-    replayed: bool
     threshold: float
     result: Cid
     node: PeerId
     step: int
+    reward: float | None
 
 
-class Transcript(Struct, frozen=True):
-    """`turns` are those from `first` on, of `count` in all."""
-
-    turns: list[ShownTurn]
-    first: int
-    count: int
-
-
-def result_page(ledger: LedgerReader, vocabulary: Vocabulary, name: ResultName) -> dict[str, object] | None:
+def result_page(ledger: LedgerReader, decode: Decode, name: ResultName) -> dict[str, object] | None:
     if not any(ledger.results(name.id)):
         return None
-    proof = find_proof(ledger, name.id)
-    turns = list(_shown(((proof, turn) for turn in proof.turns[name.turn :]), vocabulary, one_episode=False))
-    return asdict(replace(proof, turns=[])) | {"transcript": Transcript(turns, name.turn, len(proof.turns))}
+    proof = find_proof(ledger, name.id, with_episode=False)
+    turns = list(_shown(_result_turns(proof, name.turn), decode))
+    return asdict(proof) | {"turns": turns, "first_turn": name.turn, "turn_count": len(proof.turns)}
 
 
-def episode_page(ledger: LedgerReader, vocabulary: Vocabulary, name: EpisodeName) -> dict[str, object] | None:
+def episode_page(ledger: LedgerReader, decode: Decode, name: EpisodeName) -> dict[str, object] | None:
     group = find_group(ledger, name.group)
     if group is None or name.member >= len(group.episodes):
         return None
     episode = group.episodes[name.member]
-    turns = list(_shown(_proven(ledger, episode, name.turn), vocabulary, one_episode=True))
-    ((step,),) = ledger.rows("SELECT max(step) FROM leases WHERE id = ?", episode.turns[-1][0] if episode.turns else "")
-    return asdict(replace(episode, turns=[])) | {
+    return asdict(episode) | {
+        "turns": list(_shown(islice(episode_turns(ledger, episode), name.turn, None), decode)),
+        "first_turn": name.turn,
+        "turn_count": len(episode.turns),
         "member": name.member,
         "task": group.task,
         "place": group.place,
         "budget": group.budget,
         "fate": group.fate,
-        "step": step,
+        "step": trained_step(ledger, episode),
         "rewards": [each.reward for each in group.episodes],
-        "transcript": Transcript(turns, name.turn, len(episode.turns)),
     }
 
 
-def _proven(ledger: LedgerReader, episode: ScoredEpisode, first: int) -> Iterator[tuple[Proof, ProvenTurn]]:
-    for lease, index in episode.turns[first:]:
-        ((result,),) = ledger.rows("SELECT result FROM leases WHERE id = ?", lease)
-        proof = find_proof(ledger, result)
-        yield proof, proof.turns[index]
-
-
-def _shown(turns: Iterable[tuple[Proof, ProvenTurn]], vocabulary: Vocabulary, one_episode: bool) -> Iterator[ShownTurn]:
-    """An episode's turns each extend the one before. A result's are of several episodes, and often share a prompt."""
-    seen: list[int] = []
-    tokens = 0
-    for number, (proof, turn) in enumerate(turns, 1):
-        given = turn.prompt[len(seen) :] if one_episode or turn.prompt == seen else turn.prompt
-        seen = turn.prompt + turn.tokens if one_episode else turn.prompt
-        yield ShownTurn(
-            given=vocabulary.decode(given),
-            pieces=[(text, max(turn.margins[span], default=0)) for text, span in vocabulary.pieces(turn.tokens)],
-            tokens=len(turn.tokens),
-            finish_reason=turn.finish_reason,
-            replayed=bool(turn.margins),
-            threshold=proof.margin_threshold,
+def _result_turns(proof: Proof, first: int) -> Iterator[EpisodeTurn]:
+    """They are of several episodes. A prompt that they share is given once."""
+    prompt = None
+    for turn in proof.turns[first:]:
+        yield EpisodeTurn(
             result=proof.id,
             node=proof.node,
             step=proof.step,
+            given=[] if turn.prompt == prompt else (prompt := turn.prompt),
+            tokens=turn.tokens,
+            margins=turn.margins,
+            margin_threshold=proof.margin_threshold,
+            finish_reason=turn.finish_reason,
+            reward=None,
         )
-        tokens += len(given) + len(turn.tokens)
-        if number == PAGE_TURNS or tokens >= PAGE_TOKENS:
+
+
+def _shown(turns: Iterable[EpisodeTurn], decode: Decode) -> Iterator[ShownTurn]:
+    tokens = 0
+    for turn in islice(turns, PAGE_TURNS):
+        yield ShownTurn(
+            given=decode(turn.given),
+            pieces=[(text, max(turn.margins[span], default=None)) for text, span in pieces(turn.tokens, decode)],
+            tokens=len(turn.tokens),
+            finish_reason=turn.finish_reason,
+            threshold=turn.margin_threshold,
+            result=turn.result,
+            node=turn.node,
+            step=turn.step,
+            reward=turn.reward,
+        )
+        tokens += len(turn.given) + len(turn.tokens)
+        if tokens >= PAGE_TOKENS:
             return

@@ -1,6 +1,6 @@
 // The charts, drawn by Plotly. It reads tags in a trace's name, so no name from the server is ever handed to it.
 
-import { address, fill, h } from "./dom.js";
+import { NoAnswer, address, fill, h } from "./dom.js";
 import { figure, percent, whole } from "./format.js";
 
 const MOST_BUDGETS = 6;
@@ -25,7 +25,10 @@ const TRAINING = [
 let plotly;
 const loadPlotly = () =>
   (plotly ??= new Promise((resolve, reject) => {
-    const onerror = () => reject((plotly = undefined) ?? new Error("The chart library did not load."));
+    const onerror = () => {
+      plotly = undefined;
+      reject(new NoAnswer());
+    };
     document.head.append(h("script", { src: "plotly.min.js", onload: () => resolve(window.Plotly), onerror }));
   }));
 
@@ -67,8 +70,12 @@ export class Charts {
   #wire(Plotly, plot) {
     plot.on("plotly_click", ({ points }) => points[0].x > 0 && (location.hash = address("episodes", { step: points[0].x })));
     const observer = new ResizeObserver(() => {
-      if (!plot.isConnected) return observer.disconnect(), Plotly.purge(plot);
-      if (plot.clientWidth && plot.clientWidth !== plot.querySelector("svg").clientWidth) Plotly.Plots.resize(plot);
+      if (!plot.isConnected) {
+        observer.disconnect();
+        Plotly.purge(plot);
+      } else if (plot.clientWidth && plot.clientWidth !== plot.querySelector("svg").clientWidth) {
+        Plotly.Plots.resize(plot);
+      }
     });
     observer.observe(plot);
   }

@@ -26,13 +26,19 @@ function present(content) {
   return content.flat(Infinity).filter((child) => child != null && child !== false);
 }
 
+export class NoAnswer extends Error {
+  message = "The dashboard does not answer, so this is the last that it said. If the run has ended, “commonweight dashboard RUN” shows it again.";
+}
+
 export async function api(name, query = {}) {
-  const response = await fetch(`api/${name}?${search(query)}`, { signal: AbortSignal.timeout(60_000) });
+  const response = await fetch(`api/${name}?${search(query)}`, { signal: AbortSignal.timeout(60_000) }).catch(() => {
+    throw new NoAnswer();
+  });
   if (!response.ok) throw new Error(await response.text());
   return response.json();
 }
 
-export function search(query) {
+function search(query) {
   return new URLSearchParams(Object.entries(query).filter(([, value]) => value != null && value !== ""));
 }
 
@@ -41,10 +47,11 @@ export const link = (page, query, ...content) => h("a", { href: address(page, qu
 export const badge = (word) => h("span", { className: `badge ${word.replaceAll(" ", "-")}` }, word);
 export const card = (title, ...content) => h("section.card", title && h("h2", title), content);
 export const note = (...content) => h("p.note", content);
-export const shortId = (id) => `…${id.slice(-8)}`;
+export const shortNode = (id) => `…${id.slice(-8)}`;
+export const shortResult = (id) => id.slice(7, 18); // after the part that all share, as `proof show` takes it
 
 export function nodeLink(id, name) {
-  const label = [name && h("bdi.name", name), h("code", { title: id }, shortId(id))];
+  const label = [name && h("bdi.name", name), h("code", { title: id }, shortNode(id))];
   return link("nodes", { find: id }, label);
 }
 

@@ -1,6 +1,6 @@
 // The lists of episodes and of leases. Their filters live in the address, so that any view can be linked to.
 
-import { address, api, badge, card, fill, h, link, nodeLink, note, shortId, table, tableRow } from "./dom.js";
+import { address, api, badge, card, fill, h, link, nodeLink, note, shortNode, shortResult, table, tableRow } from "./dom.js";
 import { clock, figure, whole } from "./format.js";
 
 const ENOUGH_ROWS = 20;
@@ -28,7 +28,7 @@ const LEASE_COLUMNS = [
   { title: "Outcome", cell: (row) => badge(row.outcome) },
   { title: "Why", kind: "wide extra", cell: (row) => h("span.line", { title: row.reason }, row.reason) },
   { title: "Credit", kind: "number extra", cell: (row) => whole(row.credit) },
-  { title: "Proof", cell: (row) => row.result && link("result", { id: row.result }, h("code", shortId(row.result))) },
+  { title: "Proof", cell: (row) => row.result && link("result", { id: row.result }, h("code", shortResult(row.result))) },
 ];
 
 export function episodesPage(query) {
@@ -60,8 +60,9 @@ function filters(page, query, controls) {
   form.onchange = ({ target }) => {
     if (target.reportValidity()) location.hash = address(page, { ...query, [target.name]: target.type === "number" && target.value ? target.valueAsNumber : target.value });
   };
-  const chip = (name, text) => query[name] && h("a.chip", { href: address(page, { ...query, [name]: null }), title: "Remove this filter" }, h("bdi", text), " ×");
-  form.append(h("span.chips", chip("node", `node ${shortId(query.node ?? "")}`) || null, chip("place", query.place) || null));
+  const chip = (name, text) => h("a.chip", { href: address(page, { ...query, [name]: null }), title: "Remove this filter" }, h("bdi", text), " ×");
+  if (query.node) form.append(chip("node", `node ${shortNode(query.node)}`));
+  if (query.place) form.append(chip("place", query.place));
   return form;
 }
 
@@ -102,8 +103,11 @@ function listPage(page, query, columns, controls) {
     if (!loaded) return load();
     const latest = key(await api(page, query));
     if (latest === newest || !latest) return;
-    if (body.rows.length) newer.hidden = false;
-    else (before = undefined), await load();
+    newer.hidden = !body.rows.length;
+    if (newer.hidden) {
+      before = undefined;
+      await load();
+    }
   }
   return { element: h("div.stack", form, card(null, table(columns, body), below, older)), update };
 }

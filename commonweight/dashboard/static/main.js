@@ -1,7 +1,7 @@
 // Shows the page that the address names, and keeps it live.
 // A page is a function of the address's query. It returns {element, update(run)}, and `update` is called at each poll.
 
-import { api, badge, fill, note } from "./dom.js";
+import { NoAnswer, api, badge, fill, note } from "./dom.js";
 import { episodesPage, leasesPage } from "./lists.js";
 import { nodesPage } from "./nodes.js";
 import { overviewPage } from "./overview.js";
@@ -24,11 +24,13 @@ let page, timer;
 let polls = 0;
 
 function open() {
-  const { pathname, searchParams } = new URL(location.hash.replace(/^#?\/*/, "/"), location.origin);
-  const [build, tab] = PAGES.get(pathname.slice(1)) ?? [missingPage];
+  const [, name, query] = location.hash.match(/^#?\/?([^?]*)(.*)/);
+  const focused = document.activeElement.name;
+  const [build, tab] = PAGES.get(name) ?? [missingPage];
   for (const each of document.querySelectorAll("nav a")) each.ariaCurrent = each.hash === tab ? "page" : null;
-  page = build(Object.fromEntries(searchParams));
+  page = build(Object.fromEntries(new URLSearchParams(query)));
   $("main").replaceChildren(page.element);
+  if (focused) document.getElementsByName(focused)[0]?.focus();
   scrollTo(0, 0);
   poll();
 }
@@ -39,12 +41,12 @@ async function poll() {
   let trouble = "";
   try {
     const run = await api("overview");
-    document.title = `${run.step}/${run.steps} ${run.state} · Commonweight`;
     fill($("#model"), run.model);
-    fill($("#state"), badge(run.state));
+    showState(run.state, `${run.step}/${run.steps} `);
     if (!document.hidden) await page.update(run);
   } catch (error) {
-    trouble = error.name === "Error" ? error.message : gone(error);
+    trouble = error.message;
+    if (error instanceof NoAnswer) showState("no answer");
   }
   if (number !== polls) return;
   $("#trouble").hidden = !trouble;
@@ -52,11 +54,9 @@ async function poll() {
   timer = setTimeout(poll, document.hidden ? HIDDEN_POLL_MS : POLL_MS);
 }
 
-function gone(error) {
-  console.warn(error);
-  fill($("#state"), badge("no answer"));
-  document.title = "no answer · Commonweight";
-  return "The dashboard does not answer, so this is the last that it said. If the run has ended, `commonweight dashboard RUN` shows it again.";
+function showState(state, progress = "") {
+  document.title = `${progress}${state} · Commonweight`;
+  fill($("#state"), badge(state));
 }
 
 addEventListener("hashchange", open);

@@ -77,7 +77,7 @@ function banOf(ban, count) {
   return h(
     "div.alarm",
     h("p", h("b", count > 1 ? `${whole(count)} nodes banned, last ` : "Banned "), nodeLink(ban.node)),
-    h("p.reason", ban.reason),
+    h("p.reason.sentence", ban.reason),
     ban.result && link("result", { id: ban.result }, "See the proof →"),
   );
 }

@@ -1,11 +1,11 @@
 // An episode, and a result with its verdict: the tokens of each turn, coloured by margin.
 
-import { address, api, badge, card, facts, h, link, nodeLink, note, shortId, table, tableRow } from "./dom.js";
+import { address, api, badge, card, facts, h, link, nodeLink, note, shortResult, table, tableRow } from "./dom.js";
 import { counted, figure, whole } from "./format.js";
 import { thinking, use } from "./lists.js";
 
 const CHECK_COLUMNS = [
-  { title: "Check", cell: (check) => check.name },
+  { title: "Check", kind: "wrap", cell: (check) => check.name },
   { title: "Value", kind: "number", cell: (check) => figure(check.value) },
   { title: "Threshold", kind: "number", cell: (check) => figure(check.threshold) },
   { title: "", cell: (check) => badge(check.value !== null && check.value <= check.threshold ? "passed" : "over") },
@@ -19,11 +19,11 @@ function transcriptPage(page, query, head) {
   async function update() {
     if (element.firstChild) return;
     const found = await api(page, query);
-    const { turns, first, count } = found.transcript;
+    const { turns, first_turn: first, turn_count: count } = found;
     const later = first + turns.length < count && link(page, { ...query, turn: first + turns.length }, "Later turns →");
     element.replaceChildren(
       head(found, query),
-      card(null, legend(), turns.map((turn, index) => turnOf(turn, `${first + index + 1} of ${count}`, page === "episode", found.turn_rewards?.[first + index])), later),
+      card(null, legend(), turns.map((turn, index) => turnOf(turn, `${first + index + 1} of ${count}`, page === "episode")), later),
     );
   }
   return { element, update };
@@ -38,7 +38,8 @@ function episodeHead(episode, { group }) {
     facts([
       ["Reward", figure(episode.reward)],
       ["Accuracy", figure(episode.accuracy)],
-      ...[episode.parts, episode.counts].flatMap(Object.entries).map(([name, value]) => [h("bdi", name.replaceAll("_", " ")), figure(value)]),
+      ...Object.entries(episode.parts).map(([name, value]) => [["Part: ", h("bdi", name)], figure(value)]),
+      ...Object.entries(episode.counts).map(([name, count]) => [h("bdi.sentence", name.replaceAll("_", " ")), whole(count)]),
       [episode.budget == null ? "Thinking" : "Thinking / budget", [thinking(episode), episode.cut_off && [" ", badge("cut off")]]],
       ["Use", use(episode)],
       ["Problem", link("episodes", { place: episode.place }, h("bdi", episode.place))],
@@ -50,8 +51,8 @@ function episodeHead(episode, { group }) {
 function resultHead(result) {
   return card(
     null,
-    h("h1", "Result ", h("code", shortId(result.id)), " ", badge(result.outcome)),
-    h("p.verdict", result.reason),
+    h("h1", "Result ", h("code", shortResult(result.id)), " ", badge(result.outcome)),
+    h("p.sentence", result.reason),
     facts([
       ["Node", nodeLink(result.node)],
       ["Policy", `step ${whole(result.step)}`],
@@ -71,23 +72,24 @@ function legend() {
   );
 }
 
-function turnOf(turn, number, withProof, reward) {
+function turnOf(turn, number, withProof) {
   const proof = withProof && [" · ", nodeLink(turn.node), ` · policy of step ${whole(turn.step)} · `, link("result", { id: turn.result }, "proof")];
   const ending = turn.finish_reason === "length" ? ", up to its cap" : "";
   return [
     turn.given !== "" && h("div.turn", h("h3", "Given"), h("pre.given", turn.given)),
     h(
       "div.turn",
-      h("h3", `Turn ${number}`, h("span.faint", ` · ${counted(turn.tokens, "token")}${ending}`, !turn.replayed && " · not replayed", reward != null && ` · reward ${figure(reward)}`, proof)),
+      h("h3", `Turn ${number}`, h("span.faint", ` · ${counted(turn.tokens, "token")}${ending}`, turn.pieces[0]?.[1] === null && " · not replayed", turn.reward != null && ` · reward ${figure(turn.reward)}`, proof)),
       h("pre.tokens", turn.pieces.map(([text, margin]) => piece(text, margin, turn.threshold))),
     ),
   ];
 }
 
 function piece(text, margin, threshold) {
+  if (margin === null) return text;
   if (margin === 0) return h("span.exact", text);
   const marked = text.replaceAll("\n", "↵\n");
   const title = `margin ${figure(margin)}, threshold ${figure(threshold)}`;
-  if (margin !== null && margin <= threshold) return h("span.near", { title, style: { "--heat": margin / threshold } }, marked);
+  if (margin <= threshold) return h("span.near", { title, style: { "--heat": margin / threshold } }, marked);
   return h("span.over", { title }, marked, h("sup", figure(margin)));
 }
