@@ -1,0 +1,68 @@
+"""Made-up runs, and the dashboard's server on them."""
+
+from contextlib import closing, contextmanager, nullcontext
+from types import SimpleNamespace
+
+import httpx
+
+from benchmarks.dashboard_rig import THRESHOLD, Scribe
+from commonweight.coordinator.dashboard_config import DashboardConfig
+from commonweight.dashboard.server import Server
+from commonweight.ledger.reader import Presence
+from commonweight.ledger.records import Failure, ScoredEpisode
+from commonweight.protocol.ids import Identity
+from commonweight.protocol.messages import Outcome
+from commonweight.runtime.files import lock_folder
+from commonweight.verification.standing import Standing
+
+GOLD = "the-gold-answer"
+MARKUP = '<img src=x onerror="window.hacked=1"><a href="/x">"&amp;</a>'
+ADA, BOB, FORGER, NEWCOMER = (Identity.generate().peer_id for _ in range(4))
+
+
+@contextmanager
+def served(folder, live=True, metrics=None, hosts=()):
+    server = Server(folder, DashboardConfig(listen="127.0.0.1:0", hosts=list(hosts)), metrics)
+    with lock_folder(folder, "") if live else nullcontext():
+        try:
+            with httpx.Client(base_url=server.start(), timeout=120, trust_env=False) as client:
+                yield client
+        finally:
+            server.stop()
+
+
+def play(scribe, node, rewards, budget=8, place="train.jsonl, line 1", answer="It is 4."):
+    """A group whose episodes think for 10, 20... tokens, and are right if their reward is positive."""
+    lease, _ = scribe.result(node, scribe.encode("2 + 2?"), [scribe.encode(answer)] * len(rewards))
+    episodes = [
+        ScoredEpisode([(lease, index)], reward, float(reward > 0), 10 * (index + 1), cut_off=reward < 0)
+        for index, reward in enumerate(rewards)
+    ]
+    return scribe.group(episodes, budget, place)
+
+
+def take_step(scribe, loss):
+    scribe.step([play(scribe, ADA, [1.0, 0.0])], {"loss": loss})
+
+
+def write_eventful_run(folder):
+    scribe = Scribe(folder, steps=10, model=MARKUP, config={"answer": GOLD})
+    with closing(scribe.ledger) as ledger:
+        scribe.evaluate(0.25, {8: 20.0, 24: 21.0})
+        margins = {1: THRESHOLD / 2, 3: 7.5}
+        _, forged = scribe.result(
+            FORGER, scribe.encode(MARKUP), [scribe.encode("aé!z")], Outcome.REJECTED, margins, MARKUP
+        )
+        ledger.add_group(Failure("train/99", f"{GOLD} in {folder}"))
+
+        play(scribe, ADA, [1.0, 1.0], budget=24)
+        scribe.step([play(scribe, ADA, [1.0, 0.0])], {"reward": 0.5, "loss": 0.25, f"reward/{MARKUP}": 1.0})
+        marked = play(scribe, BOB, [0.75, -0.5], place=MARKUP, answer=MARKUP)
+        scribe.step([marked], {"reward": 0.125, "loss": 0.5, f"reward/{MARKUP}": 0.0})
+        scribe.evaluate(0.75, {8: 9.0, 24: 23.0})
+
+        ledger.keep_standing(ADA, Standing(64, 10_000))
+        here = [(ADA, MARKUP, MARKUP, 100.0, 2), (BOB, "bob", "vllm", 50.0, 1), (NEWCOMER, "", "vllm", 0.0, None)]
+        ledger.set_presence(Presence(*each) for each in here)
+        ledger.set_activity("training", "nodes to answer 3 leases")
+    return SimpleNamespace(folder=folder, forged=forged)

@@ -1,0 +1,122 @@
+"""The page in a real browser."""
+
+from contextlib import ExitStack, closing, contextmanager
+
+import pytest
+from playwright.sync_api import expect
+
+from benchmarks.dashboard_rig import CHROMIUM, Scribe, chromium
+from tests.dashboard.runs import BOB, MARKUP, play, served, take_step
+
+pytestmark = pytest.mark.skipif(not CHROMIUM, reason="needs Chromium on the PATH")
+
+PATIENCE_MS = 120_000
+
+
+@pytest.fixture(scope="module")
+def browser():
+    expect.set_options(timeout=PATIENCE_MS)
+    with chromium() as browser:
+        yield browser
+
+
+@contextmanager
+def visit(browser, client, fragment="", **options):
+    """Fails if the page throws, breaks its own policy, or asks any other host for anything."""
+    faults, home = [], str(client.base_url)
+    with closing(browser.new_page(**options)) as page:
+        page.set_default_timeout(PATIENCE_MS)
+        page.on("pageerror", lambda error: faults.append(error))
+        page.on("console", lambda message: "Content Security Policy" in message.text and faults.append(message.text))
+        page.on("request", lambda request: request.url.startswith(home) or faults.append(request.url))
+        page.goto(home + fragment)
+        yield page
+    assert not faults
+
+
+def chart(page, title):
+    return page.locator(".chart").filter(has=page.get_by_text(title, exact=True))
+
+
+def drawn(page, title):
+    plot = chart(page, title).locator(".js-plotly-plot")
+    return plot.evaluate("plot => Object.fromEntries(plot.data.map(trace => [trace.name, [trace.x, trace.y]]))")
+
+
+def assert_shown_as_text_and_within_the_screen(page, selector):
+    expect(page.locator(selector).filter(has_text=MARKUP).first).to_be_attached()
+    expect(page.locator("img[src=x], a[href='/x'], #trouble:visible")).to_have_count(0)
+    assert page.evaluate("window.hacked === undefined && document.documentElement.scrollWidth <= innerWidth")
+
+
+def test_on_a_phone_in_the_dark_one_can_follow_the_forger_from_its_ban_to_its_tokens(browser, run):
+    with visit(browser, run.client, color_scheme="dark", viewport={"width": 360, "height": 740}) as page:
+        expect(page.locator(".waiting")).to_have_text("Waiting for nodes to answer 3 leases.")
+        expect(page.locator(".spread")).to_have_text("step 21 nodestep 11 nodenone yet1 node")
+        assert drawn(page, "Accuracy") == {"training": [[1, 2], [0.75, 0.5]], "held out": [[0, 2], [0.25, 0.75]]}
+        assert drawn(page, "Thinking tokens")["held out, budget 8"] == [[0, 2], [20, 9]]
+        page.get_by_text("More metrics").click()
+        assert drawn(page, f"reward/{MARKUP}") == {"training": [[1, 2], [1, 0]]}
+        for selector in ("#model", ".alarm", ".chart h2"):
+            assert_shown_as_text_and_within_the_screen(page, selector)
+
+        expect(page.locator("body")).to_have_css("background-color", "rgb(14, 17, 24)")
+        page.get_by_text("See the proof").click()
+        expect(page.locator(".tokens .exact")).to_have_text(["a", "z"])
+        expect(page.locator(".tokens .near")).to_have_text(["é"])
+        expect(page.locator(".tokens .over")).to_have_text(["!7.5"])
+        assert_shown_as_text_and_within_the_screen(page, "pre.given")
+
+        page.locator(".facts a").click()
+        expect(page.locator("tbody .badge")).to_have_text(["banned"])
+        assert_shown_as_text_and_within_the_screen(page, ".alarm")
+        page.get_by_text("Its leases").click()
+        assert_shown_as_text_and_within_the_screen(page, "td .line")
+
+
+def test_nodes_are_sorted_and_found_and_episodes_filtered_and_read(browser, run):
+    with visit(browser, run.client, "#/nodes") as page:
+        assert_shown_as_text_and_within_the_screen(page, "td a .name")
+        page.get_by_role("button", name="Standing").click()
+        expect(page.locator("tbody .badge")).to_have_text(["banned", "probation", "probation", "established"])
+        page.get_by_label("Find nodes").fill(BOB.upper())
+        page.get_by_text("Its episodes").click()
+        expect(page.locator("tbody b")).to_have_text(["0.75", "-0.50"])
+        page.locator("select[name=answer]").select_option("cut_off")
+        expect(page.locator("tbody b")).to_have_text(["-0.50"])
+        page.get_by_title("Remove this filter").click()
+        expect(page.locator(".chip")).to_have_count(0)
+
+        page.locator(".ending").click()
+        assert_shown_as_text_and_within_the_screen(page, "pre.tokens")
+        page.get_by_role("link", name="0.75").click()
+        expect(page.locator("h1")).to_contain_text("Episode 1 of")
+        page.get_by_role("link", name="proof").click()
+        expect(page.locator("h1 .badge")).to_have_text("accepted")
+
+        page.goto(f"{run.client.base_url}#/episode?group=0&member=0")
+        expect(page.get_by_role("alert")).to_have_text("The run has no such thing.")
+
+
+def test_the_page_follows_a_live_run_and_says_when_it_has_lost_it(browser, tmp_path):
+    scribe = Scribe(tmp_path / "run", steps=10)
+    with (
+        closing(scribe.ledger),
+        ExitStack() as serving,
+        visit(browser, serving.enter_context(served(tmp_path / "run"))) as page,
+    ):
+        expect(chart(page, "Loss")).to_contain_text("No steps yet")
+        take_step(scribe, 0.125)
+        expect(page.locator("h1")).to_have_text("Step 1 of 10")
+        expect(chart(page, "Loss").locator(".point")).to_have_count(1)
+        assert drawn(page, "Loss") == {"training": [[1], [0.125]]}
+
+        page.get_by_role("link", name="Episodes").click()
+        expect(page.locator("tbody tr")).to_have_count(2)
+        play(scribe, BOB, [1, 0, 0])
+        page.get_by_text("Show newer").click()
+        expect(page.locator("tbody tr")).to_have_count(5)
+
+        serving.close()
+        expect(page.get_by_role("alert")).to_contain_text("does not answer")
+        expect(page.locator("tbody tr")).to_have_count(5)

@@ -1,0 +1,127 @@
+"""The dashboard as a command, and as a run's child."""
+
+import json
+import select
+import signal
+import socket
+from contextlib import closing
+
+import httpx
+import psutil
+import pytest
+
+from benchmarks.dashboard_rig import Scribe
+from commonweight.cli.dashboard import dashboard
+from commonweight.cli.parser import build_parser
+from commonweight.coordinator.dashboard_config import DashboardConfig, MetricsConfig
+from commonweight.dashboard import child, server
+from commonweight.errors import UsageError
+from commonweight.ledger.reader import LEDGER_NAME
+from tests.commands import Daemon, is_alive, wait_until
+from tests.dashboard.runs import take_step, write_eventful_run
+
+ANY_PORT = DashboardConfig(listen="127.0.0.1:0")
+
+
+@pytest.fixture
+def listener():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        yield listener
+
+
+@pytest.fixture
+def taken(listener):
+    return f"127.0.0.1:{listener.getsockname()[1]}"
+
+
+def test_the_command_serves_a_stopped_run_without_torch_and_changes_nothing(tmp_path):
+    run = write_eventful_run(tmp_path / "run")
+    ledger = (run.folder / LEDGER_NAME).read_bytes()
+    with (
+        Daemon(tmp_path / "log", "dashboard", run.folder, "--listen", "127.0.0.1:0") as command,
+        httpx.Client(base_url=command.first_line(), timeout=120, trust_env=False) as client,
+    ):
+        assert client.get("api/overview").json()["state"] == "stopped"
+        assert client.get("api/episodes").json()["rows"][-1]["ending"] == "It is 4."
+        libraries = " ".join(each.path for each in psutil.Process(command.pid).memory_maps())
+        assert "tokenizers" in libraries and "libtorch" not in libraries
+        command.send_signal(signal.SIGINT)
+        assert command.wait(120) == 0 and "Traceback" not in command.log
+    assert (run.folder / LEDGER_NAME).read_bytes() == ledger and not (run.folder / "metrics.jsonl").exists()
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        (["--listen", "8000"], "is not HOST:PORT"),
+        (["--listen", "localhost:70000"], "is not HOST:PORT"),
+        (["--listen", "TAKEN"], "address already in use"),
+        (["--listen", "0.0.0.0:0"], "--host"),
+        (["--host", "*"], "is not a host's name"),
+        (["--host", "https://run.example.org"], "is not a host's name"),
+    ],
+)
+def test_bad_flags_are_explained(run, taken, flags, words):
+    arguments = ["dashboard", str(run.folder), *(flag.replace("TAKEN", taken) for flag in flags)]
+    with pytest.raises(UsageError, match=words):
+        dashboard(build_parser().parse_args(arguments))
+
+
+def test_the_usual_port_gives_way_to_whoever_has_it(run, taken, monkeypatch):
+    monkeypatch.setattr(server, "USUAL_ADDRESS", taken)
+    second = server.Server(run.folder, DashboardConfig())
+    url = second.start()
+    second.stop()
+    assert url.startswith("http://127.0.0.1:") and taken not in url
+
+
+async def test_a_port_that_is_taken_is_refused_before_the_run_starts(taken, tmp_path):
+    with pytest.raises(UsageError, match="already in use"):
+        async with child.dashboard(tmp_path / "run", DashboardConfig(listen=taken), MetricsConfig()):
+            pytest.fail("entered")
+    assert not (tmp_path / "run").exists()
+
+
+async def test_a_run_outlives_its_dashboard_and_still_gets_its_metrics(tmp_path):
+    scribe = Scribe(tmp_path / "run", steps=10)
+    with closing(scribe.ledger):
+        async with child.dashboard(tmp_path / "run", ANY_PORT, MetricsConfig()) as serve:
+            await serve()
+            (process,) = (each for each in psutil.Process().children() if child.SERVER in each.cmdline())
+            process.kill()
+            wait_until(lambda: not is_alive(process))
+            take_step(scribe, 1)
+    assert json.loads((tmp_path / "run" / "metrics.jsonl").read_text())["loss"] == 1
+
+
+async def test_weights_and_biases_gets_each_point_and_nothing_about_the_machine(tmp_path, monkeypatch, listener, taken):
+    from wandb.proto.wandb_internal_pb2 import Record
+
+    monkeypatch.setenv("WANDB_MODE", "offline")
+    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
+    for name in ("BASE_URL", "X_STATS_COREWEAVE_METADATA_BASE_URL"):  # every address that it knows is ours
+        monkeypatch.setenv(f"WANDB_{name}", f"http://{taken}")
+    for name in ("CACHE", "CONFIG", "DATA"):
+        monkeypatch.setenv(f"WANDB_{name}_DIR", str(tmp_path / name))
+    scribe = Scribe(tmp_path / "run", steps=10)
+    with closing(scribe.ledger):
+        take_step(scribe, 1)
+        async with child.dashboard(tmp_path / "run", ANY_PORT, MetricsConfig(wandb_project="test")) as serve:
+            await serve()
+            take_step(scribe, 2)
+            scribe.evaluate(0.5, {8: 8})
+
+    (file,) = (tmp_path / "run" / "wandb").glob("offline-run-*/*.wandb")
+    data, records = file.read_bytes()[7:], []
+    while data:  # LevelDB's log, and less than one of its blocks
+        end = 7 + int.from_bytes(data[4:6], "little")
+        records.append(Record.FromString(data[7:end]))
+        data = data[end:]
+    rows = [
+        {item.key or item.nested_key[0]: json.loads(item.value_json) for item in each.history.item} for each in records
+    ]
+    logged = [(row["step"], row.get("train/loss"), row.get("held_out/accuracy")) for row in rows if row]
+    assert logged == [(1, 1, None), (2, 2, None), (2, None, 0.5)]
+    assert not any(each.HasField("stats") or each.HasField("output_raw") or each.run.host for each in records)
+    assert list(file.parent.glob("files/*")) == []
+    assert select.select([listener], [], [], 0)[0] == []
