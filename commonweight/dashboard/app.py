@@ -131,5 +131,5 @@ def _plotly(request: Request) -> Response:
 @cache
 def _plotly_script() -> tuple[str, bytes, bytes]:
     plotly = distribution("plotly")
-    script = plotly.locate_file("plotly/package_data/plotly.min.js").read_bytes()
+    script = Path(str(plotly.locate_file("plotly/package_data/plotly.min.js"))).read_bytes()
     return f'W/"{plotly.version}"', script, gzip.compress(script, compresslevel=3)

@@ -9,6 +9,7 @@ from statistics import fmean
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import asdict, replace
 
 from commonweight.coordinator.membership import Peer, list_peers
 from commonweight.dashboard.history import Lineage
@@ -106,8 +107,12 @@ def take_snapshot(folder: Path, lineage: Lineage) -> Snapshot:
 
 
 def _node(peer: Peer, here: Presence | None) -> Node:
-    known = msgspec.structs.astuple(peer)
-    return Node(*known, True, here.name, here.engine, here.tokens_per_second, here.step) if here else Node(*known)
+    node = Node(**asdict(peer))
+    if here is None:
+        return node
+    return replace(
+        node, present=True, name=here.name, engine=here.engine, tokens_per_second=here.tokens_per_second, step=here.step
+    )
 
 
 def _pace(times: list[float]) -> float | None:
