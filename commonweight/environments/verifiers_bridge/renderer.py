@@ -1,0 +1,78 @@
+"""Turns the library's messages into ids, and ids into messages, just as our own agents' are.
+
+The library's fallback renders the whole conversation afresh for each turn, which changes ids that were sampled.
+"""
+
+import json
+from typing import Any
+
+from renderers.base import ParsedResponse, ParsedToolCall, RenderedTokens
+from renderers.configs import BaseRendererConfig
+
+from commonweight.environments.agents.dialects import dialect_of
+from commonweight.environments.agents.toolbox import Tool, ToolError
+from commonweight.environments.chat import Chat
+from commonweight.environments.rows import Message
+from commonweight.environments.verifiers_bridge.messages import read_message
+
+_THINK_START, _THINK_END = "<think>", "</think>"
+_Tools = list[dict[str, Any]] | None
+
+
+class RendererConfig(BaseRendererConfig):  # type: ignore[misc]
+    name: str = "commonweight"
+
+
+class Renderer:
+    config_class = RendererConfig
+    is_multimodal = False
+
+    def __init__(self, tokenizer: Any, config: RendererConfig) -> None:
+        self._chat = Chat.load(tokenizer.name_or_path)
+        self._dialect = dialect_of(self._chat)
+
+    def get_stop_token_ids(self) -> list[int]:
+        return self._chat.stop
+
+    def render(self, messages: list[Message], *, tools: _Tools, add_generation_prompt: bool) -> RenderedTokens:
+        text = self._dialect.opening([read_message(each) for each in messages], list(_read_tools(tools).values()))
+        return _rendered([], self._chat.encode(text), messages)
+
+    def bridge_to_next_turn(
+        self, prompt: list[int], completion: list[int], new_messages: list[Message], *, tools: _Tools
+    ) -> RenderedTokens | None:
+        messages, stopped = [read_message(each) for each in new_messages], completion[-1] in self._chat.stop
+        if all(message["role"] == "tool" for message in messages):
+            text = self._dialect.after_calls([{"name": "tool"} | message for message in messages], stopped)
+        elif len(messages) == 1:
+            text = self._dialect.after_reply(messages[0]["content"], stopped)
+        else:
+            return None
+        return _rendered(prompt + completion, self._chat.encode_more(text), messages)
+
+    def parse_response(self, tokens: list[int], *, prompt_ids: list[int], tools: _Tools) -> ParsedResponse:
+        text = self._chat.decode(tokens[:-1] if tokens[-1] in self._chat.stop else tokens)
+        thought, closed, reply = text.rpartition(_THINK_END)
+        opened = self._chat.decode(prompt_ids[-8:]).rstrip().endswith(_THINK_START)
+        if not closed and (opened or text.lstrip().startswith(_THINK_START)):
+            thought, reply = text, ""
+        try:
+            content, calls = self._dialect.read(reply, _read_tools(tools)) if tools else (reply, [])
+        except ToolError:  # the library takes a call that it can't read for a last reply
+            content, calls = reply, []
+        return ParsedResponse(
+            content,
+            thought.lstrip().removeprefix(_THINK_START) or None,
+            [ParsedToolCall(reply, call.name, json.dumps(call.arguments)) for call in calls],
+        )
+
+
+def _rendered(earlier: list[int], new: list[int], messages: list[Message]) -> RenderedTokens:
+    """No id is put down to one message: the library needs that only for its own trainer's masks."""
+    tokens = earlier + new
+    return RenderedTokens(tokens, [-1] * len(tokens), message_roles=[message["role"] for message in messages])
+
+
+def _read_tools(tools: _Tools) -> dict[str, Tool]:
+    functions = (tool["function"] for tool in tools or [])
+    return {each["name"]: Tool(each["name"], each["description"] or "", each["parameters"]) for each in functions}
