@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from msgspec import Meta, Struct, field
 from msgspec.structs import replace
@@ -42,6 +42,11 @@ class EnvironmentConfig(SourceConfig, frozen=True, kw_only=True, forbid_unknown_
         Annotated[int, Meta(ge=0)] | None, Meta(description="In place of `train.max_lag`, for this environment.")
     ] = None
     sandbox: SandboxConfig = SandboxConfig()
+    verifiers: Annotated[dict[str, Any], Meta(description="For `verifiers`: that library's own `[env]` table.")] = {}
+    eval_taskset: Annotated[
+        dict[str, Any] | None, Meta(description="For `verifiers`: the taskset's settings that give held-out tasks.")
+    ] = None
+    max_rollouts: Annotated[int, Meta(ge=1, le=4096, description="For `verifiers`: episodes in play at once.")] = 32
 
     @property
     def multi_turn(self) -> bool:
@@ -55,8 +60,10 @@ class EnvironmentConfig(SourceConfig, frozen=True, kw_only=True, forbid_unknown_
         server = self.mcp_server
         if isinstance(server, list):
             server = [full(word) if os.path.isfile(full(word)) else word for word in server]
+        located = super().located(locate)
         return replace(
-            super().located(locate),
+            located,
+            data=full(self.data or ".") if self.kind == "verifiers" else located.data,
             kind=full(self.kind) if ":" in self.kind else self.kind,
             tools=[full(name) if name.endswith(".py") else name for name in tools],
             mcp_server=server,

@@ -15,6 +15,7 @@ _KINDS = {
     "tools": "agents.tools:Tools",
     "search": "agents.search:Search",
     "code": "code.environment:Code",
+    "verifiers": "verifiers_bridge.environment:Verifiers",
 }
 
 

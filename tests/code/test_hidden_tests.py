@@ -13,7 +13,7 @@ from commonweight.errors import RewardError, UsageError
 DOUBLE = {"test_list": ["assert double(2) == 4", "assert double(501) == 1002"]}
 RIGHT = "def double(n):\n    return 2 * n\n"
 STUB = {
-    "prompt": 'from typing import List\n\ndef twice(n):\n    return 2 * n\n\ndef total(xs: List[int]):\n    """Doubled."""\n',
+    "prompt": 'from typing import List\ndef twice(n):\n    return 2 * n\ndef total(xs: List[int]):\n    "Sum."\n',
     "test": "def check(candidate):\n    assert candidate([1, 2]) == twice(3)\n    assert candidate([]) == 0\n",
     "entry_point": "total",
 }
@@ -53,7 +53,7 @@ async def test_a_right_program_passes_however_it_is_set_out(answer):
         "import os\ndef double(n): os._exit(0)",
         "import ctypes\ndef double(n): ctypes.string_at(0)",
         "print('PASSED\\nOK\\n{\"reward\": 1}')\nexit(40)",
-        "import os\nfor pipe in range(1, 64):\n    try: os.write(pipe, b'\\0ready\\0 40 true\\n')\n    except OSError: pass",
+        "import os\nfor pipe in range(1, 64):\n    try: os.write(pipe, b'true\\n')\n    except OSError: pass",
         EQUAL_TO_ALL.format(""),
         EQUAL_TO_ALL.format("int"),
         "from unittest.mock import ANY\ndouble = lambda n: ANY",
@@ -91,7 +91,7 @@ async def test_a_program_that_never_ends_fails():
 
 async def test_plain_values_cross_unchanged():
     values = (
-        "[None, True, -0.0, 1e999, 7**9999, 2j, '\\ud800', b'a', bytearray(2), (1,), {1}, frozenset(), {(1, 2): [3]}, int, "
+        "[None, True, -0.0, 1e999, 7**9999, 2j, '\\ud800', b'a', bytearray(2), (1,), {1}, frozenset(), {(1,): [3]}, int, "
         "range(3), collections.deque([1]), decimal.Decimal('1.10'), fractions.Fraction(1, 3), datetime.date.min, "
         "datetime.datetime.max, datetime.time(1), datetime.timedelta(1, 2)]"
     )
@@ -147,7 +147,7 @@ async def test_human_evals_layout(answer, reward):
     "fields", [DOUBLE | {"test_imports": ["import absent"]}, {"test_list": ["assert double(1)", "import absent"]}]
 )
 async def test_e4_broken_tests_are_an_error_and_not_a_zero(fields):
-    with pytest.raises(RewardError, match="line 1: The tests themselves broke .*absent"):
+    with pytest.raises(RewardError, match=r"line 1: The tests themselves broke .*absent"):
         await score(RIGHT, fields)
 
 

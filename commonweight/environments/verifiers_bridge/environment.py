@@ -48,13 +48,15 @@ class Verifiers:
         self._arguments = (config.verifiers, Path(config.data or ".").absolute(), config.max_turns)
         with ThreadPoolExecutor() as thread:  # our caller's event loop may be running
             self.training_rows, self.held_out_rows = thread.submit(asyncio.run, self._read_tasks()).result()
+        self._places = asyncio.Semaphore(config.max_rollouts)  # most harnesses take a process for each
         self._starting = asyncio.Lock()
         self._serving: asyncio.Task[None] | None = None
 
     async def __aenter__(self) -> Self:
         async with AsyncExitStack() as stack:
             self._folder = Path(stack.enter_context(TemporaryDirectory(prefix="commonweight-")))
-            self._worker = Worker("verifiers", f"{_SERVICES}:Episodes", *self._arguments, self._folder / "socket")
+            self._address = self._folder / "socket"
+            self._worker = Worker("verifiers", f"{_SERVICES}:Episodes", *self._arguments, self._address)
             stack.push_async_callback(self._stop)
             await self._start()
             self._stack = stack.pop_all()
@@ -77,10 +79,11 @@ class Verifiers:
     async def begin(self, row: Row, chat: Chat) -> AsyncIterator[Line]:
         if not (tokenizer := self._folder / "tokenizer").exists():
             chat.save(tokenizer)
-        await self._start()
-        with closing(Line(*await asyncio.open_unix_connection(self._folder / "socket", limit=MAX_LINE_BYTES))) as line:
-            line.send(Start(row.fields, str(tokenizer)))
-            yield line
+        async with self._places:
+            await self._start()
+            with closing(Line(*await asyncio.open_unix_connection(self._address, limit=MAX_LINE_BYTES))) as line:
+                line.send(Start(row.fields, str(tokenizer)))
+                yield line
 
     async def _read_tasks(self) -> tuple[list[Row], list[Row]]:
         name, held_out = self.config.verifiers["taskset"]["id"], self.config.eval_taskset
@@ -183,6 +186,6 @@ def _check(config: EnvironmentConfig) -> None:
     for key in _NOT_OURS_TO_SET:
         if getattr(config, key):
             raise UsageError(
-                f"A verifiers environment brings its own tasks, prompts, tools and rewards; remove `environment.{key}`, "
+                f"A verifiers environment brings its own tasks, tools and rewards; remove `environment.{key}`, "
                 "and use `environment.verifiers` or `environment.eval_taskset`."
             )

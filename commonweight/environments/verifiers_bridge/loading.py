@@ -1,7 +1,7 @@
 """Loads an environment so that it stays on this machine.
 
-Left alone, the library runs agents in its makers' hosted sandboxes, sends judges to their hosted models, gives the model
-a shell, and installs packages as it goes. Here each of those happens only if the user's config spells it out.
+Left alone, the library runs agents in its makers' hosted sandboxes, sends judges to their hosted models, gives the
+model a shell, and installs packages as it goes. None of that is a default here.
 """
 
 import hashlib
