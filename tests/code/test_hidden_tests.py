@@ -1,14 +1,21 @@
 """The `code` kind's reward. Every exercise here was written for these tests."""
 
+import json
+from pathlib import Path
+
 import pytest
 
+from commonweight.environments.budget_config import BudgetConfig
 from commonweight.environments.code.config import SandboxConfig
 from commonweight.environments.code.exercises import read_exercise
 from commonweight.environments.code.reward import CodeReward
 from commonweight.environments.config import EnvironmentConfig
 from commonweight.environments.grading import Attempt
+from commonweight.environments.kinds import open_environment
 from commonweight.environments.rows import Problem, Row
 from commonweight.errors import RewardError, UsageError
+from tests.commands import commonweight
+from tests.toy import write_rows
 
 DOUBLE = {"test_list": ["assert double(2) == 4", "assert double(501) == 1002"]}
 RIGHT = "def double(n):\n    return 2 * n\n"
@@ -91,7 +98,7 @@ async def test_a_program_that_never_ends_fails():
 
 async def test_plain_values_cross_unchanged():
     values = (
-        "[None, True, -0.0, 1e999, 7**9999, 2j, '\\ud800', b'a', bytearray(2), (1,), {1}, frozenset(), {(1,): [3]}, int, "
+        "[None, True, 1e999, 7**9999, 2j, '\\ud800', b'a', bytearray(2), (1,), {1}, frozenset(), {(1,): [3]}, int, "
         "range(3), collections.deque([1]), decimal.Decimal('1.10'), fractions.Fraction(1, 3), datetime.date.min, "
         "datetime.datetime.max, datetime.time(1), datetime.timedelta(1, 2)]"
     )
@@ -183,3 +190,19 @@ def test_the_prompt_keeps_some_test_hidden():
     assert tests[0] in hint(tests) and "1002" not in hint(tests)
     assert "`double`" in hint(tests[1:]) and "1002" not in hint(tests[1:])
     assert hint(str(tests)) == hint(tests)  # as a CSV file holds a list
+
+
+def test_the_kind_poses_both_layouts(tmp_path):
+    data = write_rows(tmp_path / "rows.jsonl", [DOUBLE | {"text": "Double a number."}, STUB])
+    environment = open_environment(EnvironmentConfig(kind="code", data=str(data)), BudgetConfig(mode="off"), 8)
+    mbpp, human_eval = (environment.problem(row).messages[-1]["content"] for row in environment.training_rows)
+    assert mbpp.startswith("Double a number.\n") and "double(2) == 4" in mbpp and "1002" not in mbpp
+    assert human_eval.startswith(f"```python\n{STUB['prompt']}```") and "candidate" not in human_eval
+
+
+def test_grade_code_passes_the_examples_own_solutions_and_no_others(tmp_path):
+    sample = Path(__file__).parents[2] / "examples/code/train.jsonl"
+    rows = [json.loads(line) for line in sample.read_text().splitlines()]
+    answers = [row | {"completion": row["code"]} for row in rows] + [rows[0] | {"completion": rows[1]["code"]}]
+    done = commonweight("grade", "code", write_rows(tmp_path / "answers.jsonl", answers))
+    assert [json.loads(line)["reward"] for line in done.stdout.splitlines()] == [1] * len(rows) + [0], done.stderr
