@@ -17,6 +17,7 @@ from commonweight.environments.config import EnvironmentConfig
 from commonweight.environments.kinds import open_environment
 from commonweight.environments.rows import Row
 from commonweight.environments.verifiers_bridge.endpoint import Endpoint
+from commonweight.environments.verifiers_bridge.environment import Rollout
 from commonweight.environments.verifiers_bridge.moves import Sampled
 from commonweight.errors import RewardError, UsageError
 from tests.commands import commonweight, report
@@ -110,7 +111,8 @@ async def test_episodes_that_go_well_and_badly(capfd):
         for prompt, complaint in failures.items():
             with pytest.raises(RewardError, match=f"here: .*{complaint}"):
                 await play(prompt)
-        assert (await play("Speak.")).reward == 0.2
+        with pytest.raises(RewardError, match="`prompt"):  # only a new process can tell what is wrong with it
+            await Rollout(environment, CHAT, Row({"prompt": 7}, "here"), []).play(Script())
 
 
 def test_an_environment_trains_through_the_swarm(tmp_path):

@@ -80,10 +80,14 @@ class Verifiers:
         if not (tokenizer := self._folder / "tokenizer").exists():
             chat.save(tokenizer)
         async with self._places:
-            await self._start()
-            with closing(Line(*await asyncio.open_unix_connection(self._address, limit=MAX_LINE_BYTES))) as line:
-                line.send(Start(row.fields, str(tokenizer)))
-                yield line
+            serving = await self._start()
+            try:
+                with closing(Line(*await asyncio.open_unix_connection(self._address, limit=MAX_LINE_BYTES))) as line:
+                    line.send(Start(row.fields, str(tokenizer)))
+                    yield line
+            except (EOFError, ConnectionError):
+                await asyncio.wait([serving], timeout=_CLEAN_UP_S)  # so that the next episode finds it dead
+                raise
 
     async def _read_tasks(self) -> tuple[list[Row], list[Row]]:
         name, held_out = self.config.verifiers["taskset"]["id"], self.config.eval_taskset
@@ -97,12 +101,13 @@ class Verifiers:
             training = await read(name, {}, None)
             return training, [] if held_out is None else await read(f"held-out {name}", held_out, self.config.eval_rows)
 
-    async def _start(self) -> None:
+    async def _start(self) -> asyncio.Task[None]:
         """Or start again, after a crash."""
         async with self._starting:
             if self._serving is None or self._serving.done():
                 await self._worker.start()
                 self._serving = asyncio.create_task(self._serve())
+            return self._serving
 
     async def _serve(self) -> None:
         try:
@@ -154,7 +159,7 @@ class Rollout:
                             raise RewardError(f"{self.place}: The environment gave no score: {reason[-600:]}")
         except TimeoutError:
             raise RewardError(f"{self.place}: The environment made no move for {patience_s:g} s.") from None
-        except (EOFError, OSError, WorkerError):
+        except (EOFError, ConnectionError, WorkerError):
             raise RewardError(f"{self.place}: The environment's process died.") from None
 
     async def _turn(self, sample: Sampler, earlier: list[int], prompt: list[int]) -> Sampled:
