@@ -11,12 +11,19 @@ log = logging.getLogger(__name__)
 
 
 def node(options: Namespace) -> None:
+    from commonweight.node.allowance import Allowance
     from commonweight.node.daemon import NodeSettings, volunteer
 
     invite = Invite.parse(options.invite)
     stop_with_parent_if_child()
     settings = NodeSettings(
-        options.home, options.device, options.threads, listen=options.listen, announce=options.announce
+        options.home,
+        options.device,
+        options.threads,
+        listen=options.listen,
+        announce=options.announce,
+        name=options.name,
+        allowance=Allowance(options.max_upload, options.max_download, options.max_disk, options.max_memory),
     )
     run_until_stopped(lambda _: volunteer(invite, settings))
 

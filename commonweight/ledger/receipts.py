@@ -20,9 +20,9 @@ CREATE TABLE leases (
 );
 CREATE TABLE heads (run TEXT PRIMARY KEY, head BLOB NOT NULL);
 CREATE TABLE forks (run TEXT NOT NULL, kept BLOB NOT NULL, offered BLOB NOT NULL, consistency BLOB NOT NULL);
-CREATE TABLE activity (node TEXT, run TEXT, state TEXT NOT NULL, waiting_for TEXT NOT NULL);
+CREATE TABLE activity (node TEXT, run TEXT, state TEXT NOT NULL, waiting_for TEXT NOT NULL, reachable TEXT NOT NULL);
 CREATE INDEX leases_by_outcome ON leases (run, outcome, credit);
-INSERT INTO activity VALUES (NULL, NULL, 'starting', 'the node to start');
+INSERT INTO activity VALUES (NULL, NULL, 'starting', 'the node to start', 'outbound-only');
 """
 
 
@@ -38,6 +38,7 @@ class Receipts:
         kept = self._db.execute("SELECT head FROM heads WHERE run = ?", (run,)).fetchone()
         self._head = reopen(kept[0], Head) if kept else None
         self._write("UPDATE activity SET node = ?, run = ?", node, run)
+        self.credit = totals(self._db, run)[1]
 
     @property
     def log_size(self) -> int:
@@ -80,12 +81,14 @@ class Receipts:
             head and merkle.is_included(leaf, receipt.position, receipt.path, head.message.size, head.message.root)
         ):
             raise ProtocolError("The coordinator's receipt does not show that its verdict is in the log.")
-        self._write(
+        is_news = self._write(
             "UPDATE leases SET verdict = ?, outcome = ?, credit = ?, position = ?, path = ?, head = ? "
             "WHERE id = ? AND outcome IS NULL",
             *(verdict.raw, message.outcome.value, message.credit, receipt.position, receipt.path, head.raw),
             message.lease,
         )
+        if is_news:
+            self.credit += message.credit
 
     def unsettled(self) -> list[Cid]:
         query = "SELECT id FROM leases WHERE run = ? AND outcome IS NULL ORDER BY rowid DESC LIMIT ?"
@@ -101,9 +104,13 @@ class Receipts:
     def set_activity(self, state: str, waiting_for: str) -> None:
         self._write("UPDATE activity SET state = ?, waiting_for = ?", state, waiting_for)
 
-    def _write(self, query: str, *values: object) -> None:
+    def set_reachable(self, how: str) -> None:
+        self._write("UPDATE activity SET reachable = ?", how)
+
+    def _write(self, query: str, *values: object) -> bool:
+        """Whether a row changed."""
         with self._db:
-            self._db.execute(query, values)
+            return self._db.execute(query, values).rowcount > 0
 
 
 def totals(connection: sqlite3.Connection, run: Cid) -> tuple[dict[str, int], int]:

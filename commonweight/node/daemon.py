@@ -1,28 +1,35 @@
 """The volunteer's daemon. It keeps everything in its home."""
 
+import asyncio
 import logging
 import math
 import time
 from collections.abc import Sequence
 from contextlib import AsyncExitStack, closing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from commonweight.errors import CommonweightError, UsageError
 from commonweight.ledger.reader import LEDGER_NAME
 from commonweight.ledger.receipts import ForkError, Receipts
 from commonweight.ledger.status import BANNED, FINISHED, FORKED
+from commonweight.node.allowance import Allowance, Quote, guard_memory
 from commonweight.node.link import Link
 from commonweight.node.session import Session
+from commonweight.protocol.ids import Identity
 from commonweight.protocol.invite import Invite
 from commonweight.protocol.messages import Offer
 from commonweight.rollout.interface import EngineInfo, EngineSettings
 from commonweight.rollout.policy_worker import PolicyWorker
 from commonweight.runtime.files import lock_folder
-from commonweight.swarm.addresses import endpoint_of, peer_of
+from commonweight.runtime.tasks import in_background
+from commonweight.runtime.workers import despite_crashes
+from commonweight.swarm.addresses import check_announce_address, check_listen_address, reachability, route_of
+from commonweight.swarm.bandwidth import Bandwidth
 from commonweight.swarm.config import SwarmConfig
-from commonweight.swarm.home import load_identity
+from commonweight.swarm.home import keep_listen_addresses, kept_listen_addresses, load_identity
 from commonweight.swarm.host import Swarm
+from commonweight.swarm.scope import is_loopback
 from commonweight.weights.store import Store
 
 KEY_NAME = "node.key"
@@ -40,13 +47,14 @@ class NodeSettings:
     test_first: bool = True
     listen: Sequence[str] = ()
     announce: Sequence[str] = ()
+    name: str = ""
+    allowance: Allowance = field(default_factory=Allowance)
 
 
 async def volunteer(invite: Invite, settings: NodeSettings) -> None:
     """Work for the run until it finishes. Raises `CommonweightError` if it bans us."""
     home = settings.home.absolute()
-    for address in invite.addresses:
-        peer_of(address)
+    _check_addresses(invite, settings)
     # A node deletes whatever its store holds beyond its policies, so that store must be its own.
     if (home / LEDGER_NAME).exists() or ((home / "store").exists() and not (home / KEY_NAME).exists()):
         raise UsageError(f"{home} holds something other than a node's home; choose another --home.")
@@ -54,14 +62,16 @@ async def volunteer(invite: Invite, settings: NodeSettings) -> None:
         stack.enter_context(lock_folder(home, "give each node its own --home"))
         identity = load_identity(home / KEY_NAME)
         log.info("This is node %s; its key is %s", identity.peer_id, home / KEY_NAME)
-        store = Store(home)
+        store = Store(home, max_bytes=settings.allowance.disk_bytes)
         store.create()
         receipts = stack.enter_context(closing(Receipts(home, identity.peer_id, invite.run)))
-        on_loopback = all(endpoint_of(address).host == "127.0.0.1" for address in invite.addresses)
-        listen = settings.listen or (SwarmConfig().listen if on_loopback else ())
-        swarm = Swarm(identity, listen=listen, announce=settings.announce, entry_peers=invite.addresses)
-        await stack.enter_async_context(swarm)
-        link, reporter = Link(swarm, identity, invite), _Reporter(receipts)
+        swarm = await stack.enter_async_context(_swarm(identity, invite, settings))
+        if settings.listen:
+            keep_listen_addresses(home, settings.listen, swarm.listening)
+        spawn = await stack.enter_async_context(in_background(_report_reachability(swarm, receipts)))
+        if settings.allowance.memory_bytes:
+            spawn(guard_memory(settings.allowance.memory_bytes))
+        link, reporter = Link(swarm, identity, invite, home), _Reporter(receipts)
         reporter.report("starting", "the network")
         try:
             while not (ending := await _session(link, settings, store, receipts, reporter)):
@@ -73,7 +83,36 @@ async def volunteer(invite: Invite, settings: NodeSettings) -> None:
             reporter.report(BANNED, ending.reason)
             raise CommonweightError(f"The run has banned this node: {ending.reason}.")
         reporter.report(FINISHED, "nothing")
-        log.info("The run has finished; this node earned %d tokens of credit", receipts.totals()[1])
+        log.info("The run has finished; this node earned %d tokens of credit", receipts.credit)
+
+
+def _check_addresses(invite: Invite, settings: NodeSettings) -> None:
+    for address in invite.addresses:
+        route_of(address)
+    for address in settings.listen:
+        check_listen_address(address)
+    for address in settings.announce:
+        check_announce_address(address)
+    if settings.announce and not settings.listen:
+        raise UsageError("Nothing would answer at the address of --announce; give --listen too.")
+
+
+def _swarm(identity: Identity, invite: Invite, settings: NodeSettings) -> Swarm:
+    if settings.listen:
+        listen = kept_listen_addresses(settings.home, settings.listen)
+    else:
+        is_local = all(is_loopback(route_of(address).endpoint) for address in invite.addresses)
+        listen = SwarmConfig().listen if is_local else []
+    bandwidth = Bandwidth(settings.allowance.upload_bytes_per_s, settings.allowance.download_bytes_per_s)
+    return Swarm(identity, listen=listen, announce=settings.announce, entry_peers=invite.addresses, bandwidth=bandwidth)
+
+
+async def _report_reachability(swarm: Swarm, receipts: Receipts) -> None:
+    last = None
+    while True:
+        if (how := reachability(await swarm.addresses())) != last:
+            receipts.set_reachable(last := how)
+        await asyncio.sleep(1)
 
 
 class _Reporter:
@@ -100,8 +139,26 @@ async def _session(
     terms = await link.join(lambda reason: reporter.report("waiting", reason))
     reporter.report("starting", "its engine")
     log.info("Found a run of %s", terms.message.model)
-    engine_settings = EngineSettings(terms.message.precision, settings.device, settings.threads)
+    allowance = settings.allowance
+    engine_settings = EngineSettings(terms.message.precision, settings.device, settings.threads, allowance.engine_bytes)
     async with PolicyWorker("engine", settings.engine, engine_settings) as engine:
-        info = await engine.call("describe", returns=EngineInfo)
+        info = await despite_crashes(lambda: _describe(engine))
         log.info("Joined, with the %s engine on %s in %s", info.name, info.device, info.precision)
-        return await Session(link, terms, engine, info, store, receipts, reporter.report, settings.test_first).run()
+        session = Session(
+            link,
+            terms,
+            engine,
+            info,
+            store,
+            receipts,
+            reporter.report,
+            settings.test_first,
+            settings.name,
+            Quote(allowance, info).admit,
+        )
+        return await session.run()
+
+
+async def _describe(engine: PolicyWorker) -> EngineInfo:
+    await engine.start()
+    return await engine.call("describe", returns=EngineInfo)

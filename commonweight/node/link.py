@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Callable
+from pathlib import Path
 
 from commonweight.errors import ProtocolError, UnreachableError, VersionError
 from commonweight.protocol import limits
@@ -19,18 +20,25 @@ from commonweight.protocol.messages import (
     Terms,
     Welcome,
 )
+from commonweight.runtime.tasks import in_background
+from commonweight.swarm.addresses import peer_of
+from commonweight.swarm.home import remember_coordinator, remembered_coordinator
 from commonweight.swarm.host import Swarm
 
-_HELLO_TIMEOUT_S = 10.0
+_HELLO_TIMEOUT_S = 20.0
 _CALL_TIMEOUT_S = 60.0
 _MAX_WELCOME_BYTES = 1 << 17
+_MAX_GREETINGS = 64
+_FIRST_RETRY_S = 0.125
 _RETRY_S = 1.0
 
 log = logging.getLogger(__name__)
 
 
 class Link:
-    def __init__(self, swarm: Swarm, identity: Identity, invite: Invite) -> None:
+    """With a `home` it remembers where the coordinator is, and finds it after a restart with no entry peer."""
+
+    def __init__(self, swarm: Swarm, identity: Identity, invite: Invite, home: Path | None = None) -> None:
         self.swarm = swarm
         self._identity = identity
         self._root = invite.root
@@ -38,6 +46,11 @@ class Link:
         self.node = identity.peer_id
         self._coordinator: PeerId | None = None
         self._delegation = 0
+        self._home = home
+        addresses = remembered_coordinator(home, self.run) if home else []
+        self._remembered = peer_of(addresses[0]) if addresses else None
+        if self._remembered:
+            swarm.introduce(self._remembered, addresses)
 
     @property
     def coordinator(self) -> PeerId:
@@ -46,26 +59,46 @@ class Link:
 
     async def join(self, on_waiting: Callable[[str], None]) -> Signed[Terms]:
         """Find the coordinator, however long that takes. The DHT gives only hints: each candidate must prove itself."""
-        while True:
-            connected = await self.swarm.connected()
-            known = [self._coordinator] if self._coordinator else []
-            candidates = dict.fromkeys([*known, *await self.swarm.providers(self.run), *connected])
-            reason = "the run's coordinator to come online" if connected else "an entry peer of the invite to answer"
-            greetings = [asyncio.create_task(self._greet(peer)) for peer in candidates]
+        found: asyncio.Queue[Signed[Terms]] = asyncio.Queue()
+        greeting: set[PeerId] = set()
+        mismatches: dict[PeerId, VersionError] = {}
+
+        async def greet(peer: PeerId) -> None:
             try:
-                for greeting in asyncio.as_completed(greetings):
-                    try:
-                        return await greeting
-                    except VersionError as error:
-                        reason = f"a coordinator that speaks our protocol. {error}"
-                    except (ProtocolError, UnreachableError) as error:
-                        log.debug("%s", error)
+                found.put_nowait(await self._greet(peer))
+            except VersionError as error:
+                mismatches[peer] = error
+            except (ProtocolError, UnreachableError) as error:
+                mismatches.pop(peer, None)
+                log.debug("%s", error)
             finally:
-                for task in greetings:
-                    task.cancel()
-                await asyncio.gather(*greetings, return_exceptions=True)
-            on_waiting(reason)
-            await asyncio.sleep(_RETRY_S)
+                greeting.remove(peer)
+
+        def greet_all(peers: list[PeerId]) -> None:
+            for peer in peers:
+                if peer not in greeting and len(greeting) < _MAX_GREETINGS:
+                    greeting.add(peer)
+                    spawn(greet(peer))
+
+        async def search() -> None:
+            delay_s = _FIRST_RETRY_S
+            while True:
+                greet_all([*filter(None, [self._coordinator, self._remembered]), *self.swarm.entry_peers])
+                greet_all(await self.swarm.providers(self.run))
+                await asyncio.sleep(delay_s)
+                delay_s = min(2 * delay_s, _RETRY_S)
+                if mismatch := next(iter(mismatches.values()), None):
+                    on_waiting(f"a coordinator that speaks our protocol. {mismatch}")
+                elif await self.swarm.connected():
+                    on_waiting("the run's coordinator to come online")
+                else:
+                    on_waiting("an entry peer of the invite to answer")
+
+        async with in_background(search()) as spawn:
+            terms = await found.get()
+        if self._home and (addresses := self.swarm.addresses_of(self.coordinator)):
+            remember_coordinator(self._home, self.run, addresses)
+        return terms
 
     def sign(self, message: M) -> Signed[M]:
         return sign(self._identity, self.run, message)

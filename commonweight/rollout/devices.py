@@ -1,11 +1,20 @@
-"""Where to compute, and in which precision."""
+"""Where to compute, and in which precision, and in how much memory."""
 
+import ctypes
+import resource
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import psutil
 import torch
 
 from commonweight.errors import UsageError
 from commonweight.protocol.precision import Precision
 
 _DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
+_SIGNS_OF_NO_MEMORY = ("out of memory", "allocate memory", "bad_alloc")
+_UNCOUNTED_BYTES = 64 << 20  # code that is read in later, and stacks
 
 
 def pick_device(name: str) -> torch.device:
@@ -46,8 +55,43 @@ def compute_precision(device: torch.device, admitted: Precision) -> Precision:
     return admitted
 
 
+class MemoryCap:
+    """Makes an allocation beyond the cap fail, which an engine can recover from, as it can't from being killed."""
+
+    def __init__(self, device: torch.device, max_bytes: int | None) -> None:
+        self._max_bytes = max_bytes if device.type == "cpu" and sys.platform == "linux" else None
+        self._max_data_bytes = 0
+        self.gpu_bytes = None
+        if device.type == "cuda":
+            total = torch.cuda.get_device_properties(device).total_memory
+            self.gpu_bytes = min(total, max_bytes or total)
+            if max_bytes:
+                torch.cuda.set_per_process_memory_fraction(self.gpu_bytes / total, device)
+        elif device.type == "mps" and max_bytes:
+            torch.mps.set_per_process_memory_fraction(min(max_bytes / torch.mps.recommended_max_memory(), 1.0))
+
+    @contextmanager
+    def applied(self) -> Iterator[None]:
+        """Linux limits the memory that a process has asked for, which is a steady amount more than it has touched."""
+        if not self._max_bytes:
+            yield
+            return
+        if not self._max_data_bytes:
+            used = psutil.Process().memory_info()
+            self._max_data_bytes = max(used.data + self._max_bytes - used.rss - _UNCOUNTED_BYTES, 1)
+        soft, hard = resource.getrlimit(resource.RLIMIT_DATA)
+        limit = self._max_data_bytes if soft == resource.RLIM_INFINITY else min(self._max_data_bytes, soft)
+        resource.setrlimit(resource.RLIMIT_DATA, (limit, hard))
+        try:
+            yield
+        finally:
+            resource.setrlimit(resource.RLIMIT_DATA, (soft, hard))
+            # glibc keeps what was freed, which would leave no room to load the next policy.
+            getattr(ctypes.CDLL(None), "malloc_trim", lambda _: None)(0)
+
+
 def is_out_of_memory(error: BaseException) -> bool:
     """Only CUDA has an exception type for it; the CPU's and MPS's allocators raise a plain RuntimeError."""
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or (
-        isinstance(error, RuntimeError) and any(sign in str(error) for sign in ("out of memory", "allocate memory"))
+        isinstance(error, RuntimeError) and any(sign in str(error) for sign in _SIGNS_OF_NO_MEMORY)
     )

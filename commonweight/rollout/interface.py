@@ -31,21 +31,29 @@ class SampledTurn(Struct, frozen=True):
 
 
 class EngineSettings(Struct, frozen=True):
-    """`precision` is the lowest that the run admits; an engine may compute in a higher one."""
+    """`precision` is the lowest that the run admits; an engine may compute in a higher one.
+
+    `max_memory_bytes` caps its process's memory, and apart from that its share of a GPU's.
+    """
 
     precision: Precision
     device: str = "auto"
     threads: int | None = None
+    max_memory_bytes: int | None = None
 
 
 class EngineInfo(Struct, frozen=True):
-    """`max_turns` and `max_tokens` (prompts and caps, summed over turns) size one call to `generate`."""
+    """`max_turns` and `max_tokens` (prompts and caps, summed over turns) size one call to `generate`.
+
+    `gpu_bytes` is the memory that it may use on a device that has its own.
+    """
 
     name: str
     device: str
     precision: Precision
     max_turns: int
     max_tokens: int
+    gpu_bytes: int | None = None
 
 
 class Engine(Protocol):

@@ -14,7 +14,7 @@ from torch import Tensor
 from commonweight.errors import CommonweightError, ProtocolError
 from commonweight.rollout import architecture
 from commonweight.rollout.decoding import Method, Sequences, choose_method
-from commonweight.rollout.devices import compute_precision, dtype_of, is_out_of_memory, pick_device
+from commonweight.rollout.devices import MemoryCap, compute_precision, dtype_of, is_out_of_memory, pick_device
 from commonweight.rollout.interface import EngineInfo, EngineSettings, PolicyFiles, SampledTurn, TurnRequest
 from commonweight.rollout.models import PolicyModel
 from commonweight.rollout.sampling import gumbel_noise, sample
@@ -52,18 +52,18 @@ class TransformersEngine:
         self._device = pick_device(settings.device)
         self._precision = compute_precision(self._device, settings.precision)
         self._policy = PolicyModel(self._device, dtype_of(self._precision))
+        self._memory = MemoryCap(self._device, settings.max_memory_bytes)
+        self._max_turns = min(max((self._memory.gpu_bytes or 0) // _GPU_BYTES_PER_TURN, _MIN_TURNS), _MAX_TURNS)
+        self._max_rows = self._max_turns
         self._config = ""
         self._method = Method.UNCACHED
         self._vocab_size = 0
         self._context_length: int | None = None
 
     def describe(self) -> EngineInfo:
-        turns = _MIN_TURNS
-        if self._device.type == "cuda":
-            memory_bytes = torch.cuda.get_device_properties(self._device).total_memory
-            turns = min(max(memory_bytes // _GPU_BYTES_PER_TURN, _MIN_TURNS), _MAX_TURNS)
-        tokens = max(turns * _TOKENS_PER_TURN, self._context_length or 0)
-        return EngineInfo("transformers", str(self._device), self._precision, turns, tokens)
+        tokens = max(self._max_turns * _TOKENS_PER_TURN, self._context_length or 0)
+        device, gpu_bytes = str(self._device), self._memory.gpu_bytes
+        return EngineInfo("transformers", device, self._precision, self._max_turns, tokens, gpu_bytes)
 
     def load(self, policy: PolicyFiles) -> None:
         vocab_size = architecture.vocab_size(policy.config)
@@ -78,19 +78,22 @@ class TransformersEngine:
             self._check(request)
         turns = [_Turn(request) for request in requests]
         progress = Progress("Generating", sum(request.max_tokens for request in requests))
-        max_rows = self.describe().max_turns
+        self._max_rows = min(self._max_rows + self._max_rows // 8 + 1, self._max_turns)  # these turns may be shorter
         while waiting := [turn for turn in turns if not turn.finished]:
-            batch = self._next_batch(waiting, max_rows)
+            batch = self._next_batch(waiting)
             try:
-                self._finish(batch, progress)
+                with self._memory.applied():
+                    self._finish(batch, progress)
             except (RuntimeError, MemoryError) as error:
                 if not is_out_of_memory(error):
                     raise
                 if len(batch) == 1:
-                    raise CommonweightError(f"Not even one turn fits in the memory of {self._device}.") from None
+                    raise CommonweightError(
+                        f"Not even one turn fits in the memory of {self._device}; free some, or raise --max-memory."
+                    ) from None
                 # Noise depends only on seed and position, so the turns go on from where they were.
-                max_rows = len(batch) // 2
-                log.info("Out of memory; going on with %d turns at a time.", max_rows)
+                self._max_rows = len(batch) // 2
+                log.info("Out of memory; going on with %d turns at a time.", self._max_rows)
         return [SampledTurn(turn.tokens, turn.logprobs) for turn in turns]
 
     def _check(self, request: TurnRequest) -> None:
@@ -103,12 +106,12 @@ class TransformersEngine:
         if self._context_length and len(request.prompt) + request.max_tokens > self._context_length:
             raise ProtocolError(f"A prompt and its token cap exceed the model's context of {self._context_length}.")
 
-    def _next_batch(self, waiting: list[_Turn], max_rows: int) -> list[_Turn]:
+    def _next_batch(self, waiting: list[_Turn]) -> list[_Turn]:
         """The shortest turns, equal prompts together, as far as padding leaves them within the model's context."""
         batch: list[_Turn] = []
         shortest = min(len(turn.context) for turn in waiting)
         most_to_go = 0
-        for turn in sorted(waiting, key=lambda turn: (len(turn.context), turn.context))[:max_rows]:
+        for turn in sorted(waiting, key=lambda turn: (len(turn.context), turn.context))[: self._max_rows]:
             width = len(turn.context)
             most_to_go = max(most_to_go, turn.request.max_tokens - len(turn.tokens))
             # One long prompt must not make every row pay for its length.

@@ -1,6 +1,8 @@
 """The multiaddrs that people give us: TCP over IPv4, IPv6 or a DNS name, directly or through a relay."""
 
+import functools
 import re
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import base58
@@ -12,7 +14,8 @@ from commonweight.protocol.ids import PeerId, peer_id_of
 _LISTEN_EXAMPLE = "/ip4/0.0.0.0/tcp/4001"
 _PEER_EXAMPLE = "/ip4/203.0.113.7/tcp/4001/p2p/12D3KooW..."
 _TCP = re.compile(r"/(ip4|ip6|dns|dns4|dns6)/([^/,%\s]+)/tcp/([0-9]{1,5})(/.*)?")
-_PEER = re.compile(r"(?:/p2p/\w+/p2p-circuit)?/p2p/(\w+)")
+_PEER = re.compile(r"(?:/p2p/(\w+)/p2p-circuit)?/p2p/(\w+)")
+_CACHED_PEERS = 8192
 
 
 class Endpoint(NamedTuple):
@@ -27,6 +30,25 @@ class Endpoint(NamedTuple):
     def is_dialable(self) -> bool:
         return self.port != 0 and self.host not in ("0.0.0.0", "::")
 
+    @property
+    def is_named(self) -> bool:
+        return self.kind.startswith("dns")
+
+
+class Route(NamedTuple):
+    """A way to `peer`. With a `relay`, the endpoint is the relay's."""
+
+    endpoint: Endpoint
+    peer: PeerId
+    relay: PeerId | None = None
+
+    def __str__(self) -> str:
+        return f"{self.location}/p2p/{self.peer}"
+
+    @property
+    def location(self) -> str:
+        return f"{self.endpoint}/p2p/{self.relay}/p2p-circuit" if self.relay else str(self.endpoint)
+
 
 def check_listen_address(text: str) -> None:
     """For listen and announce addresses alike."""
@@ -39,18 +61,19 @@ def check_announce_address(text: str) -> None:
     _check_dialable(text, _PEER_EXAMPLE.partition("/p2p/")[0])
 
 
-def peer_of(address: str) -> PeerId:
-    match = _PEER.fullmatch(_split(address, _PEER_EXAMPLE)[1])
-    if not match:
+@functools.lru_cache(_CACHED_PEERS)
+def route_of(address: str) -> Route:
+    endpoint, rest = _split(address, _PEER_EXAMPLE)
+    if not (match := _PEER.fullmatch(rest)):
         raise _bad_address(address, "does not end in /p2p/ and a peer id", _PEER_EXAMPLE)
     _check_dialable(address, _PEER_EXAMPLE)
-    try:
-        peer = peer_from_bytes(base58.b58decode(match[1]))
-    except ValueError:
-        peer = None
-    if peer is None:
+    if not all(map(_is_peer, filter(None, match.groups()))):
         raise _bad_address(address, "does not end in the id of an Ed25519 key", _PEER_EXAMPLE)
-    return peer
+    return Route(endpoint, match[2], match[1])
+
+
+def peer_of(address: str) -> PeerId:
+    return route_of(address).peer
 
 
 def endpoint_of(address: str) -> Endpoint:
@@ -58,10 +81,32 @@ def endpoint_of(address: str) -> Endpoint:
     return _split(address, _PEER_EXAMPLE)[0]
 
 
+def reachability(addresses: Sequence[str]) -> str:
+    """How others get to the peer that has these addresses."""
+    if not addresses:
+        return "outbound-only"
+    return "relayed" if all(route_of(address).relay for address in addresses) else "direct"
+
+
+@functools.lru_cache(_CACHED_PEERS)
+def peer_bytes(peer: PeerId) -> bytes:
+    return base58.b58decode(peer)
+
+
 def peer_from_bytes(binary_id: bytes) -> PeerId | None:
     """None for libp2p's other kinds of key, which can't sign our messages."""
-    peer = peer_id_of(binary_id[-32:])
-    return peer if len(binary_id) == 38 and base58.b58decode(peer) == binary_id else None
+    peer = _peer_with_key(binary_id[-32:])
+    return peer if len(binary_id) == 38 and peer_bytes(peer) == binary_id else None
+
+
+_peer_with_key = functools.lru_cache(_CACHED_PEERS)(peer_id_of)  # base58 is slow, and every stream names its peer
+
+
+def _is_peer(text: str) -> bool:
+    try:
+        return peer_from_bytes(base58.b58decode(text)) == text
+    except ValueError:
+        return False
 
 
 def _split(text: str, example: str) -> tuple[Endpoint, str]:

@@ -13,14 +13,14 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-import base58
-from multiaddr import Multiaddr
-
 from commonweight.errors import CommonweightError, UnreachableError
 from commonweight.protocol.ids import Cid, PeerId, cid_bytes
-from commonweight.swarm.addresses import peer_from_bytes
+from commonweight.swarm.addresses import Route, peer_bytes, peer_from_bytes
+from commonweight.swarm.wire import delimited, pack_address, read_delimited, unpack_address, varint
 
 Stream = tuple[asyncio.StreamReader, asyncio.StreamWriter]
+
+_MAX_MESSAGE_BYTES = 64 << 20
 
 
 def hivemind_file(name: str) -> Path:
@@ -52,17 +52,17 @@ class Control:
 
     async def own_addresses(self) -> list[str]:
         async with self._request("IDENTIFY") as (response, _):
-            return [str(Multiaddr(address)) for address in response.identify.addrs]
+            return [unpack_address(address) for address in response.identify.addrs]
 
-    async def connect(self, peer: PeerId, address: str, timeout_s: int) -> None:
-        location = Multiaddr(address.removesuffix(f"/p2p/{peer}")).to_bytes()
-        connect = {"peer": base58.b58decode(peer), "addrs": [location], "timeout": timeout_s}
+    async def connect(self, route: Route, timeout_s: int) -> None:
+        connect = {"peer": peer_bytes(route.peer), "addrs": [pack_address(route.location)], "timeout": timeout_s}
         async with self._request("CONNECT", connect=connect):
             pass
 
-    async def connected(self) -> list[PeerId]:
+    async def connected(self) -> set[bytes]:
+        """Binary ids, as there may be thousands."""
         async with self._request("LIST_PEERS") as (response, _):
-            return sorted({peer for info in response.peers if (peer := peer_from_bytes(info.id))})
+            return {info.id for info in response.peers}
 
     async def add_handler(self, protocol: str, socket_path: Path) -> None:
         """Have p2pd connect to `socket_path` for each inbound stream. Adding one twice does no harm."""
@@ -80,21 +80,18 @@ class Control:
 
     @asynccontextmanager
     async def stream(self, peer: PeerId, protocol: str, timeout_s: float) -> AsyncIterator[Stream]:
-        opening = {"peer": base58.b58decode(peer), "proto": [protocol], "timeout": math.ceil(timeout_s)}
+        opening = {"peer": peer_bytes(peer), "proto": [protocol], "timeout": math.ceil(timeout_s)}
         async with self._request("STREAM_OPEN", streamOpen=opening) as (_, stream):
             yield stream
 
-    async def provide(self, key: Cid, timeout_s: int) -> None:
-        async with self._request("DHT", dht={"type": "PROVIDE", "cid": cid_bytes(key), "timeout": timeout_s}):
-            pass
-
-    async def providers(self, key: Cid, count: int, timeout_s: int) -> list[PeerId]:
+    async def providers(self, key: Cid, count: int, timeout_s: int) -> list[bytes]:
+        """Encoded `PeerInfo` messages, from a p2pd that is a server of the DHT."""
         query = {"type": "FIND_PROVIDERS", "cid": cid_bytes(key), "count": count, "timeout": timeout_s}
-        found = set()
+        found = []
         async with self._request("DHT", dht=query) as (_, (reader, _)):
             while (item := await _read_message(reader, "DHTResponse")).type != item.END:
-                found.add(peer_from_bytes(item.peer.id))
-        return [peer for peer in found if peer]
+                found.append(item.peer.SerializeToString())
+        return found
 
     @asynccontextmanager
     async def _request(self, kind: str, **fields: object) -> AsyncIterator[tuple[Any, Stream]]:
@@ -104,7 +101,7 @@ class Control:
         except OSError as error:
             raise UnreachableError(f"our network process is not answering ({error.strerror})") from None
         try:
-            writer.write(varint(len(request)) + request)
+            writer.write(delimited(request))
             response = await _read_message(reader, "Response")
             if response.type != response.OK:
                 raise UnreachableError(_summary(response.error.msg))
@@ -115,33 +112,25 @@ class Control:
             writer.transport.abort()
 
 
-async def read_caller(reader: asyncio.StreamReader) -> PeerId | None:
-    """p2pd starts each inbound stream by naming the peer that it authenticated."""
-    return peer_from_bytes((await _read_message(reader, "StreamInfo")).peer)
-
-
-async def read_delimited(reader: asyncio.StreamReader) -> bytes:
-    """Unbounded, so only for what our own p2pd writes."""
-    length = shift = 0
-    while True:
-        (byte,) = await reader.readexactly(1)
-        length |= (byte & 0x7F) << shift
-        shift += 7
-        if byte < 0x80:
-            return await reader.readexactly(length)
+def take_caller(buffer: bytearray) -> tuple[PeerId | None, bytes] | None:
+    """p2pd starts each inbound stream with the peer that it authenticated and its address. None until they are here."""
+    if len(buffer) < 2:
+        return None
+    start, length = (1, buffer[0]) if buffer[0] < 0x80 else (2, buffer[0] & 0x7F | buffer[1] << 7)
+    if len(buffer) < start + length:
+        return None
+    info = _messages().StreamInfo.FromString(bytes(buffer[start : start + length]))
+    del buffer[: start + length]
+    return peer_from_bytes(info.peer), info.addr
 
 
 async def _read_message(reader: asyncio.StreamReader, kind: str) -> Any:
-    return getattr(_messages(), kind).FromString(await read_delimited(reader))
-
-
-def varint(number: int) -> bytes:
-    return bytes([number]) if number < 0x80 else bytes([number & 0x7F | 0x80]) + varint(number >> 7)
+    return getattr(_messages(), kind).FromString(await read_delimited(reader, _MAX_MESSAGE_BYTES))
 
 
 def _unix_address(path: Path) -> bytes:
     unix_code, name = 400, bytes(path)
-    return varint(unix_code) + varint(len(name)) + name
+    return varint(unix_code) + delimited(name)
 
 
 def _summary(message: str | bytes) -> str:

@@ -18,6 +18,11 @@ from commonweight.swarm.addresses import endpoint_of
 from commonweight.swarm.control import Control, hivemind_file
 
 START_TIMEOUT_S = 60
+MAX_CONNECTIONS = 8192
+
+# Only for punching holes: with SO_REUSEPORT two daemons that start at once could share a port and its callers.
+_SHARING_VARIABLE = "LIBP2P_TCP_REUSEPORT"
+DIAL_FROM_LISTENING_PORT = {_SHARING_VARIABLE: "true"}
 
 
 def pick_ports(listen: Sequence[str]) -> list[str]:
@@ -43,8 +48,10 @@ def pick_ports(listen: Sequence[str]) -> list[str]:
 
 
 def daemon_flags(listen: Sequence[str], announce: Sequence[str]) -> list[str]:
-    flags = ["-connManager", "-natPortMap=0", "-autoRelay=0", "-relayDiscovery=0", "-relayService=0"]
-    flags += ["-dhtServer", f"-hostAddrs={','.join(listen)}"] if listen else ["-dhtClient", "-noListenAddrs"]
+    """Without the DHT, AutoNAT, AutoRelay and hole punching, each of which dials whatever address it is told."""
+    flags = ["-natPortMap=0", "-autoRelay=0", "-relayDiscovery=0", "-relayService=0"]
+    flags += ["-connManager", f"-connHi={MAX_CONNECTIONS}", f"-connLo={MAX_CONNECTIONS * 3 // 4}"]
+    flags.append(f"-hostAddrs={','.join(listen)}" if listen else "-noListenAddrs")
     if announce:
         flags.append(f"-announceAddrs={','.join(announce)}")
     return flags
@@ -65,8 +72,7 @@ async def running_daemon(
             stdin=asyncio.subprocess.PIPE,
             stdout=asyncio.subprocess.PIPE,
             stderr=asyncio.subprocess.STDOUT,
-            # With SO_REUSEPORT two daemons could share a port, and each get half of the other's callers.
-            env={**os.environ, **environment, "LIBP2P_TCP_REUSEPORT": "false"},
+            env={**os.environ, _SHARING_VARIABLE: "false", **environment},
             start_new_session=True,
         )
     except OSError as error:

@@ -5,16 +5,19 @@ import struct
 
 from commonweight.errors import ProtocolError
 
-_LENGTH = struct.Struct(">I")
+LENGTH = struct.Struct(">I")
+
+
+def frame(data: bytes) -> bytes:
+    return LENGTH.pack(len(data)) + data
 
 
 async def read_frame(reader: asyncio.StreamReader, max_bytes: int) -> bytes:
-    (length,) = _LENGTH.unpack(await reader.readexactly(_LENGTH.size))
+    (length,) = LENGTH.unpack(await reader.readexactly(LENGTH.size))
+    return await read_bounded(reader, length, max_bytes)
+
+
+async def read_bounded(reader: asyncio.StreamReader, length: int, max_bytes: int) -> bytes:
     if length > max_bytes:
         raise ProtocolError(f"The peer sent a message of {length} bytes, where at most {max_bytes} are allowed.")
     return await reader.readexactly(length)
-
-
-async def write_frame(writer: asyncio.StreamWriter, data: bytes) -> None:
-    writer.write(_LENGTH.pack(len(data)) + data)
-    await writer.drain()

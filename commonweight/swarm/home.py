@@ -1,16 +1,20 @@
-"""What a peer keeps on disk so that its address, which is in invites, stays the same: its key and its ports."""
+"""What a peer keeps on disk: its key and its ports, so that its address stays the same, and where its run is."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import msgspec
 
 from commonweight.errors import UsageError
-from commonweight.protocol.ids import Identity
+from commonweight.protocol.ids import Cid, Identity
 from commonweight.runtime.files import write_atomically
+from commonweight.swarm.addresses import peer_of
 
 _PORTS_NAME = "ports.json"
 _PORTS_FORMAT = 1
+_PEERS_NAME = "peers.json"
+_PEERS_FORMAT = 1
 
 
 class _Versioned(msgspec.Struct):
@@ -20,6 +24,11 @@ class _Versioned(msgspec.Struct):
 class _Ports(_Versioned):
     configured: list[str]
     listening: list[str]
+
+
+class _Peers(_Versioned):
+    run: Cid
+    coordinator: list[str]
 
 
 def load_identity(path: Path) -> Identity:
@@ -57,3 +66,18 @@ def kept_listen_addresses(folder: Path, configured: Sequence[str]) -> list[str]:
 def keep_listen_addresses(folder: Path, configured: Sequence[str], listening: Sequence[str]) -> None:
     ports = _Ports(_PORTS_FORMAT, list(configured), list(listening))
     write_atomically(folder / _PORTS_NAME, msgspec.json.encode(ports))
+
+
+def remembered_coordinator(folder: Path, run: Cid) -> list[str]:
+    """Its addresses. They are only a hint, so a file that can't be used counts as none."""
+    with suppress(OSError, msgspec.DecodeError, UnicodeDecodeError, UsageError):
+        kept = msgspec.json.decode((folder / _PEERS_NAME).read_bytes(), type=_Peers)
+        if (kept.format, kept.run) == (_PEERS_FORMAT, run) and len(set(map(peer_of, kept.coordinator))) == 1:
+            return kept.coordinator
+    return []
+
+
+def remember_coordinator(folder: Path, run: Cid, addresses: Sequence[str]) -> None:
+    if set(addresses) != set(remembered_coordinator(folder, run)):
+        with suppress(OSError):
+            write_atomically(folder / _PEERS_NAME, msgspec.json.encode(_Peers(_PEERS_FORMAT, run, list(addresses))))

@@ -1,107 +1,183 @@
-"""Answers the streams that peers open. p2pd limits nothing, so every limit is here.
+"""Answers the streams that peers open. p2pd limits nothing, so every limit is applied here.
 
-Whatever a peer sends, the worst that follows is that its stream is closed.
+Whatever a peer sends, the worst that follows is that its stream is closed. A handler is cancelled only on closing.
 """
 
 import asyncio
 import logging
+import resource
 import time
-from collections import Counter
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from contextvars import ContextVar
 from pathlib import Path
+from typing import cast
 
 from commonweight.errors import ProtocolError
 from commonweight.protocol.ids import PeerId
-from commonweight.swarm.control import read_caller
-from commonweight.swarm.framing import read_frame, write_frame
+from commonweight.runtime.tasks import Change
+from commonweight.swarm import admission
+from commonweight.swarm.admission import Pool, RateLimit
+from commonweight.swarm.bandwidth import Bandwidth
+from commonweight.swarm.control import take_caller
+from commonweight.swarm.framing import LENGTH, frame
 
-MAX_STREAMS = 512
-MAX_STREAMS_PER_PEER = 32
-REQUESTS_PER_S = 1000
-REQUEST_BURST = 1000
 REQUEST_TIMEOUT_S = 60.0
 REPLY_TIMEOUT_S = 120.0
 DRAIN_S = 2.0
+LAST_REPLIES_S = 5.0
+OPEN_FILES = 16384
 
 Handler = Callable[[PeerId, bytes], Awaitable[bytes]]
+
+caller_address: ContextVar[bytes] = ContextVar("caller_address")  # for a handler: a binary multiaddr
 
 log = logging.getLogger(__name__)
 
 
-class RateLimit:
-    """A token bucket for each peer, kept as the time at which it is full again."""
-
-    def __init__(self, per_s: float, burst: int) -> None:
-        self._interval_s = 1 / per_s
-        self._burst_s = burst / per_s
-        self._full_at: dict[PeerId, float] = {}
-        self._swept_at = 0.0
-
-    def delay_s(self, peer: PeerId, now: float) -> float:
-        """Take a token, and say how long to wait for it."""
-        if now - self._swept_at > self._burst_s:
-            self._full_at = {other: full_at for other, full_at in self._full_at.items() if full_at > now}
-            self._swept_at = now
-        self._full_at[peer] = max(self._full_at.get(peer, now), now) + self._interval_s
-        return max(0.0, self._full_at[peer] - self._burst_s - now)
-
-
 class Inbound:
-    def __init__(self) -> None:
+    def __init__(self, bandwidth: Bandwidth) -> None:
+        files = _raise_open_files_limit()
+        self.is_established: Callable[[PeerId], bool] = lambda _: False
+        self.established = Pool(min(admission.ESTABLISHED_STREAMS, files * 3 // 8))
+        self.strangers = Pool(min(admission.STRANGER_STREAMS, files // 4))
+        self.rate = RateLimit(admission.REQUESTS_PER_S, admission.REQUEST_BURST)
+        self.bandwidth = bandwidth
+        self.streams: set[_Stream] = set()
+        self.stream_ended = Change()
+        self._backlog = files // 4
         self._servers: list[asyncio.Server] = []
-        self._tasks: set[asyncio.Task[None]] = set()
-        self._streams: Counter[PeerId] = Counter()
-        self._rate = RateLimit(REQUESTS_PER_S, REQUEST_BURST)
+        self._services: dict[Path, tuple[Handler, int]] = {}
 
     async def listen(self, socket_path: Path, handler: Handler, max_request_bytes: int) -> None:
-        def accept(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-            if len(self._tasks) >= MAX_STREAMS:
-                writer.transport.abort()
-                return
-            task = asyncio.create_task(self._admit(reader, writer, handler, max_request_bytes))
-            self._tasks.add(task)
-            task.add_done_callback(self._tasks.discard)
-            task.add_done_callback(lambda _: writer.transport.abort())
-
-        self._servers.append(await asyncio.start_unix_server(accept, socket_path, backlog=MAX_STREAMS))
+        """A second call for one path replaces its handler."""
+        is_new = socket_path not in self._services
+        self._services[socket_path] = handler, max_request_bytes
+        if is_new:
+            server = await asyncio.get_running_loop().create_unix_server(
+                lambda: _Stream(self, *self._services[socket_path]), socket_path, backlog=self._backlog
+            )
+            self._servers.append(server)
 
     async def close(self) -> None:
         for server in self._servers:
             server.close()
-        if self._tasks:  # a last reply may still be on its way
-            await asyncio.wait(self._tasks, timeout=DRAIN_S)
-        for task in self._tasks:
-            task.cancel()
-        await asyncio.gather(*self._tasks, return_exceptions=True)
+        try:
+            await self._wait_while(lambda: bool(self.streams), DRAIN_S)
+            await self._wait_while(lambda: any(stream.has_replied for stream in self.streams), LAST_REPLIES_S)
+        finally:
+            tasks = [stream.task for stream in self.streams if stream.task]
+            for stream in list(self.streams):
+                stream.drop()
+            for task in tasks:
+                task.cancel()
+            await asyncio.gather(*tasks, return_exceptions=True)
 
-    async def _admit(
-        self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, handler: Handler, max_request_bytes: int
-    ) -> None:
-        with suppress(ProtocolError, OSError, asyncio.IncompleteReadError):  # TimeoutError is an OSError
-            peer = await read_caller(reader)
-            if peer is None or self._streams[peer] >= MAX_STREAMS_PER_PEER:
+    async def _wait_while(self, condition: Callable[[], bool], timeout_s: float) -> None:
+        deadline = time.monotonic() + timeout_s
+        while condition() and time.monotonic() < deadline:
+            await self.stream_ended.wait(deadline - time.monotonic())
+
+
+class _Stream(asyncio.Protocol):
+    """Keeps its place in a pool until both its connection and its handler have ended."""
+
+    peer: PeerId
+
+    def __init__(self, inbound: Inbound, handler: Handler, max_request_bytes: int) -> None:
+        self._inbound = inbound
+        self._handler = handler
+        self._max_request_bytes = max_request_bytes
+        self._buffer = bytearray()
+        self._pool: Pool | None = None
+        self.task: asyncio.Task[None] | None = None
+        self.waiting_since: float | None = None
+        self.has_replied = False
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+        self._inbound.streams.add(self)
+        self._wait_for_peer(REQUEST_TIMEOUT_S)
+
+    def data_received(self, data: bytes) -> None:
+        self._buffer += data
+        # Bytes after the request would otherwise pile up in p2pd for as long as the handler takes.
+        if self.task or not self._read():
+            self.drop()
+
+    def connection_lost(self, _: Exception | None) -> None:
+        self._timer.cancel()
+        self._end_if_over()
+
+    def drop(self) -> None:
+        self._buffer.clear()
+        self._transport.abort()
+
+    def _read(self) -> bool:
+        """Whether the stream may go on."""
+        now, inbound = time.monotonic(), self._inbound
+        if self._pool is None:
+            if not (caller := take_caller(self._buffer)):
+                return True
+            if not caller[0]:
+                return False
+            self.peer, self._address = caller[0], caller[1]
+            self._pool = inbound.established if inbound.is_established(self.peer) else inbound.strangers
+            if not self._pool.admit(self, now):
+                return False
+        if (received := len(self._buffer) - LENGTH.size) < 0:
+            return True
+        (length,) = LENGTH.unpack_from(self._buffer)
+        if not received <= length <= self._max_request_bytes or not self._pool.resize(self, received, now):
+            return False
+        if received == length:
+            del self._buffer[: LENGTH.size]
+            self._timer.cancel()
+            self.waiting_since = None
+            self.task = asyncio.create_task(self._answer(self._pool, bytes(self._buffer)))
+            self.task.add_done_callback(lambda _: self._end_if_over())
+            self._buffer.clear()
+        return True
+
+    async def _answer(self, pool: Pool, request: bytes) -> None:
+        inbound = self._inbound
+        if delay_s := inbound.rate.delay_s(self.peer, time.monotonic()):
+            await asyncio.sleep(delay_s)
+        await inbound.bandwidth.received(len(request))
+        caller_address.set(self._address)
+        try:
+            reply = frame(await self._handler(self.peer, request))
+        except ProtocolError as error:
+            log.debug("Closed a stream from %s: %s", self.peer, error)
+        except Exception:
+            log.exception("Failed to answer a request from %s.", self.peer)
+        else:
+            if not self._transport.is_closing() and pool.resize(self, len(reply), time.monotonic()):
+                self.has_replied = True
+                self._wait_for_peer(REPLY_TIMEOUT_S)  # the caller closes first: p2pd may cut a reply short if we do
+                await inbound.bandwidth.send(self._transport, reply, is_reply=True)
                 return
-            self._streams[peer] += 1
-            try:
-                await asyncio.sleep(self._rate.delay_s(peer, time.monotonic()))
-                async with asyncio.timeout(REQUEST_TIMEOUT_S):
-                    request = await read_frame(reader, max_request_bytes)
-                if (reply := await _answer(handler, peer, request)) is not None:
-                    async with asyncio.timeout(REPLY_TIMEOUT_S):
-                        await write_frame(writer, reply)
-                        await reader.read(1)  # the caller closes first, since p2pd may cut a reply short if we do
-            finally:
-                self._streams[peer] -= 1
-                if not self._streams[peer]:
-                    del self._streams[peer]
+        self.drop()
+
+    def _wait_for_peer(self, timeout_s: float) -> None:
+        self.waiting_since = time.monotonic()
+        self._timer = asyncio.get_running_loop().call_later(timeout_s, self.drop)
+
+    def _end_if_over(self) -> None:
+        if self._transport.is_closing() and (self.task is None or self.task.done()):
+            if self._pool is not None:
+                self._pool.release(self)
+            self._inbound.streams.discard(self)
+            self._inbound.stream_ended.notify()
 
 
-async def _answer(handler: Handler, peer: PeerId, request: bytes) -> bytes | None:
-    try:
-        return await handler(peer, request)
-    except ProtocolError as error:
-        log.debug("Closed a stream from %s: %s", peer, error)
-    except Exception:
-        log.exception("Failed to answer a request from %s.", peer)
-    return None
+def _raise_open_files_limit() -> int:
+    """How many files we may have open, up to `OPEN_FILES`. Each stream is one, and the usual limit is 1,024."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = OPEN_FILES if hard == resource.RLIM_INFINITY else min(OPEN_FILES, hard)
+    while soft != resource.RLIM_INFINITY and wanted > soft:
+        with suppress(ValueError, OSError):  # macOS has a limit below the hard one
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+            return wanted
+        wanted //= 2
+    return OPEN_FILES if soft == resource.RLIM_INFINITY else min(soft, OPEN_FILES)

@@ -4,20 +4,18 @@ p2pd starts two relays at once: one with our limits, and a stock one that ends e
 starts last answers, so we ask for a reservation as a stranger would, and see which limits come with it.
 """
 
-from pathlib import Path
-
-from commonweight.protocol.ids import Identity, PeerId
-from commonweight.swarm.addresses import endpoint_of
-from commonweight.swarm.control import Control, read_delimited, varint
-from commonweight.swarm.daemon import daemon_flags, running_daemon
+from commonweight.protocol.ids import PeerId
+from commonweight.swarm.addresses import Route, endpoint_of
+from commonweight.swarm.control import Control
+from commonweight.swarm.wire import delimited, field, read_delimited, read_fields
 
 RELAY_PROTOCOL = "/libp2p/circuit/relay/0.2.0/hop"
 
-MAX_RESERVATIONS = 128
-MAX_CIRCUITS_PER_PEER = 16
+MAX_RESERVATIONS = 16384  # made in any 30 minutes, renewals included
+MAX_CIRCUITS_PER_PEER = 256  # a coordinator behind NAT needs one for each node
 CIRCUIT_BYTES = 4 << 30
 CIRCUIT_S = 30 * 60
-BUFFER_BYTES = 64 << 10
+BUFFER_BYTES = 16 << 10
 
 RELAY_FLAGS = (
     "-relayService=1",
@@ -30,23 +28,28 @@ RELAY_FLAGS = (
 )
 RELAY_ENVIRONMENT = {"GOMAXPROCS": "1"}  # on one thread, ours usually starts last; on more, it usually doesn't
 
-_RESERVE = b"\x02\x08\x00"  # HopMessage(type=RESERVE), behind its length
-_OUR_LIMIT = b"\x08" + varint(CIRCUIT_S) + b"\x10" + varint(CIRCUIT_BYTES)  # Limit(duration, data)
+# Fields of libp2p's HopMessage, and of its Limit.
+_TYPE, _LIMIT, _STATUS, _DATA = 1, 4, 5, 2
+_RESERVE, _OK = 0, 100
+_MAX_MESSAGE_BYTES = 4096
+_LEAST_USEFUL_BYTES = 1 << 30
+
 _LOOPBACK_OF = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 _TIMEOUT_S = 15
 
 
-async def reserve(control: Control, relay: PeerId) -> bytes:
-    """The relay's answer to a request for a slot, as an encoded HopMessage."""
+async def reserve(control: Control, relay: PeerId) -> bool:
+    """Ask for a slot, which lasts an hour or until we disconnect. False if refused, or if circuits would be small."""
     async with control.stream(relay, RELAY_PROTOCOL, _TIMEOUT_S) as (reader, writer):
-        writer.write(_RESERVE)
-        return await read_delimited(reader)
+        writer.write(delimited(field(_TYPE, _RESERVE)))
+        answer = await read_delimited(reader, _MAX_MESSAGE_BYTES)
+    sizes = [size for limit in read_fields(answer, _LIMIT, bytes) for size in read_fields(limit, _DATA, int)]
+    return read_fields(answer, _STATUS, int) == [_OK] and all(size >= _LEAST_USEFUL_BYTES for size in sizes)
 
 
-async def has_our_limits(relay: PeerId, listen_address: str, folder: Path) -> bool:
+async def has_our_limits(stranger: Control, relay: PeerId, listen_address: str) -> bool:
     endpoint = endpoint_of(listen_address)
-    endpoint = endpoint._replace(host=_LOOPBACK_OF.get(endpoint.host, endpoint.host))
-    control = Control(folder / "stranger")
-    async with running_daemon(control, Identity.generate(), daemon_flags((), ()), {}):
-        await control.connect(relay, str(endpoint), _TIMEOUT_S)
-        return _OUR_LIMIT in await reserve(control, relay)
+    await stranger.connect(
+        Route(endpoint._replace(host=_LOOPBACK_OF.get(endpoint.host, endpoint.host)), relay), _TIMEOUT_S
+    )
+    return await reserve(stranger, relay)

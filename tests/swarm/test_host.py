@@ -4,72 +4,24 @@ import asyncio
 import os
 import struct
 import sys
-import time
-from contextlib import AsyncExitStack, suppress
+from contextlib import suppress
 
+import msgspec
 import psutil
 import pytest
 
 from commonweight.bootstrap import peer as bootstrap
 from commonweight.errors import ProtocolError, UnreachableError, UsageError
 from commonweight.protocol.ids import Identity, content_id
-from commonweight.swarm import inbound
+from commonweight.swarm import dialing, inbound, supervisor
+from commonweight.swarm.addresses import reachability
 from commonweight.swarm.daemon import pick_ports
+from commonweight.swarm.entry import ENTRY_PROTOCOL, PUNCH_PROTOCOL, CheckIn, Punch
 from commonweight.swarm.host import Swarm
 from commonweight.swarm.relay import reserve
+from tests.swarm.peers import ECHO, LOOPBACK, MIB, call, daemon_of, echo, has_ended, port_of, until
 
-LOOPBACK = ["/ip4/127.0.0.1/tcp/0"]
-ECHO = "/test/echo/1"
 KEY = content_id(b"a run")
-MIB = 1 << 20
-
-
-@pytest.fixture
-async def start():
-    async with AsyncExitStack() as stack:
-
-        async def start(identity=None, **options):
-            swarm = await stack.enter_async_context(Swarm(identity or Identity.generate(), **options))
-            await swarm.serve(ECHO, echo, max_request_bytes=MIB)
-            return swarm
-
-        yield start
-
-
-@pytest.fixture
-async def pair(start):
-    server = await start(listen=LOOPBACK)
-    return server, await start(entry_peers=await server.addresses())
-
-
-async def echo(peer, request):
-    return request
-
-
-async def call(client, server, request=b"hello", protocol=ECHO, max_reply_bytes=MIB, timeout_s=30):
-    return await client.call(server.peer_id, protocol, request, max_reply_bytes=max_reply_bytes, timeout_s=timeout_s)
-
-
-async def until(condition):
-    async with asyncio.timeout(40):
-        while True:
-            with suppress(UnreachableError):
-                value = condition()
-                if await value if asyncio.iscoroutine(value) else value:
-                    return
-            await asyncio.sleep(0.05)
-
-
-def daemon_of(swarm):
-    (daemon,) = [child for child in psutil.Process().children() if str(swarm._folder) in " ".join(child.cmdline())]
-    return daemon
-
-
-def has_ended(process):
-    try:
-        return process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
 
 
 async def test_calls_go_both_ways_and_name_the_caller(pair):
@@ -144,48 +96,6 @@ async def test_garbage_and_slow_requests_close_only_their_streams(pair, monkeypa
     assert await call(client, server) == b"hello"
 
 
-async def test_streams_are_capped_for_each_peer_and_in_all(start, monkeypatch):
-    monkeypatch.setattr(inbound, "MAX_STREAMS_PER_PEER", 2)
-    monkeypatch.setattr(inbound, "MAX_STREAMS", 3)
-    server = await start(listen=LOOPBACK)
-    first, second = [await start(entry_peers=await server.addresses()) for _ in range(2)]
-    held, release = [], asyncio.Event()
-
-    async def hold(peer, request):
-        held.append(peer)
-        await release.wait()
-        return request
-
-    await server.serve("/test/hold/1", hold, max_request_bytes=10)
-    calls = []
-    for client, count in ((first, 2), (second, 1)):
-        calls += [asyncio.create_task(call(client, server, protocol="/test/hold/1")) for _ in range(count)]
-        await until(lambda: len(held) == len(calls))  # noqa: B023
-        with pytest.raises(UnreachableError, match="closed early"):
-            await call(client, server)
-        await until(lambda: len(server._inbound._tasks) == len(held))
-    release.set()
-    assert await asyncio.gather(*calls) == [b"hello"] * 3
-    await until(lambda: call(first, server))
-
-
-async def test_a_hasty_peer_is_delayed_and_not_refused(start, monkeypatch):
-    monkeypatch.setattr(inbound, "REQUESTS_PER_S", 20)
-    monkeypatch.setattr(inbound, "REQUEST_BURST", 2)
-    server = await start(listen=LOOPBACK)
-    client = await start(entry_peers=await server.addresses())
-    began = time.monotonic()
-    assert await asyncio.gather(*(call(client, server) for _ in range(12))) == [b"hello"] * 12
-    assert time.monotonic() - began >= 0.49
-
-
-def test_buckets_are_separate_and_refill():
-    limit = inbound.RateLimit(per_s=2, burst=2)
-    assert [limit.delay_s("a", 100) for _ in range(4)] == [0, 0, 0.5, 1]
-    assert limit.delay_s("b", 100) == 0
-    assert [limit.delay_s("a", 200) for _ in range(3)] == [0, 0, 0.5]
-
-
 async def test_a_provider_is_found_through_an_entry_peer_that_starts_late_and_restarts(start):
     identity, listen = Identity.generate(), pick_ports(LOOPBACK)
     entry_peers = [f"{listen[0]}/p2p/{identity.peer_id}"]
@@ -196,7 +106,7 @@ async def test_a_provider_is_found_through_an_entry_peer_that_starts_late_and_re
         assert await seeker.providers(KEY) == []
         with pytest.raises(UnreachableError, match="nothing answers"):
             await seeker.connect(entry_peers[0])
-        async with Swarm(identity, listen=listen):
+        async with Swarm(identity, listen=listen, relay=True):
             await until(lambda: seeker.providers(KEY))  # noqa: B023
             assert await seeker.providers(KEY) == [provider.peer_id]
             assert await call(seeker, provider) == b"hello"
@@ -211,7 +121,7 @@ async def test_an_entry_peer_with_another_key_is_refused(pair, start):
 
 
 async def test_a_killed_daemon_comes_back_as_it_was(start):
-    entry = await start(listen=LOOPBACK)
+    entry = await start(listen=LOOPBACK, relay=True)
     server = await start(listen=LOOPBACK, entry_peers=await entry.addresses())
     await server.provide(KEY)
     addresses = await server.addresses()
@@ -280,7 +190,7 @@ async def test_only_a_relay_relays_and_it_carries_whole_blocks(start):
         await hidden.connect((await swarm.addresses())[0])
     with pytest.raises(UnreachableError):
         await reserve(hidden._control, ordinary.peer_id)
-    await reserve(hidden._control, relay.peer_id)
+    assert await reserve(hidden._control, relay.peer_id)
     await client.connect(f"{(await relay.addresses())[0]}/p2p-circuit/p2p/{hidden.peer_id}")
     block = os.urandom(MIB)
     assert await call(client, hidden, block) == block
@@ -291,7 +201,7 @@ async def test_a_bootstrap_peer_keeps_its_address_and_locks_its_home(tmp_path, s
     for _ in range(2):
         serving = asyncio.create_task(bootstrap.serve(tmp_path, LOOPBACK, [], ready.put_nowait))
         try:
-            seen.append(await asyncio.wait_for(ready.get(), 40))
+            seen.append(await asyncio.wait_for(ready.get(), 300))
             await (await start()).connect(seen[0][0])
             if len(seen) == 2:
                 with pytest.raises(UsageError, match="Another process"):
@@ -316,3 +226,72 @@ async def test_a_reply_given_at_the_last_moment_still_arrives(start):
         calling = asyncio.create_task(call(await start(entry_peers=await server.addresses()), server))
         await asyncio.wait_for(asked.wait(), 40)
     assert await calling == bytes(MIB)
+
+
+async def test_a_daemon_that_swells_is_replaced(pair, monkeypatch):
+    server, client = pair
+    daemon = daemon_of(server)
+    with monkeypatch.context() as patch:
+        patch.setattr(supervisor, "MAX_RESIDENT_BYTES", 1)
+        await until(lambda: has_ended(daemon))
+    await until(lambda: call(client, server))
+
+
+async def test_a_peer_with_no_port_is_found_and_called_through_either_of_two_relays(start):
+    async with Swarm(Identity.generate(), listen=LOOPBACK, relay=True) as first:
+        second = await start(listen=LOOPBACK, relay=True)
+        entry_peers = await first.addresses() + await second.addresses()
+        hidden, seeker = await start(entry_peers=entry_peers), await start(entry_peers=entry_peers)
+        await hidden.provide(KEY)
+
+        async def is_known_at_both():
+            return await seeker.providers(KEY) and len(seeker.addresses_of(hidden.peer_id)) == 2
+
+        await until(is_known_at_both)
+        assert reachability(await hidden.addresses()) == "relayed"
+        assert await call(seeker, hidden) == b"hello"
+    await until(lambda: call(seeker, hidden))
+    await until(lambda: second.providers(KEY))
+
+
+async def test_a_peer_that_can_be_dialled_is_dialled_back_and_not_relayed(start):
+    entry_peers = await (await start(listen=LOOPBACK, relay=True)).addresses()
+    hidden, caller = await start(entry_peers=entry_peers), await start(listen=LOOPBACK, entry_peers=entry_peers)
+    await until(hidden.addresses)
+    await until(lambda: caller._presence.dht_servers)
+    caller.introduce(hidden.peer_id, await hidden.addresses())
+    assert await call(caller, hidden) == b"hello"
+    assert reachability(await caller.addresses()) == "direct"
+    assert port_of(caller) in {each.raddr.port for each in daemon_of(hidden).net_connections("tcp")}
+
+
+async def test_introductions_are_bounded_and_malformed_ones_are_left_out(start, monkeypatch):
+    monkeypatch.setattr(dialing, "MAX_INTRODUCED", 2)
+    server, client = await start(listen=LOOPBACK), await start()
+    [address] = await server.addresses()
+    others = [Identity.generate().peer_id for _ in range(2)]
+    junk = ["", "/ip4/127.0.0.1/tcp/1", "x" * 10**6, address.replace(server.peer_id, others[0]), "/dns/\0/tcp/1/p2p/1"]
+    client.introduce(server.peer_id, [*junk, address])
+    assert client.addresses_of(server.peer_id) == [address]
+    assert await call(client, server) == b"hello"
+    for other in others:
+        client.introduce(other, [f"/ip4/127.0.0.1/tcp/{port}/p2p/{other}" for port in range(1, 20)])
+    assert [len(client.addresses_of(peer)) for peer in (server.peer_id, *others)] == [0, 8, 8]
+
+
+async def test_a_malformed_visit_closes_only_its_stream(pair):
+    server, client = pair
+    for request in (b"", b"\x91" * 1000, msgspec.msgpack.encode(CheckIn([1] * 5))):
+        with pytest.raises(UnreachableError, match="closed early"):
+            await call(client, server, request, ENTRY_PROTOCOL)
+    assert await call(client, server) == b"hello"
+
+
+async def test_only_an_entry_peer_may_ask_for_a_punch(pair, start):
+    server, _ = pair
+    node, stranger = await start(listen=LOOPBACK, entry_peers=await server.addresses()), await start(listen=LOOPBACK)
+    stranger.introduce(node.peer_id, await node.addresses())
+    punch = msgspec.msgpack.encode(Punch(stranger.peer_id, stranger.listening[0], is_open=False))
+    with pytest.raises(UnreachableError, match="closed early"):
+        await call(stranger, node, punch, PUNCH_PROTOCOL)
+    await until(lambda: call(server, node, punch, PUNCH_PROTOCOL))

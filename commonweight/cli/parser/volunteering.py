@@ -1,20 +1,45 @@
 """Commands for those who lend a machine."""
 
-from commonweight.cli.parser.options import Commands, at_least, command, home_option
+import re
+from argparse import ArgumentTypeError
+
+from commonweight.cli.parser.options import Commands, Parser, at_least, command, home_option
+from commonweight.cli.parser.units import rate, size
+from commonweight.protocol.limits import MAX_NAME_CHARACTERS
 
 
 def add_commands(commands: Commands) -> None:
     node = command(commands, "node", "serving:node", "lend this machine to a run")
     node.add_argument("invite", metavar="INVITE")
     home_option(node, "node")
-    node.add_argument("--device", default="auto", help="auto, cpu, mps, cuda or cuda:N (default: auto)")
+    node.add_argument("--name", type=_name, default="", help="what the run's status and dashboard call this node")
+    node.add_argument(
+        "--device", type=_device, default="auto", help="auto, cpu, mps, cuda or cuda:N (default: %(default)s)"
+    )
     node.add_argument("--threads", type=at_least(1, 1024), metavar="N", help="CPU threads for the engine")
-    node.add_argument("--listen", action="append", default=[], metavar="ADDR", help="accept other nodes' calls here")
-    node.add_argument("--announce", action="append", default=[], metavar="ADDR", help="the address that others dial")
+    node.add_argument("--max-upload", type=rate, metavar="RATE", help="such as 5Mbit/s")
+    node.add_argument("--max-download", type=rate, metavar="RATE", help="such as 50Mbit/s")
+    node.add_argument("--max-disk", type=size, metavar="SIZE", help="for weights, such as 20GB")
+    node.add_argument("--max-memory", type=size, metavar="SIZE", help="of RAM, and as much of a GPU's, such as 8GB")
+    _address_options(node, "let other nodes connect directly, as on /ip4/0.0.0.0/tcp/4001 (default: open no port)")
 
     bootstrap = command(commands, "bootstrap", "serving:bootstrap", "serve as an entry peer and relay")
     home_option(bootstrap, "bootstrap")
-    bootstrap.add_argument("--listen", action="append", metavar="ADDR", help="default: /ip4/127.0.0.1/tcp/0")
-    bootstrap.add_argument(
-        "--announce", action="append", default=[], metavar="ADDR", help="the address that others dial"
-    )
+    _address_options(bootstrap, "default: /ip4/127.0.0.1/tcp/0")
+
+
+def _address_options(parser: Parser, listen_help: str) -> None:
+    parser.add_argument("--listen", action="append", default=[], metavar="ADDR", help=listen_help)
+    parser.add_argument("--announce", action="append", default=[], metavar="ADDR", help="the address that others dial")
+
+
+def _name(text: str) -> str:
+    if len(text) > MAX_NAME_CHARACTERS or not text.isprintable():
+        raise ArgumentTypeError(f"expected at most {MAX_NAME_CHARACTERS} printable characters")
+    return text
+
+
+def _device(text: str) -> str:
+    if not re.fullmatch(r"auto|(cpu|mps|cuda)(:[0-9]{1,4})?", text):
+        raise ArgumentTypeError(f"{text!r} is not a device; use auto, cpu, mps, cuda or cuda:N")
+    return text

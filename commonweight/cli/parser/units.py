@@ -1,0 +1,35 @@
+"""Sizes and rates as people write them. A bare number is refused, since a wrong guess at its unit is a wrong cap."""
+
+import math
+import re
+from argparse import ArgumentTypeError
+
+_AMOUNT = r"\s*([0-9]{1,12}(?:\.[0-9]{0,12})?|\.[0-9]{1,12})\s*([kmgt])(i?)"
+_SIZE = re.compile(_AMOUNT + r"(?:b|bytes?)?\s*", re.IGNORECASE | re.ASCII)
+_RATE = re.compile(_AMOUNT + r"(bits?(?:/s)?|bps|b/s|bytes?/s)\s*", re.IGNORECASE | re.ASCII)
+_LEAST_BYTES_PER_S = 12_500
+
+
+def size(text: str) -> int:
+    """In bytes."""
+    if not (match := _SIZE.fullmatch(text)) or _number(match) < 1:
+        raise ArgumentTypeError(f"expected a size with its unit, such as 8GB, 500MB or 6GiB, not {text!r}")
+    return round(_number(match))
+
+
+def rate(text: str) -> float:
+    """In bytes a second."""
+    if not (match := _RATE.fullmatch(text)):
+        raise ArgumentTypeError(f"expected a rate with its unit, such as 20Mbit/s or 2.5MB/s, not {text!r}")
+    prefix, unit = match[2], match[4]
+    if unit == "b/s" and prefix in "mgt":
+        raise ArgumentTypeError(f"{text!r} could be bits or bytes; write it like 20Mbit/s or 2.5MB/s")
+    in_bytes = unit.lower().startswith("byte") or unit in ("B/s", "B/S", "Bps")
+    bytes_per_s = _number(match) / (1 if in_bytes else 8)
+    if bytes_per_s < _LEAST_BYTES_PER_S:
+        raise ArgumentTypeError(f"a node needs at least 100kbit/s, not {text!r}")
+    return bytes_per_s
+
+
+def _number(match: re.Match[str]) -> float:
+    return float(match[1]) * math.pow(1024 if match[3] else 1000, "kmgt".index(match[2].lower()) + 1)

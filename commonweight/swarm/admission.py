@@ -1,0 +1,107 @@
+"""How many streams, and how many bytes in them, peers may have us hold. No I/O: the time is handed in.
+
+Keys are free, so strangers share one pool and established peers another. A full pool first drops the streams that
+have kept it waiting too long, and then refuses.
+"""
+
+from collections import Counter
+from typing import Protocol
+
+from commonweight.protocol.ids import PeerId
+
+ESTABLISHED_STREAMS = 4096
+STRANGER_STREAMS = 2048
+POOL_BYTES = 128 << 20
+STREAMS_PER_PEER = 32
+STREAMS_PER_PEER_WHEN_CROWDED = 4
+BYTES_PER_PEER = 32 << 20
+FREE_BYTES = 16 << 10  # of each stream, so that small messages pass while the pool's bytes are all taken
+PATIENCE_S = 1.0
+PATIENCE_BYTES_PER_S = 64 << 10
+REQUESTS_PER_S = 1000
+REQUEST_BURST = 1000
+
+_SWEEP_INTERVAL_S = 0.1
+
+
+class Held(Protocol):
+    peer: PeerId
+    waiting_since: float | None  # for the peer to send or to read; None while we are the ones at work
+
+    def drop(self) -> None: ...
+
+
+class Pool:
+    def __init__(self, max_streams: int) -> None:
+        self._max_streams = max_streams
+        self._sizes: dict[Held, int] = {}
+        self._streams_of: Counter[PeerId] = Counter()
+        self._bytes_of: Counter[PeerId] = Counter()
+        self._swept_at = 0.0
+        self.bytes = 0
+
+    def __len__(self) -> int:
+        return len(self._sizes)
+
+    def admit(self, stream: Held, now: float) -> bool:
+        if len(self) >= self._max_streams:
+            self._sweep(now, sparing=stream)
+        share = STREAMS_PER_PEER_WHEN_CROWDED if 2 * len(self) >= self._max_streams else STREAMS_PER_PEER
+        if len(self) >= self._max_streams or self._streams_of[stream.peer] >= share:
+            return False
+        self._sizes[stream] = 0
+        self._streams_of[stream.peer] += 1
+        return True
+
+    def resize(self, stream: Held, size: int, now: float) -> bool:
+        """Whether `stream` may hold `size` bytes from now on."""
+        growth = max(size - FREE_BYTES, 0) - self._sizes[stream]
+        if self._bytes_of[stream.peer] + growth > BYTES_PER_PEER:
+            return False
+        if self.bytes + growth > POOL_BYTES:
+            self._sweep(now, sparing=stream)
+        if self.bytes + growth > POOL_BYTES:
+            return False
+        self._grow(stream, growth)
+        return True
+
+    def release(self, stream: Held) -> None:
+        if stream in self._sizes:
+            self._grow(stream, -self._sizes[stream])
+            del self._sizes[stream]
+            self._streams_of[stream.peer] -= 1
+            if not self._streams_of[stream.peer]:
+                del self._streams_of[stream.peer], self._bytes_of[stream.peer]
+
+    def _grow(self, stream: Held, growth: int) -> None:
+        self._sizes[stream] += growth
+        self._bytes_of[stream.peer] += growth
+        self.bytes += growth
+
+    def _sweep(self, now: float, sparing: Held) -> None:
+        if now - self._swept_at < _SWEEP_INTERVAL_S:
+            return
+        self._swept_at = now
+        for stream, size in list(self._sizes.items()):
+            since = stream.waiting_since
+            if stream is not sparing and since is not None and now - since > PATIENCE_S + size / PATIENCE_BYTES_PER_S:
+                self.release(stream)
+                stream.drop()
+
+
+class RateLimit:
+    """A token bucket for each peer, kept as the time at which it is full again."""
+
+    def __init__(self, per_s: float, burst: int) -> None:
+        self._interval_s = 1 / per_s
+        self._burst_s = burst / per_s
+        self._full_at: dict[PeerId, float] = {}
+        self._swept_at = 0.0
+
+    def delay_s(self, peer: PeerId, now: float) -> float:
+        """Take a token, and say how long to wait for it."""
+        if now - self._swept_at > self._burst_s:
+            self._full_at = {other: full_at for other, full_at in self._full_at.items() if full_at > now}
+            self._swept_at = now
+        self._full_at[peer] = max(self._full_at.get(peer, now), now) + self._interval_s
+        return max(0.0, self._full_at[peer] - self._burst_s - now)

@@ -1,0 +1,61 @@
+"""As much of protobuf and of binary multiaddrs as p2pd, its relay and its DHT need."""
+
+import asyncio
+from typing import TypeVar
+
+from google.protobuf.empty_pb2 import Empty
+from google.protobuf.message import DecodeError
+from google.protobuf.unknown_fields import UnknownFieldSet
+from multiaddr import Multiaddr
+
+from commonweight.errors import ProtocolError
+from commonweight.swarm.framing import read_bounded
+
+T = TypeVar("T", int, bytes)
+
+MAX_ADDRESS_CHARACTERS = 400
+
+
+def varint(number: int) -> bytes:
+    return bytes([number]) if number < 0x80 else bytes([number & 0x7F | 0x80]) + varint(number >> 7)
+
+
+def delimited(data: bytes) -> bytes:
+    return varint(len(data)) + data
+
+
+async def read_delimited(reader: asyncio.StreamReader, max_bytes: int) -> bytes:
+    length = 0
+    for shift in range(0, 35, 7):
+        (byte,) = await reader.readexactly(1)
+        length |= (byte & 0x7F) << shift
+        if byte < 0x80:
+            return await read_bounded(reader, length, max_bytes)
+    raise ProtocolError("The peer sent a length that does not end.")
+
+
+def field(number: int, value: int | bytes) -> bytes:
+    """One field of a protobuf message, which is its fields joined."""
+    return varint(number << 3) + varint(value) if isinstance(value, int) else varint(number << 3 | 2) + delimited(value)
+
+
+def read_fields(message: bytes, number: int, kind: type[T]) -> list[T]:
+    try:
+        fields = UnknownFieldSet(Empty.FromString(message))
+    except DecodeError:
+        raise ProtocolError("The peer sent a malformed protobuf message.") from None
+    found = (fields[index] for index in range(len(fields)))
+    return [each.data for each in found if each.field_number == number and isinstance(each.data, kind)]
+
+
+def pack_address(text: str) -> bytes:
+    packed: bytes = Multiaddr(text).to_bytes()
+    return packed
+
+
+def unpack_address(packed: bytes) -> str:
+    """Empty if it is not a multiaddr."""
+    try:
+        return str(Multiaddr(packed)) if len(packed) <= MAX_ADDRESS_CHARACTERS else ""
+    except Exception:  # its codecs raise many types
+        return ""

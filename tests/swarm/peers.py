@@ -1,0 +1,47 @@
+"""What the swarm's tests share."""
+
+import asyncio
+from contextlib import suppress
+
+import psutil
+
+from commonweight.errors import UnreachableError
+from commonweight.swarm.addresses import endpoint_of
+
+LOOPBACK = ["/ip4/127.0.0.1/tcp/0"]
+ECHO = "/test/echo/1"
+MIB = 1 << 20
+
+
+async def echo(peer, request):
+    return request
+
+
+async def call(client, server, request=b"hello", protocol=ECHO, max_reply_bytes=MIB, timeout_s=30):
+    return await client.call(server.peer_id, protocol, request, max_reply_bytes=max_reply_bytes, timeout_s=timeout_s)
+
+
+async def until(condition):
+    async with asyncio.timeout(120):
+        while True:
+            with suppress(UnreachableError):
+                value = condition()
+                if await value if asyncio.iscoroutine(value) else value:
+                    return
+            await asyncio.sleep(0.05)
+
+
+def daemon_of(swarm):
+    (daemon,) = [child for child in psutil.Process().children() if str(swarm._folder) in " ".join(child.cmdline())]
+    return daemon
+
+
+def has_ended(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def port_of(swarm):
+    return endpoint_of(swarm.listening[0]).port
