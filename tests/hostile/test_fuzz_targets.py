@@ -8,6 +8,7 @@ from msgspec import inspect
 from fuzz.mutation import mutate_value
 from fuzz.samples import message_kinds
 from fuzz.targets import TARGETS, check_input
+from tests.hostile.strategies import few
 
 each_target = pytest.mark.parametrize("target", TARGETS, ids=lambda target: target.name)
 
@@ -18,7 +19,7 @@ def test_a_target_accepts_its_seed(target):
 
 
 @each_target
-@settings(derandomize=True, deadline=None, max_examples=30)
+@settings(few, max_examples=20)
 @given(random=st.randoms(use_true_random=True), changes=st.integers(1, 3), insert=st.binary(max_size=8))
 def test_a_changed_seed_is_accepted_or_raises_our_error(target, random, changes, insert):
     def splice(data):

@@ -7,7 +7,7 @@ from contextlib import suppress
 import msgspec
 import pytest
 import safetensors
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from commonweight.coordinator import config
@@ -20,22 +20,7 @@ from commonweight.swarm.framing import read_frame
 from commonweight.swarm.home import kept_listen_addresses, load_identity
 from commonweight.weights.safetensors_header import read_header
 from fuzz.samples import ADDRESSES, KEY, MODEL_CONFIG
-
-few = settings(derandomize=True, deadline=None, max_examples=100)
-words = st.text(max_size=8) | st.sampled_from(["", "\0", "~", "~nobody", "a/b", "x.py:f", "off", "9" * 400, "\udc80"])
-numbers = st.sampled_from([-1, 0, 1, 2, 2**32, 2**63, 10**400]) | st.floats()
-scalars = st.none() | st.booleans() | numbers | words
-
-
-def values(keys=words):
-    return st.recursive(scalars, lambda v: st.lists(v, max_size=3) | st.dictionaries(keys, v, max_size=3), max_leaves=4)
-
-
-@st.composite
-def spliced(draw, original, inserts):
-    """`original` with a stretch of it, perhaps empty, replaced."""
-    start = draw(st.integers(0, len(original)))
-    return original[:start] + draw(inserts) + original[start + draw(st.sampled_from([0, 1, 4, len(original)])) :]
+from tests.hostile.strategies import few, numbers, spliced, values, words
 
 
 @pytest.fixture(scope="module")
