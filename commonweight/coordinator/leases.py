@@ -153,8 +153,9 @@ class Leases:
             return  # a ban ended it while it was being replayed
         self._close(lease)
         node, turns = lease.grant.node, lease.grant.turns
-        self._record(lease.signed.id, node, lease.result.id if lease.result else None, finding)
-        self._note_conduct(lease.grant, finding, blameless)
+        with self._ledger.transaction():
+            self._record(lease.signed.id, node, lease.result.id if lease.result else None, finding)
+            self._note_conduct(lease.grant, finding, blameless)
         for index, turn in enumerate(turns):
             waiter = self._waiters.get(turn)
             if waiter is None or waiter.future.done():

@@ -7,7 +7,8 @@ of the record.
 """
 
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import msgspec
@@ -79,14 +80,24 @@ class Ledger(LedgerReader):
     def close(self) -> None:
         self._db.close()
 
-    def add(self, entry: Allow | Drop | Evaluation) -> None:
+    @contextmanager
+    def transaction(self) -> Iterator[None]:
+        """Inside another, it is part of that one. A commit costs as much as several entries."""
+        if self._db.in_transaction:
+            yield
+            return
         with self._db:
+            self._db.execute("BEGIN IMMEDIATE")  # `peers` writes too, from another process
+            yield
+
+    def add(self, entry: Allow | Drop | Evaluation) -> None:
+        with self.transaction():
             self._append(entry)
 
     def add_launch(
         self, opening: Opening, launch: Launch, delegation: Signed[Delegation], terms: Signed[Terms]
     ) -> None:
-        with self._db:
+        with self.transaction():
             self._db.execute("UPDATE activity SET state = 'starting', waiting_for = 'the run to start'")
             self._append(opening)
             for message in (delegation, terms):
@@ -96,22 +107,21 @@ class Ledger(LedgerReader):
         self._flush()
 
     def add_terms(self, terms: Signed[Terms]) -> None:
-        with self._db:
+        with self.transaction():
             self._append(terms)
 
     def add_ban(self, node: PeerId, reason: str) -> None:
-        with self._db:
-            self._db.execute("BEGIN IMMEDIATE")  # or the coordinator could add a step after we have listed the node's
+        with self.transaction():
             self._add_ban(node, None, reason)
 
     def add_unban(self, node: PeerId) -> None:
-        with self._db:
+        with self.transaction():
             self._append(Unban(node))
             self._db.execute("DELETE FROM bans WHERE node = ?", (node,))
             self._db.execute("DELETE FROM standings WHERE node = ?", (node,))
 
     def keep_standing(self, node: PeerId, standing: object) -> None:
-        with self._db:
+        with self.transaction():
             self._db.execute("INSERT OR REPLACE INTO standings VALUES (?, ?)", (node, msgspec.json.encode(standing)))
 
     def outside_changes(self) -> int:
@@ -121,7 +131,7 @@ class Ledger(LedgerReader):
     def add_lease(self, lease: Signed[Lease], assignment: Assignment, ancestors: Iterable[Context]) -> None:
         """`ancestors` are the contexts that the lease's prompts extend."""
         message = lease.message
-        with self._db:
+        with self.transaction():
             self._append(lease)
             self._append(assignment)
             self._db.executemany(
@@ -133,13 +143,13 @@ class Ledger(LedgerReader):
             )
 
     def add_result(self, result: Signed[Result]) -> None:
-        with self._db:
+        with self.transaction():
             self._append(result)
             self._db.execute("UPDATE leases SET result = ? WHERE id = ?", (result.id, result.message.lease))
 
     def add_verdict(self, verdict: Signed[Verdict], margins: bytes | None) -> None:
         message = verdict.message
-        with self._db:
+        with self.transaction():
             self._append(verdict)
             self._db.execute(
                 "UPDATE leases SET verdict = ?, verdict_position = ?, outcome = ?, credit = ? WHERE id = ?",
@@ -151,13 +161,13 @@ class Ledger(LedgerReader):
                 self._add_ban(message.node, verdict.id, message.reason)
 
     def add_group(self, group: Group | Failure) -> Cid:
-        with self._db:
+        with self.transaction():
             if isinstance(group, Failure) or group.fate == "flat":
                 self._db.execute("INSERT OR IGNORE INTO settled_tasks VALUES (?, NULL)", (group.task,))
             return self._append(group)
 
     def add_step(self, policy: Signed[Manifest], step: Step, groups: Iterable[Group]) -> None:
-        with self._db:
+        with self.transaction():
             self._add_policy(policy)
             self._append(step)
             for group in groups:
@@ -168,7 +178,7 @@ class Ledger(LedgerReader):
         self._flush()
 
     def add_starting_policy(self, policy: Signed[Manifest], rewind: Rewind | None) -> None:
-        with self._db:
+        with self.transaction():
             if rewind:
                 self._append(rewind)
                 self._db.execute("UPDATE policies SET superseded = 1 WHERE step > ?", (rewind.step,))
@@ -185,7 +195,7 @@ class Ledger(LedgerReader):
         head = sign(Head(size, merkle.root(size, self.subtree)))
         # A head that a node holds and a power cut took from us would look like a fork.
         self._db.execute("PRAGMA synchronous = FULL")
-        with self._db:
+        with self.transaction():
             self._db.execute("INSERT OR IGNORE INTO heads VALUES (?, ?)", (size, head.raw))
         self._db.execute("PRAGMA synchronous = NORMAL")
         return True
@@ -202,12 +212,12 @@ class Ledger(LedgerReader):
         return self._head, self._proofs[size]
 
     def set_presence(self, nodes: Iterable[Presence]) -> None:
-        with self._db:
+        with self.transaction():
             self._db.execute("DELETE FROM presence")
             self._db.executemany("INSERT INTO presence VALUES (?, ?, ?, ?, ?)", nodes)
 
     def set_activity(self, state: str, waiting_for: str) -> None:
-        with self._db:
+        with self.transaction():
             self._db.execute("UPDATE activity SET state = ?, waiting_for = ?", (state, waiting_for))
 
     def _add_ban(self, node: PeerId, verdict: Cid | None, reason: str) -> None:
@@ -226,7 +236,7 @@ class Ledger(LedgerReader):
             kind, cid = type(entry.message).__name__, self._keep(entry.raw)
         else:
             kind, cid = type(entry).__name__, self._keep(msgspec.json.encode(entry))
-        position = self.size()  # `_keep` took the write lock, so no other process can take this position
+        position = self.size()
         hashes = b"".join(merkle.completed_by(merkle.entry_hash(kind, cid), position, self.subtree))
         self._db.execute("INSERT INTO entries VALUES (?, ?, ?, ?, ?)", (position, time.time(), kind, cid, hashes))
         return cid

@@ -2,8 +2,10 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 
 import numpy as np
+from numpy.typing import NDArray
 
 from commonweight.protocol.messages import Check, Lease, Outcome, Result, Turn
 from commonweight.protocol.precision import Precision
@@ -38,9 +40,9 @@ def check_shape(lease: Lease, result: Result, vocab_size: int) -> Finding | None
         return _misshapen("missing or extra turns", abs(len(result.turns) - len(lease.turns)))
     if count := sum(len(t.tokens) % 4 != 0 or len(t.tokens) != 2 * len(t.fingerprint) for t in result.turns):
         return _misshapen("turns whose fingerprint does not fit their tokens", count)
-    sampled = [unpack_tokens(turn.tokens) for turn in result.turns]
-    if count := sum(token >= vocab_size for tokens in sampled for token in tokens):
+    if count := int((_all_tokens(result) >= vocab_size).sum()):
         return _misshapen("token ids outside the vocabulary", count)
+    sampled = [unpack_tokens(turn.tokens) for turn in result.turns]
     if count := sum(not _ends_where_it_must(turn, tokens) for turn, tokens in zip(lease.turns, sampled, strict=True)):
         return _misshapen("turns that don't end at their first stop id or their cap", count)
     return None
@@ -48,12 +50,12 @@ def check_shape(lease: Lease, result: Result, vocab_size: int) -> Finding | None
 
 def check_replay(result: Result, replays: Sequence[Replay], thresholds: Thresholds) -> Finding:
     """What one result shows by itself. `Standings.judge` adds the node's past."""
-    margins_T = np.array([margin for replay in replays for margin in replay.margins], np.float64)
-    logprobs_T = np.array([logprob for replay in replays for logprob in replay.raw_logprobs], np.float64)
+    margins_T = np.fromiter(chain.from_iterable(replay.margins for replay in replays), np.float64)
+    logprobs_T = np.fromiter(chain.from_iterable(replay.raw_logprobs for replay in replays), np.float64)
     sizes = [(4 * len(replay.margins), 2 * len(replay.margins)) for replay in replays]
     if not len(margins_T) or sizes != [(len(turn.tokens), len(turn.fingerprint)) for turn in result.turns]:
         return Finding(Outcome.UNCHECKED, "the replay does not fit the result")
-    tokens_T = np.array(unpack_tokens(b"".join(turn.tokens for turn in result.turns)))
+    tokens_T = _all_tokens(result)
     claimed_T = fingerprint_nats(b"".join(turn.fingerprint for turn in result.turns))
     gaps_T = np.abs(claimed_T - fingerprint_nats(fingerprint(logprobs_T))).astype(np.float64)
 
@@ -94,8 +96,12 @@ def check_replay(result: Result, replays: Sequence[Replay], thresholds: Threshol
     return Finding(outcome, reason, checks, margins_T.astype("<f4").tobytes(), replays, evidence)
 
 
+def _all_tokens(result: Result) -> NDArray[np.uint32]:
+    return np.frombuffer(b"".join(turn.tokens for turn in result.turns), "<u4")
+
+
 def _ends_where_it_must(turn: Turn, tokens: list[int]) -> bool:
-    first_stop = next((index + 1 for index, token in enumerate(tokens) if token in turn.stop), turn.max_tokens)
+    first_stop = min((tokens.index(stop) + 1 for stop in turn.stop if stop in tokens), default=turn.max_tokens)
     return len(tokens) == min(first_stop, turn.max_tokens)
 
 
