@@ -1,0 +1,127 @@
+"""Faults that real processes can't be made to meet on cue."""
+
+import asyncio
+import errno
+import random
+import sqlite3
+from types import SimpleNamespace
+
+import pytest
+from transformers import GenerationConfig
+
+from benchmarks.simulation.clock import VirtualLoop
+from benchmarks.simulation.coordinator import coordinator, seeded_identity
+from benchmarks.simulation.node import Character, Node
+from commonweight.cli.main import exit_after
+from commonweight.coordinator.checkpoints import Checkpoints
+from commonweight.coordinator.resuming import check_tokenizer
+from commonweight.environments.chat import Chat
+from commonweight.errors import CommonweightError, DamageError, UnreachableError, UsageError
+from commonweight.protocol.envelope import sign, verify
+from commonweight.protocol.messages import Manifest, Offer, Received, Refusal
+from commonweight.runtime.tasks import in_background
+from commonweight.weights.store import Store
+from tests.toy import toy_tokenizer
+
+
+def fail_after_a_step(folder, fault, error, honest_results=float("inf")):
+    """Gives the last step, and the nodes that were banned."""
+
+    async def live(run):
+        identity, signer = seeded_identity(random.Random(1)), run.charter.signer
+
+        async def call(message):
+            raw = await run.pipeline.desk.answer(identity.peer_id, sign(identity, signer.run, message).raw)
+            reply = verify(raw, signer.run, signer.identity.peer_id, Offer, Received, Refusal).message
+            if isinstance(reply, Refusal):
+                raise UnreachableError(reply.reason)
+            return reply
+
+        node = Node(call, Character(tokens_per_second=100, groups=1, honest_results=honest_results))
+        async with in_background(run.pipeline.run(), node.run()):
+            while not run.pipeline.step:
+                await asyncio.sleep(1)
+            fault(run)
+            await asyncio.sleep(3600)
+
+    with asyncio.Runner(loop_factory=VirtualLoop) as runner, coordinator(folder, random.Random(0), 1, 1, 1e6) as run:
+        with error:
+            runner.run(live(run))
+        return run.ledger.last_message(Manifest).message.step, run.ledger.bans()
+
+
+def test_a_gradient_that_is_not_finite_stops_the_run_at_a_checkpoint(tmp_path):
+    async def diverge(_):
+        raise CommonweightError("The loss or its gradient is not finite")
+
+    error = pytest.raises(CommonweightError, match="not finite")
+    step, _ = fail_after_a_step(tmp_path, lambda run: setattr(run.trainer, "_step", diverge), error)
+    assert Checkpoints(tmp_path).steps() == [step]
+
+
+def test_a_damaged_shard_stops_the_run_at_a_checkpoint_and_bans_nobody(tmp_path):
+    def rot(run):
+        for path in Store(tmp_path).paths(run.ledger.policy_at(1).message.shards):
+            path.write_bytes(path.read_bytes()[:-1] + b"!")
+
+    # To a verifier with damaged weights, honest turns look forged.
+    step, bans = fail_after_a_step(tmp_path, rot, pytest.raises(DamageError, match="is damaged"), honest_results=2)
+    assert Checkpoints(tmp_path).steps() == [step] and not bans
+
+
+def test_a_ledger_that_cannot_grow_stops_the_run(tmp_path):
+    error = pytest.raises(sqlite3.OperationalError, match="disk is full")
+    fail_after_a_step(tmp_path, lambda run: run.ledger.rows("PRAGMA max_page_count = 1").fetchall(), error)
+
+
+def test_a_full_disk_is_named_whichever_write_meets_it(capsys, monkeypatch):
+    def write_file():
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    def write_rows():
+        database = sqlite3.connect(":memory:")
+        database.executescript("PRAGMA max_page_count = 2; CREATE TABLE t (x); INSERT INTO t VALUES (zeroblob(9999))")
+
+    monkeypatch.setattr("commonweight.cli.main.set_up_process", lambda: None)
+    for write in (write_file, write_rows):
+        with pytest.raises(SystemExit, match="1"):
+            exit_after(write)
+        assert capsys.readouterr().err.startswith("error: The disk is full; make room")
+
+
+def test_a_changed_tokenizer_cannot_resume(tmp_path):
+    toy_tokenizer().save_pretrained(tmp_path)
+    GenerationConfig().save_pretrained(tmp_path)
+    config, kept = SimpleNamespace(model=str(tmp_path)), Chat.load(tmp_path)
+    check_tokenizer(config, kept)
+    (tmp_path / "chat_template.jinja").write_text("another")
+    with pytest.raises(UsageError, match="not the one that this run began with"):
+        check_tokenizer(config, kept)
+
+
+class Saver:
+    async def call(self, method, folder):
+        if method == "save":
+            (folder / "weights").touch()
+        elif not (folder / "weights").exists():
+            raise DamageError(f"{folder.name} is damaged.")
+
+
+async def test_checkpoints_are_pruned_and_going_back_keeps_the_later_ones_aside(tmp_path):
+    checkpoints = Checkpoints(tmp_path)
+    for step in (5, 10, 15, 20):
+        await checkpoints.save(Saver(), step, keep=3)
+    with pytest.raises(UsageError, match="no checkpoint of step 5; choose from 10, 15, 20"):
+        checkpoints.go_back_to(5)
+    checkpoints.go_back_to(15)
+    assert await checkpoints.restore_latest(Saver()) == 15
+    assert (tmp_path / "checkpoints" / "superseded-1-step-20" / "weights").exists()
+
+
+async def test_a_run_whose_checkpoints_are_all_damaged_does_not_quietly_start_over(tmp_path):
+    checkpoints = Checkpoints(tmp_path)
+    for step in (5, 10):
+        checkpoints.path(step).mkdir(parents=True)
+    for _ in range(2):
+        with pytest.raises(DamageError, match="No earlier one is left"):
+            await checkpoints.restore_latest(Saver())
