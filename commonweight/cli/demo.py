@@ -83,6 +83,7 @@ def _print_next_steps(folder: Path, config: Path, rejected: list[ProofSummary]) 
     print("\nTry next:")
     print_table(
         [
+            (f"  {command} dashboard {run}", "# the curves, and the forger's tokens in red"),
             *proofs,
             (f"  {command} audit {run} --replay 5", "# check the ledger, and replay some results"),
             (f"  {command} status {run}", "# each node's credit"),

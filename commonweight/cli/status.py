@@ -52,6 +52,7 @@ def _print_node(node: NodeStatus) -> None:
         [
             ("state", node.state),
             ("waiting for", node.waiting_for),
+            ("reachable", node.reachable),
             ("node", node.id),
             ("run", node.run),
             ("leases", outcome_counts(node.outcomes)),

@@ -126,10 +126,15 @@ class Desk:
                 return await self._calibrating.probe(policy) or Refusal("There is no probe for that policy.")
             case Recall(context=context):
                 return self._ledger.context(context) or Refusal("That context is unknown.")
+        if self.admits(node):
+            self._leases.roster.expect(node, now())
         return Welcome(self._delegation.raw, self._calibrating.terms.raw)
 
     def admits(self, node: PeerId) -> bool:
         return node not in self._leases.standings.bans and (node in self._allowed or not self._invite_only)
+
+    def is_established(self, node: PeerId) -> bool:
+        return self.admits(node) and (node in self._allowed or not self._leases.standings.of(node).on_probation)
 
     async def _offer(self, node: PeerId, ask: Ask) -> Offer:
         if self.admits(node):

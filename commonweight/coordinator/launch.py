@@ -78,6 +78,7 @@ async def launch(
 
 
 async def serve_desk(swarm: Swarm, desk: Callable[[], Desk]) -> None:
+    swarm.favour(lambda peer: desk().is_established(peer))
     await swarm.serve(WORK_PROTOCOL, lambda *call: desk().answer(*call), max_request_bytes=limits.MAX_REQUEST_BYTES)
     await swarm.serve(
         BLOCKS_PROTOCOL, lambda *call: desk().answer_fetch(*call), max_request_bytes=limits.MAX_FETCH_BYTES

@@ -2,8 +2,9 @@
 
 import asyncio
 import logging
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from commonweight.coordinator.batcher import Batcher, QueuedGroup
@@ -124,24 +125,27 @@ class Pipeline:
         async with in_background(
             *map(self._stop_on_failure, (collecting.run(), self._calibrating.run()))
         ) as background:
-            self._evaluate_if_due(evaluating, ledger.policy_at(0), background)
+            evaluate = partial(self._evaluate_if_due, evaluating, background)
+            evaluate(ledger.policy_at(0))
             with suppress(InterruptedCallError):
-                await self._take_steps(collecting)
+                await self._take_steps(collecting, evaluate)
             if not self._stopping:
                 self._state = "evaluating"
-                self._evaluate_if_due(evaluating, self._policies.latest, background)
+                evaluate(self._policies.latest)
             await self._training.save_checkpoint(self._batcher.step)
             self._trainer_is_busy = False
             while self.desk.pinned and not self._stopping:
                 await self._change.wait()
 
-    async def _take_steps(self, collecting: Collecting) -> None:
+    async def _take_steps(self, collecting: Collecting, evaluate: Callable[[Policy | None], None]) -> None:
         batcher = self._batcher
         # The first checkpoint spares a resume the warm-up.
         if self._config.warmup:
             await self._training.save_checkpoint(batcher.step)
         while batcher.step < self._config.steps and (batch := await self._next_batch(collecting)):
             await self._training.step(batcher, batch)
+            if batcher.step < self._config.steps:
+                evaluate(self._policies.latest)
             self._policies.prune(self._leases.policies_in_use() | self.desk.pinned)
             self._change.notify()
             if batcher.step % self._config.train.checkpoint_every == 0:
@@ -157,7 +161,7 @@ class Pipeline:
         self._trainer_is_busy = True
         return batch
 
-    def _evaluate_if_due(self, evaluating: Evaluating, policy: Policy | None, background: Spawn) -> None:
+    def _evaluate_if_due(self, evaluating: Evaluating, background: Spawn, policy: Policy | None) -> None:
         async def evaluate(policy: Policy) -> None:
             await evaluating.evaluate(policy)
             self.desk.pinned.discard(policy.id)
@@ -217,7 +221,7 @@ class Pipeline:
         return Snapshot(
             state=self._state,
             trainer_is_busy=self._trainer_is_busy,
-            nodes=len(self._leases.roster),
+            nodes=sum(1 for _ in self._leases.roster),
             calibrated=self._calibrating.step is not None,
             bans_paused=self._leases.standings.paused,
             banned=len(self._leases.standings.bans),

@@ -20,6 +20,7 @@ class Visitor:
     policies: tuple[Cid, ...] = ()
     tokens_per_second: float = 0.0
     heard_at: float = 0.0
+    has_asked: bool = False
 
 
 class Roster:
@@ -30,17 +31,23 @@ class Roster:
         return node in self._visitors
 
     def __len__(self) -> int:
+        """With those that have said hello and are still starting, who should hear of the run's end too."""
         return len(self._visitors)
 
     def __iter__(self) -> Iterator[tuple[PeerId, Visitor]]:
-        return iter(self._visitors.items())
+        return ((node, visitor) for node, visitor in self._visitors.items() if visitor.has_asked)
 
-    def enter(self, node: PeerId, ask: Ask, now: float) -> None:
+    def expect(self, node: PeerId, now: float) -> Visitor:
         visitor = self._visitors.setdefault(node, Visitor())
-        visitor.name, visitor.engine, visitor.policies = ask.name, ask.engine, tuple(ask.policies)
         self.hear(node, now)
         if len(self._visitors) > MAX_NODES:
             self._visitors.popitem(last=False)
+        return visitor
+
+    def enter(self, node: PeerId, ask: Ask, now: float) -> None:
+        visitor = self.expect(node, now)
+        visitor.name, visitor.engine, visitor.policies = ask.name, ask.engine, tuple(ask.policies)
+        visitor.has_asked = True
 
     def hear(self, node: PeerId, now: float) -> None:
         """Any request counts: delivering many results over a slow link can take longer than the silence allowed."""

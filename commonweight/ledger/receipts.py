@@ -98,9 +98,6 @@ class Receipts:
         result: bytes | None = self._db.execute("SELECT result FROM leases WHERE id = ?", (lease,)).fetchone()[0]
         return result
 
-    def totals(self) -> tuple[dict[str, int], int]:
-        return totals(self._db, self._run)
-
     def set_activity(self, state: str, waiting_for: str) -> None:
         self._write("UPDATE activity SET state = ?, waiting_for = ?", state, waiting_for)
 

@@ -47,6 +47,7 @@ class NodeStatus(Struct, frozen=True):
     outcomes: dict[str, int]
     credit: int
     forks: int
+    reachable: str
 
 
 def run_status(folder: Path) -> RunStatus:
@@ -77,9 +78,10 @@ def run_status(folder: Path) -> RunStatus:
 def node_status(home: Path) -> NodeStatus:
     running = is_locked(home)
     with closing(open_for_reading(home / receipts.RECEIPTS_NAME)) as connection:
-        node, run, *activity = connection.execute("SELECT node, run, state, waiting_for FROM activity").fetchone()
+        query = "SELECT node, run, reachable, state, waiting_for FROM activity"
+        node, run, reachable, *activity = connection.execute(query).fetchone()
         (forks,) = connection.execute("SELECT count(*) FROM forks WHERE run = ?", (run,)).fetchone()
-        return NodeStatus(node, run, *unless_stopped(running, *activity), *receipts.totals(connection, run), forks)
+        return NodeStatus(node, run, *unless_stopped(running, *activity), *receipts.totals(connection, run), forks, reachable)
 
 
 def unless_stopped(running: bool, state: str, waiting_for: str) -> tuple[str, str]:

@@ -258,7 +258,7 @@ class Session:
         tokens = sum(len(turn.tokens) for turn in sampled)
         log.info(
             "Generated %d turns on step %d at %.0f tokens/s; credit so far: %d",
-            *(len(sampled), policy.message.step, tokens / (time.monotonic() - started), self._receipts.totals()[1]),
+            *(len(sampled), policy.message.step, tokens / (time.monotonic() - started), self._receipts.credit),
         )
         turns = (TurnResult(pack_tokens(turn.tokens), fingerprint(turn.logprobs)) for turn in sampled)
         results = {}

@@ -61,7 +61,7 @@ def swarm(tmp_path_factory):
         entry = start("bootstrap", "bootstrap", "--home", folder / "bootstrap").first_line()
         config = write_toy_inputs(folder)
         (folder / "rewards.py").write_text("def score(completion, row): return 0")  # only the budget counts
-        settings = [f"steps={STEPS}", f"swarm.entry_peers=['{entry}']", "train.scale_advantages=true"]
+        settings = [f"steps={STEPS}", f"swarm.entry_peers=['{entry}']", "train.scale_advantages=true", "eval_every=25"]
         operator = start("run", "run", config, "--dir", run, *(f"--set={setting}" for setting in settings))
         invite = operator.first_line()
         garbage = asyncio.run(send_garbage(Invite.parse(invite)))
@@ -90,7 +90,8 @@ def test_the_run_ends_and_the_nodes_with_it(swarm):
 
 
 def test_the_model_learns_its_budgets(swarm):
-    before, after = swarm.status["evaluations"]
+    before, *between, after = swarm.status["evaluations"]
+    assert {evaluation["step"] for evaluation in between} <= {25, 50}
     short, long = (scores["thinking_tokens"]["mean"] for scores in after["by_budget"])
     assert (before["step"], after["step"], after["overall"]["samples"]) == (0, STEPS, 56)
     assert after["overall"]["reward"]["mean"] > before["overall"]["reward"]["mean"] + 0.15

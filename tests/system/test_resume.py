@@ -1,3 +1,4 @@
+import json
 import re
 import signal
 
@@ -53,6 +54,9 @@ def test_the_same_command_resumes_after_ctrl_c_and_after_a_kill(tmp_path):
         assert steps_in(third.log) == [last - 2, last - 1, last]
 
     assert [evaluation["step"] for evaluation in report("status", run)["evaluations"]] == [0, last]
+    rows = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
+    assert [row["step"] for row in rows if row["kind"] == "train"] == list(range(1, last + 1))
+    assert "The dashboard is at http://127.0.0.1:" in third.log
     with read_ledger(run) as ledger:
         versions = [policy.message.version for policy in ledger.messages(Manifest)]
         assert versions == list(reversed(range(len(versions)))) and len(list(ledger.records(Step))) > last
