@@ -38,7 +38,7 @@ async def score(answer, fields=DOUBLE, cpu_seconds=60):
     "answer",
     [
         RIGHT.replace("\n", "\r\n"),
-        f"Here: ```Python\n{RIGHT}```\nUse it so:\n```python\ndouble(3)\n```\n```text\n6\n```",
+        f"Here: ```Python\n{RIGHT}```\nUse it so:\n```python\ndouble(3)  # Output: 6\n```\n```text\n6\n```",
         f"```\ndef double(n):\n    return n\n```\nNo, rather:\n```py\n{RIGHT}",
         f"{RIGHT}print('noise')\nif __name__ == '__main__':\n    input()\n```",
     ],

@@ -35,7 +35,8 @@ class Exercise:
         blocks = [code for language, code in _FENCE.findall(answer) if language.lower() in _PYTHON and code.strip()]
         blocks = blocks or [answer.rstrip().removesuffix("```")]
         # A model often follows its program with an example of its use, or corrects itself.
-        defines = re.compile(rf"^[ \t]*(?:(?:async +)?def +|class +)?(?:{'|'.join(self.names)})\b(?:.*:| *=)", re.M)
+        name = f"(?:{'|'.join(self.names)})"
+        defines = re.compile(rf"\b(?:def|class) +{name}\b|^{name} *=(?!=)", re.MULTILINE)
         code = next((block for block in reversed(blocks) if defines.search(block)), blocks[0])
         whole = textwrap.dedent(code)
         if not self.stub:
@@ -87,9 +88,10 @@ def _read_human_eval(row: Row, prompt_column: str) -> Exercise:
         raise UsageError(f"{row.place} has a 'test' that defines no check(candidate); put the asserts in one.")
     stub = _stub(row.column(prompt_column), entry_point)
     tests = f"{test}\ncheck({entry_point})"
-    modules, _ = _undefined_names(f"{stub}\n{tests}")
+    modules, free = _undefined_names(f"{stub}\n{tests}")
+    names = [entry_point, *(name for name in free if not stub and name != entry_point and not hasattr(builtins, name))]
     hint = f"Write the whole function `{entry_point}` in a Python code block."
-    return Exercise(tests, "\n".join([stub, *modules]), [entry_point], stub, hint)
+    return Exercise(tests, "\n".join([stub, *modules]), names, stub, hint)
 
 
 def _stub(prompt: object, entry_point: str) -> str:

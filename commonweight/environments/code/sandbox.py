@@ -73,7 +73,7 @@ class Sandbox:
 
 def a_core() -> asyncio.Semaphore:
     """To be held while a program runs: time in a queue counts against no limit, but time on a shared core does."""
-    return _cores.setdefault(asyncio.get_running_loop(), asyncio.Semaphore(os.cpu_count() or 1))
+    return _cores.setdefault(asyncio.get_running_loop(), asyncio.Semaphore(len(os.sched_getaffinity(0))))
 
 
 @asynccontextmanager

@@ -144,7 +144,7 @@ class Rollout:
     async def play(self, sample: Sampler) -> Score:
         patience_s = max(_LEAST_PATIENCE_S, self.environment.config.tool_timeout_s)
         tokens: list[int] = []
-        cut_off = False
+        turns, cut_off = 0, False
         try:
             async with self.environment.begin(self.row, self.chat) as line:
                 while True:
@@ -152,9 +152,10 @@ class Rollout:
                         case Prompt(prompt):
                             sampled = await self._turn(sample, tokens, prompt)
                             tokens, cut_off = prompt + sampled.tokens, not sampled.stopped
+                            turns += bool(sampled.tokens)
                             line.send(sampled)
                         case Scored(reward, parts):
-                            return Score(reward, reward, 0, cut_off, parts)
+                            return Score(reward, reward, 0, cut_off, parts, counts={"turns": turns})
                         case Failed(reason):
                             raise RewardError(f"{self.place}: The environment gave no score: {reason[-600:]}")
         except TimeoutError:

@@ -11,11 +11,13 @@ from renderers.configs import BaseRendererConfig
 
 from commonweight.environments.agents.dialects import dialect_of
 from commonweight.environments.agents.toolbox import Tool, ToolError
+from commonweight.environments.budget_config import BudgetConfig
+from commonweight.environments.budgets import answer_of
 from commonweight.environments.chat import Chat
 from commonweight.environments.rows import Message
 from commonweight.environments.verifiers_bridge.messages import read_message
 
-_THINK_START, _THINK_END = "<think>", "</think>"
+_MARKERS = BudgetConfig(mode="off")
 _Tools = list[dict[str, Any]] | None
 
 
@@ -52,17 +54,16 @@ class Renderer:
 
     def parse_response(self, tokens: list[int], *, prompt_ids: list[int], tools: _Tools) -> ParsedResponse:
         text = self._chat.decode(tokens[:-1] if tokens[-1] in self._chat.stop else tokens)
-        thought, closed, reply = text.rpartition(_THINK_END)
-        opened = self._chat.decode(prompt_ids[-8:]).rstrip().endswith(_THINK_START)
-        if not closed and (opened or text.lstrip().startswith(_THINK_START)):
-            thought, reply = text, ""
+        opened = self._chat.decode(prompt_ids[-8:]).rstrip().endswith(_MARKERS.think_start)
+        reply = answer_of(_MARKERS, text, opened)
+        thought = text.rpartition(_MARKERS.think_end)[0] or ("" if reply else text)
         try:
             content, calls = self._dialect.read(reply, _read_tools(tools)) if tools else (reply, [])
         except ToolError:  # the library takes a call that it can't read for a last reply
             content, calls = reply, []
         return ParsedResponse(
             content,
-            thought.lstrip().removeprefix(_THINK_START) or None,
+            thought.strip().removeprefix(_MARKERS.think_start) or None,
             [ParsedToolCall(reply, call.name, json.dumps(call.arguments)) for call in calls],
         )
 

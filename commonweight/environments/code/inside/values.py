@@ -9,7 +9,7 @@ _COLLECTIONS = ("builtins.list", "builtins.tuple", "builtins.set", "builtins.fro
 _FORMS: dict[str, tuple[Callable[[Any], Any], Callable[[Any, Any], Any]]] = {
     **dict.fromkeys(_COLLECTIONS, (list, lambda kind, items: kind(items))),
     "builtins.dict": (lambda value: [*value, *value.values()], lambda _, items: _paired(items)),
-    "builtins.int": (lambda value: [hex(value)], lambda _, text: int(*text, 16)),  # JSON's stop at 4,300 digits
+    "builtins.int": (lambda value: [hex(value)], lambda _, text: int(text[0], 16)),  # JSON's stop at 4,300 digits
     "builtins.bytes": (lambda value: [value.hex()], lambda kind, text: kind.fromhex(*text)),
     "builtins.bytearray": (lambda value: [value.hex()], lambda kind, text: kind.fromhex(*text)),
     "builtins.complex": (lambda value: [value.real, value.imag], lambda kind, parts: kind(*parts)),
