@@ -49,13 +49,15 @@ def choose_sinks(folder: Path, config: MetricsConfig) -> dict[str, Sink]:
 def record(history: History, name: str, sink: Sink, stop: threading.Event) -> None:
     """Keep `sink` up to date until `stop` is set, and once more after that. Its failure never ends a run."""
     while True:
+        last_try = stop.is_set()
         try:
             if not _follow(history, sink, stop):
                 return
         except Exception as error:  # a tracker may raise anything
-            log.warning("Can't write metrics to %s (%s); trying again in %d s.", name, error, _RETRY_S)
-            if stop.wait(_RETRY_S):
+            log.warning("Can't write metrics to %s (%s); they will follow once that is mended.", name, error)
+            if last_try:
                 return
+            stop.wait(_RETRY_S)
 
 
 def _follow(history: History, sink: Sink, stop: threading.Event) -> bool:

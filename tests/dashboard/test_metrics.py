@@ -85,14 +85,12 @@ def test_files_hold_each_step_once_through_a_rewind_and_a_resume(scribe, tmp_pat
 
 def test_a_tracker_that_fails_holds_up_nothing_and_later_gets_everything(scribe, tmp_path, monkeypatch):
     folder, warnings = tmp_path / "run", []
-    monkeypatch.setattr(recording, "_RETRY_S", 0.02)
     monkeypatch.setattr(logging.getLogger(recording.__name__), "warning", lambda _, name, *__: warnings.append(name))
     (folder / "tensorboard").write_text("in the way")
     with served(folder, metrics=MetricsConfig(tensorboard=True)):
         take_step(scribe, 1)
         wait_until(lambda: warnings and logged(folder))
         (folder / "tensorboard").unlink()
-        wait_until((folder / "tensorboard").is_dir)
     assert set(warnings) == {"TensorBoard"} and tensorboard_scalars(folder, "train/loss") == [(1, 1)]
 
 
