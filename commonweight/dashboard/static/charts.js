@@ -151,7 +151,7 @@ function layout({ share, metric }, lines) {
   const axis = { visible: !empty, zeroline: false, gridcolor: css("line"), fixedrange: true, automargin: true };
   const signed = ["reward", "loss", "entropy"].includes(metric);
   const budgetLine = ({ budget, colour }) => ({
-    type: "line", xref: "paper", x0: 0, x1: 1, y0: budget, y1: budget, layer: "below",
+    type: "line", xref: "paper", x0: 0, x1: 1, y0: budget, y1: budget,
     line: { color: css(`series-${colour}`), width: 1.25, dash: "2px,3px" },
   });
   return {
