@@ -1,0 +1,33 @@
+"""Makes the samples of today's formats: `python -m tests.stored.make tests/stored/NAME`. Old ones are never remade.
+
+The keys in them belong to these toy runs, and guard nothing.
+"""
+
+import shutil
+import sqlite3
+import sys
+import tempfile
+from contextlib import closing
+from pathlib import Path
+
+from tests.commands import commonweight, report
+from tests.life import Life
+
+SETTINGS = ["sampling.group_size=4", "train.groups_per_step=1", "train.keep_checkpoints=1"]
+
+
+def make(folder, target):
+    with Life(folder, *SETTINGS, "steps=3", hidden_size=16, intermediate_size=16) as life:
+        coordinator, node = life.start("coordinator"), life.start("node")
+        assert (coordinator.wait(), node.wait()) == (0, 0)
+    last = [proof for proof in report("proof", "list", life.run) if proof["outcome"] == "accepted"][-1]
+    assert commonweight("proof", "export", life.run, last["id"], folder / "one.proof").returncode == 0
+    for database in folder.rglob("*.sqlite"):
+        with closing(sqlite3.connect(database)) as connection:
+            connection.execute("VACUUM")
+    shutil.copytree(folder, target, ignore=shutil.ignore_patterns("*.log", "lock", "__pycache__"))
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as scratch:
+        make(Path(scratch), Path(sys.argv[1]))

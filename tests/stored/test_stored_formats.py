@@ -1,0 +1,73 @@
+"""What any release stored must open whole in this one. Each folder here holds a run, a node's home and a proof."""
+
+import json
+import shutil
+import sqlite3
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+
+from commonweight.errors import CommonweightError
+from commonweight.swarm.home import kept_listen_addresses
+from commonweight.trainer.checkpoint import load_checkpoint
+from tests.commands import Daemon, commonweight, report
+from tests.stored.make import SETTINGS
+
+SAMPLES = sorted(path.parent for path in Path(__file__).parent.glob("*/run.toml"))
+ANY_PORT = ["/ip4/127.0.0.1/tcp/0"]
+
+
+@pytest.fixture(params=SAMPLES, ids=lambda sample: sample.name)
+def stored(request, tmp_path):
+    folder = shutil.copytree(request.param, tmp_path / "stored")
+    for key in folder.rglob("*.key"):
+        key.chmod(0o600)  # git keeps no such mode
+    return folder
+
+
+def test_the_first_format_is_among_the_samples():
+    assert SAMPLES[0].name == "format-1"
+
+
+def test_a_stored_run_opens_passes_its_audit_and_resumes_with_its_node(stored):
+    run, home = stored / "run", stored / "home"
+    before, node_before = report("status", run), report("status", home)
+    assert (before["step"], before["state"], len(before["evaluations"])) == (3, "finished", 2)
+    assert before["nodes"][0]["credit"] == node_before["credit"] > 0
+    assert report("peers", "list", run)[0]["quota"] > 16
+    assert report("proof", "verify", stored / "one.proof", "--weights", run)["validity"] == "valid"
+    assert report("audit", run, "--invite", before["invite"])["ok"]
+    assert kept_listen_addresses(run, ANY_PORT)[0] not in ANY_PORT
+    (run / "ports.json").unlink()  # something else may have that port here
+
+    settings = [f"--set={setting}" for setting in (*SETTINGS, "steps=5", "environment.eval_rows=2")]
+    with Daemon(stored / "run.log", "run", stored / "run.toml", "--dir", run, *settings) as coordinator:
+        with Daemon(stored / "node.log", "node", coordinator.first_line(), "--home", home) as node:
+            assert (coordinator.wait(), node.wait()) == (0, 0)
+        assert "Resuming from the checkpoint of step 3" in coordinator.log
+    audit, node_after = report("audit", run, "--invite", before["invite"]), report("status", home)
+    assert (audit["ok"], audit["step"], node_after["forks"]) == (True, 5, 0)
+    assert [node["credit"] for node in audit["nodes"]] == [node_after["credit"]] != [node_before["credit"]]
+
+
+def test_files_from_a_newer_release_are_refused(stored):
+    run = stored / "run"
+    proof = bytearray((stored / "one.proof").read_bytes())
+    proof[len(b"commonweight proof\n")] = 99
+    (stored / "one.proof").write_bytes(proof)
+    refused = commonweight("proof", "verify", stored / "one.proof", "--weights", run)
+    assert refused.returncode == 1 and "99" in refused.stdout + refused.stderr
+
+    for database in (run / "ledger.sqlite", stored / "home" / "receipts.sqlite"):
+        with closing(sqlite3.connect(database)) as connection:
+            connection.execute("PRAGMA user_version = 99")
+        refused = commonweight("status", database.parent)
+        assert refused.returncode == 2 and "upgrade Commonweight" in refused.stderr
+
+    for path in (run / "ports.json", run / "checkpoints" / "step-3" / "trainer.json"):
+        path.write_text(json.dumps({"format": 99}))
+    with pytest.raises(CommonweightError, match="newer"):
+        kept_listen_addresses(run, ANY_PORT)
+    with pytest.raises(CommonweightError, match="newer"):
+        load_checkpoint(run / "checkpoints" / "step-3", None, None)
