@@ -1,22 +1,36 @@
 """Publishes policies, and prunes the shards of old ones. Patches stay, so any policy can be rebuilt."""
 
 import asyncio
-import time
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
+from itertools import takewhile
+from typing import Literal
+
+import msgspec
 
 from commonweight.coordinator.folder import Signer
+from commonweight.errors import CommonweightError
 from commonweight.ledger.reader import LedgerReader
 from commonweight.protocol.ids import Cid
 from commonweight.protocol.messages import FULL_WEIGHTS, Manifest
 from commonweight.rollout.interface import PolicyFiles
+from commonweight.runtime.files import write_atomically
+from commonweight.runtime.tasks import now
 from commonweight.runtime.workers import Worker
 from commonweight.weights.history import patch_from
 from commonweight.weights.store import Policy, Store
 
 _DOWNLOAD_GRACE_S = 120.0
 _MAX_KEPT_FOR_DOWNLOADS = 2
+
+
+class _Index(msgspec.Struct):
+    """The policies up to `version` whose shards were kept. It only spares a launch from reading every manifest."""
+
+    format: Literal[1]
+    version: int
+    kept: list[Cid]
 
 
 class Policies:
@@ -29,10 +43,10 @@ class Policies:
         self.newest = ledger.last_message(Manifest)  # on a resume, perhaps one that is about to be superseded
         self.leasable: dict[Cid, Policy] = {}
 
-        held = [policy for policy in ledger.messages(Manifest) if store.holds(policy.message.shards)]
+        kept = _kept_policies(store, ledger)
         # A policy without a patch starts a chain, so its shards are kept for good.
-        self._chain_starts = _shard_ids(policy for policy in held if not policy.message.patches)
-        self._held = {policy.id: policy for policy in reversed(held)}
+        self._chain_starts = {policy.id: policy for policy in kept if not policy.message.patches}
+        self._held = {policy.id: policy for policy in kept if store.holds(policy.message.shards)}
 
     @property
     def latest(self) -> Policy | None:
@@ -53,7 +67,7 @@ class Policies:
     def read_block(self, file: Cid, index: int) -> bytes:
         block = self._store.read_block(file, index)
         if block and index:  # manifests and lists of blocks have only a block 0
-            self._read_at[file] = time.monotonic()
+            self._read_at[file] = now()
         return block
 
     async def prepare(self, trainer: Worker, step: int, trained_from: Cid | None) -> Policy:
@@ -83,7 +97,9 @@ class Policies:
         """Call once the ledger holds the policy."""
         self.newest = self.leasable[policy.id] = self._held[policy.id] = policy
         if not policy.message.patches:
-            self._chain_starts |= _shard_ids([policy])
+            self._chain_starts[policy.id] = policy
+        index = _Index(1, policy.message.version, list(self._chain_starts | self._held))
+        write_atomically(self._store.index_path, msgspec.json.encode(index))
 
     def reopen(self, policy: Policy) -> bool:
         """Let leases name an earlier policy again, if its shards are still here."""
@@ -96,13 +112,25 @@ class Policies:
         pinned = {*pinned, *self._pins}
         oldest_useful = self.newest.message.step - self._max_lag
         self.leasable = {c: p for c, p in self.leasable.items() if p.message.step >= oldest_useful or c in pinned}
-        self._read_at = {file: at for file, at in self._read_at.items() if time.monotonic() - at < _DOWNLOAD_GRACE_S}
+        self._read_at = {file: at for file, at in self._read_at.items() if now() - at < _DOWNLOAD_GRACE_S}
         # A slow node must be able to finish its first download, but nobody may pin every policy by reading it.
         old = [policy for policy in self._held.values() if policy.id not in self.leasable]
-        downloading = [p for p in old if _shard_ids([p]) & self._read_at.keys() - self._chain_starts]
+        lasting = _shard_ids(self._chain_starts.values())
+        downloading = [p for p in old if _shard_ids([p]) & self._read_at.keys() - lasting]
         kept = [*downloading[:_MAX_KEPT_FOR_DOWNLOADS], *self.leasable.values()]
-        self._store.remove(_shard_ids(old) - _shard_ids(kept) - self._chain_starts)
+        self._store.remove(_shard_ids(old) - _shard_ids(kept) - lasting)
         self._held = {policy.id: policy for policy in kept}
+
+
+def _kept_policies(store: Store, ledger: LedgerReader) -> list[Policy]:
+    """Oldest first. Some may have been pruned since."""
+    try:
+        index = msgspec.json.decode(store.index_path.read_bytes(), type=_Index)
+        version, listed = index.version, [ledger.message(cid, Manifest) for cid in index.kept]
+    except (OSError, ValueError, msgspec.DecodeError, CommonweightError):
+        version, listed = -1, []
+    later = takewhile(lambda policy: policy.message.version > version, ledger.messages(Manifest))
+    return sorted([*listed, *later], key=lambda policy: policy.message.version)
 
 
 def _shard_ids(policies: Iterable[Policy]) -> set[Cid]:

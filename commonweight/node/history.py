@@ -26,5 +26,5 @@ async def fetch_past_policy(invite: Invite, policy: Policy, folder: Path) -> lis
             raise UnreachableError(
                 f"The run's coordinator did not answer in {_JOIN_TIMEOUT_S:g} s; ask its operator for a copy."
             ) from None
-        await Follower(store, link.fetch_block, invite.run, policy.signer).fetch_past(policy.message)
+        await Follower(link, store).fetch_past(policy)
     return store.paths(policy.message.shards)

@@ -1,44 +1,47 @@
-"""The policies that a node holds. The next one arrives while the engine generates on this one."""
+"""The policies that a node holds. The next one arrives while the engine generates on this one.
 
-import asyncio
+A policy that is refused changes nothing: the node goes on with those that it has.
+"""
+
 import logging
 from collections.abc import Awaitable, Callable
-from typing import Any
+from typing import NamedTuple
 
-from commonweight.errors import ProtocolError, UnreachableError
-from commonweight.node.link import Link
+from commonweight.errors import CommonweightError, ProtocolError, UnreachableError
 from commonweight.protocol.ids import Cid
 from commonweight.protocol.limits import MAX_POLICIES
 from commonweight.protocol.messages import Manifest
 from commonweight.rollout.architecture import parse_config
-from commonweight.runtime.tasks import Change
-from commonweight.weights.follower import Follower
+from commonweight.runtime.tasks import Change, in_background, now
+from commonweight.weights.fanout.download import OutdatedError
+from commonweight.weights.fanout.transport import Line
+from commonweight.weights.follower import DiskError, Follower
 from commonweight.weights.store import Policy, Store
 
-Admit = Callable[[Manifest], Awaitable[None]]
+Admit = Callable[[Manifest], Awaitable[None]]  # the volunteer's say, before a download
 
 _RETRY_S = 2.0
+_MAX_RETRY_S = 60.0
 
 log = logging.getLogger(__name__)
 
 
-class Holdings:
-    def __init__(self, *arguments: Any) -> None:
-        if isinstance(arguments[0], Follower):  # until the session passes its link
-            self._start(*arguments)
-        else:
-            link: Link = arguments[0]
-            store: Store = arguments[1]
-            self._start(Follower(store, link.fetch_block, link.run, link.coordinator), *arguments[2:])
+class _Setback(NamedTuple):
+    reason: str
+    at: float
+    pause_s: float
 
-    def _start(
-        self, follower: Follower, change: Change, in_use: Callable[[], set[Cid]], admit: Admit | None = None
+
+class Holdings:
+    def __init__(
+        self, line: Line, store: Store, change: Change, in_use: Callable[[], set[Cid]], admit: Admit | None = None
     ) -> None:
-        self._admit = admit
-        self.problem = ""  # why the policy that is wanted most is not here, if something is wrong
-        self._follower = follower
+        self.follower = Follower(line, store)
         self._change = change
         self._in_use = in_use
+        self._admit = admit
+        self._highest = _newest(self.follower.known)
+        self._setbacks: dict[Cid, _Setback] = {}
         self.wanted: list[Cid] = []  # by the coordinator, the latest first
         self.held: dict[Cid, Policy] = {}
 
@@ -48,7 +51,13 @@ class Holdings:
 
     @property
     def newest(self) -> Policy | None:
-        return max(self.held.values(), key=lambda policy: policy.message.version, default=None)
+        return _newest(self.held)
+
+    @property
+    def problem(self) -> str:
+        """What a missing policy is waiting for, if it could not simply be downloaded."""
+        reason = next((self._setbacks[cid].reason for cid in self.missing if cid in self._setbacks), "")
+        return reason and f"a policy that it can take. {reason}"
 
     def usable(self) -> list[Cid]:
         """What to ask for leases on: the policies wanted, and the newest that we have while a newer one arrives."""
@@ -56,22 +65,60 @@ class Holdings:
         return [cid for cid, policy in self.held.items() if cid in self.wanted or policy is newest][-MAX_POLICIES:]
 
     async def follow(self) -> None:
-        while True:
-            while not self.missing:
-                await self._change.wait()
-            try:
-                policy = await self._follower.manifest(self.missing[0])
-                parse_config(policy.message.config)
-                if self._admit:
-                    await self._admit(policy.message)
-                # A download is finished even if a newer policy appears meanwhile: patches then close the gap.
-                await self._follower.fetch(policy.message)
-            except (ProtocolError, UnreachableError) as error:
-                log.warning("Could not get the policy, and will try again. %s", error)
-                await asyncio.sleep(_RETRY_S)
-            else:
-                self.held[policy.id] = policy
-                keep = self._in_use().union(self.usable())
-                self.held = {cid: policy for cid, policy in self.held.items() if cid in keep}
-                self._follower.keep_only(self.held.values())
-                self._change.notify()
+        async with in_background(self.follower.serve()):
+            while True:
+                self._setbacks = {cid: setback for cid, setback in self._setbacks.items() if cid in self.missing}
+                paused = {cid for cid, setback in self._setbacks.items() if now() < setback.at + setback.pause_s}
+                if due := [cid for cid in self.missing if cid not in paused]:
+                    await self._try(due[0])
+                else:
+                    await self._change.wait(_RETRY_S if paused else None)
+
+    async def _try(self, cid: Cid) -> None:
+        try:
+            await self._get(cid)
+        except OutdatedError as error:
+            log.debug("%s", error)
+        except (ProtocolError, UnreachableError, DiskError) as error:
+            if isinstance(error, DiskError) and not self.held:
+                raise
+            self._note_setback(cid, error)
+
+    async def _get(self, cid: Cid) -> None:
+        is_latest = cid == self.wanted[0]
+        policy = await self.follower.manifest(cid)
+        parse_config(policy.message.config)
+        if is_latest:
+            self._check_is_newer(policy)
+        if self._admit:
+            await self._admit(policy.message)
+        await self.follower.fetch(policy, self._release(), lambda: cid not in self.wanted)
+        self.held[cid] = policy
+        self.follower.keep_only(self._release())
+        self._change.notify()
+
+    def _check_is_newer(self, policy: Policy) -> None:
+        highest = self._highest
+        if highest and policy.id != highest.id and policy.message.version <= highest.message.version:
+            raise ProtocolError(
+                f"The coordinator names version {policy.message.version} as its latest policy, "
+                f"but it has already signed another as version {highest.message.version}."
+            )
+        self._highest = policy
+
+    def _release(self) -> set[Cid]:
+        """Let go of the policies that nothing needs, and return those that must stay on disk."""
+        keep = self._in_use().union(self.usable(), self.wanted)
+        self.held = {cid: policy for cid, policy in self.held.items() if cid in keep}
+        return keep
+
+    def _note_setback(self, cid: Cid, error: CommonweightError) -> None:
+        last = self._setbacks.get(cid)
+        if not last or last.reason != str(error):
+            log.warning("Could not take a policy, and will try again. %s", error)
+        pause_s = min(2 * last.pause_s, _MAX_RETRY_S) if last and isinstance(error, ProtocolError) else _RETRY_S
+        self._setbacks[cid] = _Setback(str(error), now(), pause_s)
+
+
+def _newest(policies: dict[Cid, Policy]) -> Policy | None:
+    return max(policies.values(), key=lambda policy: policy.message.version, default=None)

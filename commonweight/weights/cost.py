@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from commonweight.protocol.messages import File, Manifest
 
-_SPARE_SHARE = 0.05  # for patches, manifests and lists of blocks
+SPARE_SHARE = 0.05  # for patches, manifests and lists of blocks
 _SPARE_BYTES = 1 << 20
 
 
@@ -18,7 +18,7 @@ class Cost(NamedTuple):
 def cost_of(manifest: Manifest) -> Cost:
     size = total_size(manifest.shards)
     step = min(total_size(manifest.patches[0].files), size) if manifest.patches else None
-    return Cost(size, step, round((2 + _SPARE_SHARE) * size) + _SPARE_BYTES)
+    return Cost(size, step, round((2 + SPARE_SHARE) * size) + _SPARE_BYTES)
 
 
 def total_size(files: Iterable[File]) -> int:

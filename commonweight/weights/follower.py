@@ -1,162 +1,181 @@
-"""Brings a policy into a store over a transport that is not trusted. Every block is checked before it is kept."""
+"""Brings policies into a store from peers that are not trusted, and passes them on.
 
-import asyncio
-import hashlib
+Nothing is written before there is room for all of it, and no policy that the caller keeps is touched.
+"""
+
 import logging
-import os
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
-from itertools import pairwise
+from itertools import accumulate
 
-from commonweight.errors import CommonweightError, ProtocolError, UnreachableError
+from commonweight.errors import CommonweightError, ProtocolError
 from commonweight.protocol.envelope import verify
-from commonweight.protocol.ids import Cid, PeerId, content_id
+from commonweight.protocol.ids import Cid, content_id
 from commonweight.protocol.limits import BLOCK_BYTES
-from commonweight.protocol.messages import FULL_WEIGHTS, File, Manifest, Patch
-from commonweight.runtime.tasks import run_together
-from commonweight.runtime.terminal import Progress, human_bytes
-from commonweight.weights.patches import apply_patch
+from commonweight.protocol.messages import FULL_WEIGHTS, Manifest
+from commonweight.runtime.tasks import now
+from commonweight.runtime.terminal import human_bytes
+from commonweight.weights.cost import SPARE_SHARE, total_size
+from commonweight.weights.fanout.bundle import Bundle
+from commonweight.weights.fanout.download import OutdatedError, download
+from commonweight.weights.fanout.exchange import Exchange, GoneError
+from commonweight.weights.fanout.shelf import Shelf
+from commonweight.weights.fanout.transport import Line
+from commonweight.weights.routes import Route, find_route
+from commonweight.weights.safetensors_header import read_header
 from commonweight.weights.store import Policy, Store
 
-FetchBlock = Callable[[Cid, int], Awaitable[bytes]]
-
-_PARALLEL_BLOCKS = 4
-_MAX_CHAIN = 64
-_HASH_BYTES = 32
+PATIENCE_S = 10.0
+_SPARE_PATCHES = 32
 
 log = logging.getLogger(__name__)
 
 
+class DiskError(CommonweightError):
+    """The disk, or the volunteer's share of it, has no room for a policy."""
+
+
 class Follower:
-    def __init__(self, store: Store, fetch_block: FetchBlock, run: Cid, coordinator: PeerId) -> None:
+    def __init__(self, line: Line, store: Store) -> None:
+        self._line = line
         self._store = store
-        self._fetch_block = fetch_block
-        self._run = run
-        self._coordinator = coordinator
+        self._shelf = Shelf(store)
+        self._exchange = Exchange(line, self._shelf)
+        self._patience_s = PATIENCE_S
+        self.known: dict[Cid, Policy] = {}  # those with a manifest in the store
+        for path in store.files():
+            if path.stat().st_size <= BLOCK_BYTES:
+                with suppress(ProtocolError):
+                    policy = verify(path.read_bytes(), line.run, line.coordinator, Manifest)
+                    self.known[policy.id] = policy
+
+    async def serve(self) -> None:
+        """Pass blocks on to peers, until cancelled."""
+        await self._exchange.serve()
+
+    async def latest(self) -> Cid:
+        return (await self._exchange.seek()).latest
 
     async def manifest(self, cid: Cid) -> Policy:
-        held = self._store.read_block(cid, 0)
-        policy = verify(held or await self._small_file(cid), self._run, self._coordinator, Manifest)
+        if cid in self.known:
+            return self.known[cid]
+        raw = await self._exchange.fetch(cid, 0)
+        if content_id(raw) != cid:
+            raise ProtocolError(f"The manifest sent as {cid} has another id.")
+        policy = verify(raw, self._line.run, self._line.coordinator, Manifest)
         if policy.message.kind != FULL_WEIGHTS:
             raise CommonweightError(f"This run's weights are of kind {policy.message.kind!r}; upgrade Commonweight.")
-        if not held:
-            self._store.put(policy.raw)
         return policy
 
-    async def fetch(self, manifest: Manifest) -> None:
-        """Return once the shards are in the store: by patches if those are smaller, or else whole."""
-        try:
-            on_the_way: set[Cid] = set()  # shards that only lead to the next ones, and must not fill the disk
-            for base, patch, target in await self._patch_chain(manifest):
-                new = {shard.id for shard in target.shards if not self._store.holds([shard])}
-                await self._apply(base, patch, target)
-                passed = on_the_way - {shard.id for shard in target.shards}
-                self._store.remove(passed)
-                on_the_way = on_the_way - passed | new
-        except ProtocolError as error:
-            log.warning("%s Downloading the whole policy instead.", error)
-        if missing := [shard for shard in manifest.shards if not self._store.holds([shard])]:
-            log.info("Downloading the policy of step %d (%s)", manifest.step, human_bytes(_size(missing)))
-            await self._download(missing)
+    async def fetch(self, policy: Policy, keep: Collection[Cid] = (), is_outdated: Callable[[], bool] = bool) -> None:
+        """Return once its shards are in the store. Policies that are not in `keep` may be deleted.
 
-    async def fetch_past(self, manifest: Manifest) -> None:
-        """For a policy whose shards may be pruned: the first of its chain, then every patch. Only its own are kept."""
-        with suppress(UnreachableError):
-            await self._download(manifest.shards)
+        Raises `OutdatedError` if that has become so and no peer sends the shards any more. What has arrived of them
+        is then patched up to the next policy that is fetched.
+        """
+        route = await find_route(policy, self.known.values(), self._shelf.bytes_on_disk, self.manifest)
+        await self._take(policy, route, keep, is_outdated)
+
+    async def fetch_past(self, policy: Policy) -> None:
+        """For a policy whose shards may be pruned: the first of its chain, then every patch."""
+        with suppress(GoneError):
+            await self._take(policy, None)
             return
-        chain = [manifest]
-        while chain[-1].patches:
-            base = (await self.manifest(chain[-1].patches[0].base)).message
-            if base.version >= chain[-1].version:
-                raise ProtocolError(f"The patch to policy {chain[-1].version} is not from an earlier one.")
-            chain.append(base)
-        await self._download(chain[-1].shards)
-        for base, target in pairwise(reversed(chain)):
-            await self._apply(base, target.patches[0], target)
-            self._store.keep_only({shard.id for shard in target.shards})
+        first, patches = policy, []
+        while first.message.patches:
+            patches.append(Bundle(first, first.message.patches[0]))
+            first = await self.manifest(first.message.patches[0].base)
+        if any(len(bundle.files) != len(first.message.shards) for bundle in (Bundle(policy), *patches)):
+            raise ProtocolError(f"The patches to policy {policy.message.version} do not fit its shards.")
+        await self._take(first, None)
+        await self._take(policy, Route(first, patches[::-1]))
 
-    def keep_only(self, policies: Iterable[Policy]) -> None:
-        self._store.keep_only({cid for p in policies for cid in (p.id, *(shard.id for shard in p.message.shards))})
+    def keep_only(self, policies: Collection[Cid]) -> None:
+        """And the latest patches, for peers that are behind."""
+        self._prune(policies, self._spare_patches())
 
-    async def _patch_chain(self, manifest: Manifest) -> list[tuple[Manifest, Patch, Manifest]]:
-        """From a policy that we hold up to `manifest`. Empty if there is no such chain smaller than the shards."""
-        chain: list[tuple[Manifest, Patch, Manifest]] = []
-        bytes_left = _size(manifest.shards)
-        while not self._store.holds(manifest.shards):
-            if not manifest.patches or len(chain) == _MAX_CHAIN:
-                return []
-            patch = manifest.patches[0]
-            bytes_left -= _size(patch.files)
-            if bytes_left <= 0:
-                return []
-            base = (await self.manifest(patch.base)).message
-            chain.append((base, patch, manifest))
-            manifest = base
-        return chain[::-1]
+    async def _take(
+        self, policy: Policy, route: Route | None, keep: Collection[Cid] = (), is_outdated: Callable[[], bool] = bool
+    ) -> None:
+        try:
+            route = self._make_room(policy, route, keep)
+            self.known[self._store.put(policy.raw)] = policy
+            if route:
+                await self._patch(policy, route)
+            await self._download(policy, is_outdated)
+            for path in self._store.paths(policy.message.shards):
+                with path.open("rb") as shard:
+                    read_header(shard, f"Shard {path.name} of policy {policy.message.version}")
+        except OSError as error:
+            raise DiskError(
+                f"Can't keep policy {policy.message.version} ({error.strerror}); make room, or use another disk."
+            ) from None
 
-    async def _apply(self, base: Manifest, patch: Patch, target: Manifest) -> None:
-        if not len(base.shards) == len(patch.files) == len(target.shards):
-            raise ProtocolError(f"The patch to policy {target.version} does not fit its shards.")
-        await self._download(patch.files)
-        self._require_space(_size(target.shards))
-        for old, difference, new in zip(base.shards, patch.files, target.shards, strict=True):
-            path = self._store.unfinished_path(new.id)
-            await asyncio.to_thread(apply_patch, self._store.path(old.id), self._store.path(difference.id), path)
-            if not await asyncio.to_thread(self._store.admit, path, new.id):
-                raise ProtocolError(f"The patch to policy {target.version} gave a shard with the wrong id.")
+    async def _patch(self, policy: Policy, route: Route) -> None:
+        self._patience_s = PATIENCE_S
+        try:
+            for patch in route.patches:
+                await download(patch, self._exchange, self._shelf)
+            self._exchange.offer(Bundle(policy))
+            for index, (old, new) in enumerate(zip(route.base.message.shards, policy.message.shards, strict=True)):
+                if not self._shelf.has_place_for(new):
+                    await self._shelf.derive(old, [patch.files[index] for patch in route.patches], new)
+        except (ProtocolError, GoneError) as error:
+            log.warning("%s Downloading the shards of policy %d instead.", error, policy.message.version)
 
-    async def _download(self, files: list[File]) -> None:
-        self._require_space(_size(files))
-        progress = Progress("Downloading", _size(files))
-        for file in files:
-            if not self._store.holds([file]):
-                await self._download_file(file, progress)
+    async def _download(self, policy: Policy, is_outdated: Callable[[], bool]) -> None:
+        shards, started = policy.message.shards, now()
+        if all([await self._shelf.is_whole(shard) for shard in shards]):
+            self._exchange.offer(Bundle(policy))
+            return
+        to_go = total_size(shards) - sum(map(self._shelf.bytes_on_disk, shards))
+        log.info("Downloading the policy of step %d (%s to go)", policy.message.step, human_bytes(to_go))
+        try:
+            await download(
+                Bundle(policy),
+                self._exchange,
+                self._shelf,
+                lambda: now() - started > self._patience_s and is_outdated(),
+            )
+        except OutdatedError:
+            self._patience_s *= 2  # until a patch carries the work over, or a slow node would start afresh for ever
+            raise
 
-    async def _download_file(self, file: File, progress: Progress) -> None:
-        hashes = await self._small_file(file.blocks)
-        offsets = range(0, file.size, BLOCK_BYTES)
-        if len(hashes) != _HASH_BYTES * len(offsets):
-            raise ProtocolError(f"The list of blocks of {file.id} does not fit its size.")
-        blocks = enumerate(offsets)
-        path = self._store.unfinished_path(file.id)
+    def _make_room(self, policy: Policy, route: Route | None, keep: Collection[Cid]) -> Route | None:
+        """Gives up the spare patches if it must, and then the route. Returns the route that there is room for."""
+        for spare, way in ((self._spare_patches(), route), ([], route), ([], None)):
+            patches = way.patches if way else []
+            self._prune({*keep, policy.id, *([way.base.id] if way else [])}, [*spare, *patches], Bundle(policy))
+            parts = {part for bundle in (Bundle(policy), *patches) for part in bundle.parts}
+            needed = total_size(part for part in parts if not self._shelf.has_place_for(part))
+            if not (lack := self._lack_of_room(needed + (0 if policy.id in self.known else len(policy.raw)))):
+                return way
+        raise DiskError(lack)
 
-        async def fetch_remaining(descriptor: int) -> None:
-            for index, offset in blocks:
-                expected = hashes[index * _HASH_BYTES : (index + 1) * _HASH_BYTES]
-                size = min(BLOCK_BYTES, file.size - offset)
-                # An earlier attempt may have left this block.
-                if hashlib.sha256(os.pread(descriptor, size, offset)).digest() != expected:
-                    block = await self._block(file.id, index)
-                    if len(block) != size or hashlib.sha256(block).digest() != expected:
-                        raise ProtocolError(f"Block {index} of {file.id} has the wrong hash.")
-                    os.pwrite(descriptor, block, offset)
-                progress.advance(size)
-
-        path.touch()
-        with path.open("r+b") as partial:
-            await run_together(*(fetch_remaining(partial.fileno()) for _ in range(_PARALLEL_BLOCKS)))
-        if not await asyncio.to_thread(self._store.admit, path, file.id):
-            raise ProtocolError(f"The blocks of {file.id} don't add up to that id.")
-
-    async def _small_file(self, cid: Cid) -> bytes:
-        data = await self._block(cid, 0)
-        if content_id(data) != cid:
-            raise ProtocolError(f"The file sent as {cid} has another id.")
-        return data
-
-    async def _block(self, cid: Cid, index: int) -> bytes:
-        block = await self._fetch_block(cid, index)
-        if not block:
-            raise UnreachableError(f"The peer no longer holds {cid}.")
-        return block
-
-    def _require_space(self, size: int) -> None:
-        if size > (free := self._store.free_bytes()):
-            raise CommonweightError(
+    def _lack_of_room(self, size: int) -> str:
+        store = self._store
+        if size > (free := store.free_bytes()):
+            return (
                 f"The weights need {human_bytes(size)} and the disk has {human_bytes(free)} free; "
                 "make room, or choose a home on another disk."
             )
+        if store.max_bytes is not None and (total := store.used_bytes() + size) > store.max_bytes:
+            return (
+                f"The weights need {human_bytes(total)} of disk, with those in use, "
+                f"and the cap is {human_bytes(store.max_bytes)}; raise --max-disk."
+            )
+        return ""
 
+    def _spare_patches(self) -> list[Bundle]:
+        """The newest, and before it as many as are small beside the model."""
+        patches = [bundle for bundle in self._exchange.offered.values() if bundle.id.base]
+        patches = sorted(patches, key=lambda bundle: -bundle.version)[:_SPARE_PATCHES]
+        room = SPARE_SHARE * max((total_size(policy.message.shards) for policy in self.known.values()), default=0)
+        fitting = sum(total <= room for total in accumulate(total_size(patch.files) for patch in patches))
+        return patches[: max(fitting, 1)]
 
-def _size(files: Iterable[File]) -> int:
-    return sum(file.size for file in files)
+    def _prune(self, policies: Collection[Cid], patches: Iterable[Bundle], *others: Bundle) -> None:
+        self.known = {cid: policy for cid, policy in self.known.items() if cid in policies}
+        bundles = {bundle.id: bundle for bundle in (*map(Bundle, self.known.values()), *patches, *others)}
+        self._exchange.offered = {name: bundle for name, bundle in bundles.items() if name in self._exchange.offered}
+        self._shelf.keep_only({*self.known, *(part.id for bundle in bundles.values() for part in bundle.parts)})

@@ -6,16 +6,18 @@ from pathlib import Path
 
 from commonweight.errors import CommonweightError
 from commonweight.protocol.messages import File, Manifest, Patch
-from commonweight.weights.patches import apply_patch, make_patch
+from commonweight.weights.patches import apply_chain, make_patch
 from commonweight.weights.store import Policy, Store, file_id
 
 
 def patch_from(base: Policy, shards: list[File], store: Store) -> Patch | None:
-    """None if the shards are laid out differently from the base's, or the base's are gone."""
+    """None if the shards are laid out differently from the base's, or the base's are gone or damaged."""
     files = []
     with store.scratch() as scratch:
         try:
             for old, new in zip(base.message.shards, shards, strict=True):
+                if file_id(store.path(old.id)) != old.id:
+                    return None
                 make_patch(store.path(old.id), store.path(new.id), scratch / "patch")
                 files.append(store.adopt(scratch / "patch"))
         except (ValueError, FileNotFoundError):
@@ -40,8 +42,6 @@ def copy_history(policies: Iterable[Policy], source: Store, target: Store) -> No
 def rebuild_in(folder: Path, manifest: Manifest, store: Store) -> list[Path]:
     """Takes the place of any policy that was rebuilt in `folder` before."""
     targets = [folder / f"{index}.safetensors" for index in range(len(manifest.shards))]
-    for target in targets:
-        target.unlink(missing_ok=True)  # it may still be mapped, and must not change under its reader
     rebuild(manifest, store, targets)
     return targets
 
@@ -56,11 +56,8 @@ def rebuild(manifest: Manifest, store: Store, targets: list[Path]) -> None:
         chain.append(start.patches[0])
         start = _base(start, store)
     for index, target in enumerate(targets):
-        shutil.copyfile(store.path(start.shards[index].id), target)
-        for patch in reversed(chain):
-            patched = target.with_suffix(".patched")
-            apply_patch(target, store.path(patch.files[index].id), patched)
-            patched.replace(target)
+        patches = store.paths(patch.files[index] for patch in reversed(chain))
+        apply_chain(store.path(start.shards[index].id), patches, target)
         if file_id(target) != manifest.shards[index].id:
             raise CommonweightError(f"The store is damaged: shard {index} of policy {manifest.version} has another id.")
 

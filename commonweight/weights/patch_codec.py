@@ -50,13 +50,10 @@ def encode(old: Words, new: Words) -> bytes:
 
 def apply(words: Words, patch: BinaryIO) -> None:
     """Reads one record from `patch` and changes `words` in place."""
-    cutoff, count, frame_bytes = _RECORD.unpack(_read_exactly(patch, _RECORD.size))
-    if count == frame_bytes == 0:
+    cutoff, count, frame = _read_record(len(words), patch)
+    if not count:
         return
-    limit = 8 * count + 64  # two quotients, two remainders, a sign and a share of the shifts, then padding
-    if not 0 < count <= len(words) or frame_bytes > 2 * limit:
-        raise ProtocolError("The patch claims more changes than its shard has room for.")
-    body = _Body(_decompress(_read_exactly(patch, frame_bytes), limit))
+    body = _Body(_decompress(frame, _max_body_bytes(count)))
     gaps, sizes, negative = body.integers(count), body.integers(count) + 1, body.bits(count)
     slots = np.cumsum(gaps + 1, dtype=np.int64) - 1
     small = _small_words(words, cutoff)
@@ -65,6 +62,21 @@ def apply(words: Words, patch: BinaryIO) -> None:
     split = np.searchsorted(slots, len(small))
     indices = np.concatenate([small[slots[:split]], slots[split:] - len(small)])
     words[indices] += np.where(negative, -sizes, sizes).astype(np.uint16)
+
+
+def skip(word_count: int, patch: BinaryIO) -> None:
+    _read_record(word_count, patch)
+
+
+def _read_record(word_count: int, patch: BinaryIO) -> tuple[int, int, bytes]:
+    cutoff, count, frame_bytes = _RECORD.unpack(_read_exactly(patch, _RECORD.size))
+    if count > word_count or frame_bytes > (2 * _max_body_bytes(count) if count else 0):
+        raise ProtocolError("The patch claims more changes than its shard has room for.")
+    return cutoff, count, _read_exactly(patch, frame_bytes)
+
+
+def _max_body_bytes(count: int) -> int:
+    return 8 * count + 64  # two quotients, two remainders, a sign and a share of the shifts, then padding
 
 
 def _read_exactly(file: BinaryIO, size: int) -> bytes:

@@ -1,43 +1,43 @@
 """Lossless patches between two safetensors shards that have the same header.
 
-A patch is a safetensors file with one U8 tensor, "records". Its metadata has `format`, `version` and `layout`, the
-SHA-256 of the shards' header. The shards' data is read as little-endian 16-bit words whatever its types, with a zero
-after an odd last byte, and each chunk of `CHUNK_WORDS` has one record (see `patch_codec`).
+A patch is a safetensors file with one U8 tensor, "records". Its metadata has `format`, `version` and `shard_bytes`.
+Each block of the shard's file has one record (see `patch_codec`), so that a download can be patched while it still has
+holes. A block is read as little-endian 16-bit words whatever it holds, with a zero after an odd last byte.
 
 A patch does not name its base: the caller checks the result against its content id.
 """
 
-import hashlib
 import json
-from collections.abc import Iterator
-from contextlib import contextmanager
+import os
+from collections.abc import Container, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
 
 from commonweight.errors import ProtocolError, VersionError
+from commonweight.protocol.limits import BLOCK_BYTES
 from commonweight.weights import patch_codec
-from commonweight.weights.safetensors_header import Header, read_header
+from commonweight.weights.safetensors_header import read_header
 
 FORMAT = "commonweight-patch"
 VERSION = "1"
-CHUNK_WORDS = 1 << 20
+MAX_AT_ONCE = 128  # each patch is an open file
 
-_HEADER_BYTES = 248  # room for any size, so that the header can be written last
+_HEADER_BYTES = 184  # room for any size, so that the header can be written last
 
 
 def make_patch(old: Path, new: Path, patch: Path) -> None:
     """Raises `ValueError` if the shards' headers differ."""
     with old.open("rb") as old_file, new.open("rb") as new_file, _whole_or_absent(patch) as output:
-        header = read_header(old_file, f"Shard {old.name}")
-        if read_header(new_file, f"Shard {new.name}").raw != header.raw:
+        if read_header(old_file, f"Shard {old.name}").raw != read_header(new_file, f"Shard {new.name}").raw:
             raise ValueError(f"{old} and {new} are laid out differently.")
         output.seek(8 + _HEADER_BYTES)
-        pairs = zip(_chunks(old_file, header), _chunks(new_file, header), strict=True)
+        pairs = zip(_blocks(old_file), _blocks(new_file), strict=True)
         size = sum(output.write(patch_codec.encode(*pair)) for pair in pairs)
         entries = {
-            "__metadata__": {"format": FORMAT, "version": VERSION, "layout": _layout(header)},
+            "__metadata__": {"format": FORMAT, "version": VERSION, "shard_bytes": str(_size(old_file))},
             "records": {"dtype": "U8", "shape": [size], "data_offsets": [0, size]},
         }
         output.seek(0)
@@ -46,37 +46,53 @@ def make_patch(old: Path, new: Path, patch: Path) -> None:
 
 
 def apply_patch(old: Path, patch: Path, new: Path) -> None:
-    """Raises `ProtocolError`, and leaves `new` as it was, if either file is malformed."""
-    with old.open("rb") as old_file, patch.open("rb") as patch_file, _whole_or_absent(new) as output:
-        header = read_header(old_file, f"Shard {old.name}")
-        _check_metadata(read_header(patch_file, "The patch").metadata, header)
-        output.write(header.raw)
-        for words in _chunks(old_file, header):
-            patch_codec.apply(words, patch_file)
-            output.write(words.data)
-        output.truncate(len(header.raw) + header.data_bytes)  # an odd last byte was padded
-        if patch_file.read(1):
+    """Raises `ProtocolError`, and leaves `new` as it was, if the patch is malformed."""
+    apply_chain(old, [patch], new)
+
+
+def apply_chain(old: Path, patches: Sequence[Path], new: Path, holes: Container[int] = ()) -> None:
+    """Applies the patches in order, reading and writing the shard once. The blocks in `holes` stay holes."""
+    while len(patches) > MAX_AT_ONCE:
+        apply_chain(old, patches[:MAX_AT_ONCE], new, holes)
+        old, patches = new, patches[MAX_AT_ONCE:]
+    with old.open("rb") as old_file, _whole_or_absent(new) as output, ExitStack() as stack:
+        size = _size(old_file)
+        files = [stack.enter_context(patch.open("rb")) for patch in patches]
+        for file in files:
+            _check_metadata(read_header(file, "The patch").metadata, size)
+        for index, words in enumerate(_blocks(old_file)):
+            if index in holes:
+                for file in files:
+                    patch_codec.skip(len(words), file)
+                output.seek(words.nbytes, os.SEEK_CUR)
+            else:
+                for file in files:
+                    patch_codec.apply(words, file)
+                output.write(words.data)
+        output.truncate(size)  # an odd last byte was padded
+        if any(file.read(1) for file in files):
             raise ProtocolError("The patch goes on past the end of its shard.")
 
 
-def _check_metadata(metadata: dict[str, str], shard: Header) -> None:
+def _check_metadata(metadata: dict[str, str], shard_bytes: int) -> None:
     if metadata.get("format") != FORMAT:
         raise ProtocolError("The file is not a Commonweight patch.")
     if (version := metadata.get("version", "")) != VERSION:
         raise VersionError(f"The patch has format version {version[:20]!r}, not {VERSION}; upgrade Commonweight.")
-    if metadata.get("layout") != _layout(shard):
-        raise ProtocolError("The patch is for a shard with another layout.")
+    if metadata.get("shard_bytes") != str(shard_bytes):
+        raise ProtocolError("The patch is for a shard of another size.")
 
 
-def _layout(header: Header) -> str:
-    return hashlib.sha256(header.raw).hexdigest()
+def _size(file: BinaryIO) -> int:
+    return os.fstat(file.fileno()).st_size
 
 
-def _chunks(file: BinaryIO, header: Header) -> Iterator[patch_codec.Words]:
-    """Each chunk is overwritten by the next."""
-    buffer = np.empty(CHUNK_WORDS, "<u2")
-    for start in range(0, header.data_bytes, buffer.nbytes):
-        size = min(buffer.nbytes, header.data_bytes - start)
+def _blocks(file: BinaryIO) -> Iterator[patch_codec.Words]:
+    """Each block is overwritten by the next."""
+    buffer, file_bytes = np.empty(BLOCK_BYTES // 2, "<u2"), _size(file)
+    file.seek(0)
+    for start in range(0, file_bytes, BLOCK_BYTES):
+        size = min(BLOCK_BYTES, file_bytes - start)
         words = buffer[: (size + 1) // 2]
         words[-1] = 0
         if file.readinto(words.data) != size:  # type: ignore[attr-defined]

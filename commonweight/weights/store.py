@@ -22,11 +22,22 @@ def file_id(path: Path) -> Cid:
         return cid_of_digest(hashlib.file_digest(file, "sha256").digest())
 
 
+def read_block(path: Path, index: int) -> bytes:
+    try:
+        with path.open("rb") as file:
+            return os.pread(file.fileno(), BLOCK_BYTES, index * BLOCK_BYTES)
+    except FileNotFoundError:
+        return b""
+
+
 class Store:
+    """`max_bytes` is a volunteer's cap, which the follower keeps to."""
+
     def __init__(self, parent: Path, max_bytes: int | None = None) -> None:
         self.max_bytes = max_bytes
         self._folder = parent / "store"
         self._unfinished = parent / "unfinished"
+        self.index_path = parent / "store-index.json"
 
     def create(self) -> None:
         """For the folder's owner, at start-up. Downloads that were cut short stay; scratch folders go."""
@@ -48,16 +59,19 @@ class Store:
     def policy(self, cid: Cid) -> Policy:
         return reopen(self.path(cid).read_bytes(), Manifest)
 
+    def files(self) -> list[Path]:
+        """Whole and unfinished ones."""
+        return [path for folder in (self._folder, self._unfinished) for path in folder.iterdir() if path.is_file()]
+
+    def used_bytes(self) -> int:
+        return sum(path.stat().st_size for path in self.files())
+
     def free_bytes(self) -> int:
         return shutil.disk_usage(self._folder).free
 
     def read_block(self, cid: Cid, index: int) -> bytes:
         """Empty if the store has no such block."""
-        try:
-            with self.path(cid).open("rb") as file:
-                return os.pread(file.fileno(), BLOCK_BYTES, index * BLOCK_BYTES)
-        except FileNotFoundError:
-            return b""
+        return read_block(self.path(cid), index)
 
     def put(self, data: bytes) -> Cid:
         cid = content_id(data)
@@ -75,13 +89,12 @@ class Store:
         move_durably(path, self.path(file.id))
         return file
 
-    def admit(self, path: Path, cid: Cid) -> bool:
-        """Move a file into the store if it is the one expected, and delete it if not."""
-        if file_id(path) != cid:
-            path.unlink()
-            return False
-        move_durably(path, self.path(cid))
-        return True
+    def admit(self, cid: Cid) -> bool:
+        """Move an unfinished file into the store if it has become the one expected."""
+        path = self.unfinished_path(cid)
+        if is_whole := file_id(path) == cid:
+            move_durably(path, self.path(cid))
+        return is_whole
 
     def unfinished_path(self, cid: Cid) -> Path:
         return self._unfinished / cid
@@ -97,6 +110,6 @@ class Store:
             self.path(cid).unlink(missing_ok=True)
 
     def keep_only(self, cids: Collection[Cid]) -> None:
-        for path in [*self._folder.iterdir(), *self._unfinished.iterdir()]:
-            if path.name not in cids and path.is_file():
+        for path in self.files():
+            if path.name not in cids:
                 path.unlink()

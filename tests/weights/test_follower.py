@@ -1,114 +1,138 @@
-import numpy as np
-import pytest
-from safetensors.numpy import load_file, save_file
+"""One node and the origin. Each `follow` is a new process, which knows only what is on its disk."""
 
-from commonweight.errors import CommonweightError, ProtocolError, UnreachableError
-from commonweight.protocol.envelope import sign
-from commonweight.protocol.ids import Identity, content_id
-from commonweight.protocol.messages import FULL_WEIGHTS, Manifest, Patch
+import asyncio
+
+import pytest
+from safetensors.numpy import load_file
+
+from commonweight.errors import ProtocolError
+from commonweight.protocol.limits import BLOCK_BYTES
+from commonweight.protocol.messages import Patch
+from commonweight.weights import follower as follower_module
 from commonweight.weights.export import export_policy
+from commonweight.weights.fanout import picking
+from commonweight.weights.fanout.download import OutdatedError
+from commonweight.weights.fanout.exchange import GoneError
 from commonweight.weights.follower import Follower
 from commonweight.weights.history import patch_from
-from commonweight.weights.store import Store, file_id
-
-RUN, OPERATOR = content_id(b"run"), Identity.generate()
+from tests.weights.origin import holds
 
 
-def new_store(folder):
-    folder.mkdir()
-    store = Store(folder)
-    store.create()
-    return store
+@pytest.fixture
+def follow(origin, store, new_line):
+    line = new_line()
+
+    async def follow(policy, **options):
+        """Returns the share of the model that the origin sent."""
+        origin.sent.clear()
+        follower = Follower(line, store)
+        await follower.fetch(await follower.manifest(policy.id), **options)
+        assert holds(store, policy)
+        return origin.sent.total() / origin.size
+
+    return follow
 
 
-class Origin:
-    """Publishes policies of two shards, the first of which has three blocks."""
+def cut_off_after(origin, count, then):
+    """Whole blocks of a shard beyond the first `count` are replaced by what `then` gives."""
+    sent = []
 
-    def __init__(self, folder):
-        self.store, self.policies, self.served = new_store(folder), [], []
-        self.weights = {"a": np.arange(1_200_000).astype("u2"), "b": np.arange(1000).astype("u2")}
-        self.spoil = lambda file, index, block: block
-
-    def publish(self, signer=OPERATOR, patch=None):
-        shards, version = [], len(self.policies)
-        with self.store.scratch() as scratch:
-            for name, values in self.weights.items():
-                values[version::500] += 1
-                save_file({name: values}, scratch / name)
-                shards.append(self.store.adopt(scratch / name))
-        patches = [patch or patch_from(self.policies[-1], shards, self.store)] if self.policies else []
-        manifest = Manifest(version, version, None, FULL_WEIGHTS, None, "{}", shards, patches)
-        self.policies.append(sign(signer, RUN, manifest))
-        self.store.put(self.policies[-1].raw)
-        return self.policies[-1]
-
-    async def fetch_block(self, file, index):
-        block = self.spoil(file, index, self.store.read_block(file, index))
-        self.served.append(len(block))
+    async def on_send(fetch, block):
+        if len(block) == BLOCK_BYTES:
+            if len(sent) == count:
+                return await then(block)
+            sent.append(fetch)
         return block
 
-
-@pytest.fixture
-def origin(tmp_path):
-    return Origin(tmp_path / "origin")
+    origin.on_send = on_send
 
 
-@pytest.fixture
-def store(tmp_path):
-    return new_store(tmp_path / "node")
+async def gone(block):
+    return b""
 
 
-async def follow(origin, store, policy):
-    origin.served.clear()
-    follower = Follower(store, origin.fetch_block, RUN, OPERATOR.peer_id)
-    await follower.fetch((await follower.manifest(policy.id)).message)
-    assert [file_id(path) for path in store.paths(policy.message.shards)] == [s.id for s in policy.message.shards]
-    return sum(origin.served)
-
-
-async def test_a_newcomer_gets_the_shards_and_from_then_on_only_patches(origin, store):
+async def test_a_newcomer_gets_the_shards_and_from_then_on_only_patches(origin, store, follow):
     origin.publish()
-    whole = await follow(origin, store, origin.publish())
-    assert 2_400_000 < whole < 2_410_000
+    assert 1 < await follow(origin.publish()) < 1.001
     skipped = origin.publish()
-    assert await follow(origin, store, origin.publish()) < whole / 50
+    assert await follow(origin.publish()) < 0.02
     assert not store.holds(skipped.message.shards)
 
 
-async def test_a_wrong_block_is_not_kept_and_the_good_ones_are_not_fetched_again(origin, store):
+async def test_a_chain_that_is_larger_than_the_shards_is_not_taken(origin, follow):
+    await follow(origin.publish())
+    origin.publish(every=1)
+    assert 1 < await follow(origin.publish(every=1)) < 1.001
+
+
+async def test_a_wrong_block_is_not_kept_and_the_good_ones_are_not_fetched_again(origin, store, follow):
+    async def spoil(block):
+        return bytes(len(block))
+
     policy = origin.publish()
-    origin.spoil = lambda file, index, block: b"x" * len(block) if index == 2 else block
-    with pytest.raises(ProtocolError, match=r"Block 2 .* wrong hash"):
-        await follow(origin, store, policy)
+    cut_off_after(origin, 4, spoil)
+    with pytest.raises(ProtocolError, match="wrong hash"):
+        await follow(policy)
     assert not store.holds(policy.message.shards[:1])
-    origin.spoil = lambda file, index, block: block
-    assert await follow(origin, store, policy) < 400_000
+    del origin.on_send
+    assert await follow(policy) < 0.5
 
 
-async def test_a_patch_that_gives_other_weights_is_replaced_by_the_shards(origin, store):
+async def test_a_patch_that_gives_other_weights_is_replaced_by_the_shards(origin, follow, caplog):
     origin.publish()
-    await follow(origin, store, second := origin.publish())
-    misleading = Patch(second.id, second.message.patches[0].files)
-    assert await follow(origin, store, origin.publish(patch=misleading)) > 2_400_000
+    await follow(second := origin.publish())
+    assert await follow(origin.publish(patches=[Patch(second.id, second.message.patches[0].files)])) > 1
+    assert "wrong id" in caplog.text
 
 
-async def test_a_manifest_by_another_key_is_refused(origin, store):
-    with pytest.raises(ProtocolError, match="not signed by"):
-        await follow(origin, store, origin.publish(signer=Identity.generate()))
+async def test_a_shard_that_was_damaged_on_disk_is_mended_with_one_block(origin, store, follow):
+    await follow(policy := origin.publish())
+    with store.path(policy.message.shards[0].id).open("r+b") as shard:
+        shard.seek(3 * BLOCK_BYTES)
+        shard.write(b"rot")
+    assert await follow(policy) * origin.size == pytest.approx(BLOCK_BYTES)
 
 
-async def test_a_pruned_shard_is_nobodys_fault(origin, store):
-    policy = origin.publish()
-    origin.store.remove([policy.message.shards[0].id])
-    with pytest.raises(UnreachableError, match="no longer holds"):
-        await follow(origin, store, policy)
+async def test_o3_a_download_whose_shards_are_pruned_moves_on_and_loses_nothing(origin, store, follow):
+    origin.publish()
+    cut_off_after(origin, 5, gone)
+    with pytest.raises(GoneError, match="no longer holds"):
+        await follow(pruned := origin.publish())
+    del origin.on_send
+    origin.publish()
+    assert await follow(origin.publish()) < 0.4
+    assert not store.unfinished_path(pruned.message.shards[0].id).exists()
 
 
-async def test_weights_that_do_not_fit_the_disk_are_refused_before_the_download(origin, store, monkeypatch):
-    monkeypatch.setattr(store, "free_bytes", lambda: 1000)
-    with pytest.raises(CommonweightError, match=r"need 2\.4 MB"):
-        await follow(origin, store, origin.publish())
-    assert sum(origin.served) < 1000
+async def test_a_download_that_no_peer_feeds_gives_way_to_a_newer_policy(origin, follow, monkeypatch):
+    monkeypatch.setattr(follower_module, "PATIENCE_S", 0)
+    monkeypatch.setattr(picking, "STARVED_S", 0)
+    stalled = asyncio.Event()
+
+    async def stall(block):
+        stalled.set()
+        await asyncio.Event().wait()
+
+    cut_off_after(origin, 5, stall)
+    with pytest.raises(OutdatedError):
+        await follow(origin.publish(), is_outdated=stalled.is_set)
+    del origin.on_send
+    assert await follow(origin.publish()) < 0.4
+
+
+async def test_a_past_policy_is_fetched_as_the_first_and_the_patches(origin, store, new_line):
+    policies = [origin.publish() for _ in range(4)]
+    origin.store.remove(shard.id for policy in policies[1:3] for shard in policy.message.shards)
+    await Follower(new_line(), store).fetch_past(policies[2])
+    assert holds(store, policies[2])
+
+
+def test_a_damaged_base_gives_no_patch(origin):
+    first, second = origin.publish(), origin.publish()
+    with origin.store.path(first.message.shards[0].id).open("r+b") as shard:
+        shard.seek(BLOCK_BYTES)
+        shard.write(b"rot")
+    assert patch_from(first, second.message.shards, origin.store) is None
 
 
 def test_a_pruned_policy_is_exported_from_the_first_and_the_patches(origin, tmp_path):

@@ -1,6 +1,7 @@
 import json
 import struct
 import tracemalloc
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +12,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from commonweight.errors import ProtocolError, VersionError
-from commonweight.weights.patches import CHUNK_WORDS, apply_patch, make_patch
+from commonweight.protocol.limits import BLOCK_BYTES
+from commonweight.weights.patches import MAX_AT_ONCE, apply_chain, apply_patch, make_patch
+from commonweight.weights.safetensors_header import read_header
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=150)
 # Signed zeros, subnormals, infinities and NaNs, beside any other word.
@@ -19,7 +22,7 @@ words = st.sampled_from([0, 0x8000, 1, 0x8001, 0x7F80, 0xFF80, 0x7FC0, 0x7FFF, 0
 
 
 def container(entries: object, data: bytes) -> bytes:
-    header = json.dumps(entries).encode()
+    header = json.dumps(entries).encode().ljust(64)
     return struct.pack("<Q", len(header)) + header + data
 
 
@@ -89,8 +92,8 @@ def test_every_bit_pattern_and_every_step_survives(files):
         files.round_trip(shard(every), shard(new))
 
 
-def test_other_types_and_odd_sizes_survive_across_chunks(files):
-    size = 2 * CHUNK_WORDS + 5
+def test_other_types_and_odd_sizes_survive_across_blocks(files):
+    size = 2 * BLOCK_BYTES + 5
     entries = {"a": tensor("BOOL", [1], 0, 1), "b": tensor("F32", [size // 4], 1, size)}
     old = np.random.default_rng(0).integers(256, size=size, dtype=np.uint8)
     for places in ([0], [size - 1], [size - 6, size - 5]):
@@ -101,7 +104,7 @@ def test_other_types_and_odd_sizes_survive_across_chunks(files):
 
 @pytest.mark.parametrize("learning_rate", [1e-6, 2e-5])
 def test_a_patch_is_under_half_of_gaps_and_values(files, learning_rate):
-    old, new = adam_like_step(4 * CHUNK_WORDS, learning_rate)
+    old, new = adam_like_step(1 << 22, learning_rate)
     indices = np.flatnonzero(old != new)
     columns = (np.diff(indices, prepend=0).astype(np.uint32), new[indices])
     planes = [plane for column in columns for plane in column.view(np.uint8).reshape(len(indices), -1).T]
@@ -110,7 +113,7 @@ def test_a_patch_is_under_half_of_gaps_and_values(files, learning_rate):
 
 
 def test_memory_does_not_grow_with_the_shard(files):
-    for path, values in zip((files.old, files.new), adam_like_step(CHUNK_WORDS, 2e-5), strict=True):
+    for path, values in zip((files.old, files.new), adam_like_step(1 << 20, 2e-5), strict=True):
         path.write_bytes(shard(np.tile(values, 16)))
     tracemalloc.start()
     make_patch(files.old, files.new, files.patch)
@@ -123,9 +126,32 @@ def test_memory_does_not_grow_with_the_shard(files):
 def test_the_format_is_frozen(files):
     old = shard([0x3F80, 0x0100, 0x0080, 0x3F80])
     files.round_trip(old, old)
-    # Below cutoff 3, the slots are words 2, 1, then 0, 1, 2, 3. Gaps 0 and 4 name words 2 and 3.
-    gaps, sizes, signs = [1, 0, 2, 0b0000_0000], [2, 0, 1, 0b0100_0000, 0b1000_0000], [0b0100_0000]
+    # The header is 36 words, and three of them are zero. Below cutoff 3 the slots are those, then words 0, 38 and 37,
+    # and then all words. Gaps 4 and 40 name words 38 and 39.
+    gaps, sizes, signs = [1, 2, 20, 0b0000_0000], [2, 0, 1, 0b0100_0000, 0b1000_0000], [0b0100_0000]
     assert files.apply(record(3, 2, bytes(gaps + sizes + signs))) == shard([0x3F80, 0x0100, 0x0083, 0x3F7A])
+
+
+def test_a_chain_of_any_length_is_applied_in_order(files, tmp_path):
+    versions = [shard([step, 3 * step, 0x8000 * (step % 2)]) for step in range(MAX_AT_ONCE + 3)]
+    patches = [tmp_path / f"patch-{step}" for step in range(1, len(versions))]
+    for patch, (old, new) in zip(patches, pairwise(versions), strict=True):
+        patch.write_bytes(files.round_trip(old, new))
+    files.old.write_bytes(versions[0])
+    apply_chain(files.old, patches, files.result)
+    assert files.result.read_bytes() == versions[-1]
+
+
+def test_a_shard_with_holes_is_patched_around_them(files):
+    old, new = map(shard, adam_like_step(3 * BLOCK_BYTES // 2, 2e-5))
+    files.round_trip(old, new)
+
+    def with_holes(data):
+        return bytes(BLOCK_BYTES) + data[BLOCK_BYTES : 3 * BLOCK_BYTES] + bytes(len(data) - 3 * BLOCK_BYTES)
+
+    files.old.write_bytes(with_holes(old))
+    apply_chain(files.old, [files.patch], files.result, holes={0, 3})
+    assert files.result.read_bytes() == with_holes(new) != with_holes(old)
 
 
 def test_different_layouts_have_no_patch(files):
@@ -139,13 +165,13 @@ def test_different_layouts_have_no_patch(files):
     [
         (b"", "ends too soon"),
         (bytes(10), "past the end"),
-        (record(0, 5, bytes(20)), "more changes than"),
+        (record(0, 41, bytes(20)), "more changes than"),
         (struct.pack("<BII", 0, 1, 2**32 - 1), "more changes than"),
         (record(0, 1, bytes(1 << 20)), "unpacks to more"),
         (struct.pack("<BII", 0, 1, 8) + b"not zstd", "damaged"),
         (record(0, 1, bytes(3)), "ends too soon"),
         (record(0, 1, bytes(6)), "out of range"),
-        (record(0, 1, bytes([0, 4, 0, 0, 0])), "out of range"),
+        (record(0, 1, bytes([0, 40, 0, 0, 0])), "out of range"),
         (record(0, 1, bytes([255, 1, 0, 0, 0])), "out of range"),
         (record(0, 1, bytes([0, 0, 8, 255, *bytes(9)])), "out of range"),
     ],
@@ -163,7 +189,7 @@ def test_a_bad_record_is_refused_and_leaves_nothing(files, records, message):
     [
         ("format", ProtocolError, "not a Commonweight patch"),
         ("version", VersionError, "upgrade"),
-        ("layout", ProtocolError, "another layout"),
+        ("shard_bytes", ProtocolError, "another size"),
     ],
 )
 def test_a_patch_for_something_else_is_refused(files, key, error, message):
@@ -192,9 +218,10 @@ def test_a_patch_for_something_else_is_refused(files, key, error, message):
 def test_a_lying_header_is_refused(files, data):
     files.round_trip(shard([1]), shard([2]))
     files.new.write_bytes(data)
-    for old, patch in ((files.new, files.patch), (files.old, files.new)):
-        with pytest.raises(ProtocolError, match="header"):
-            apply_patch(old, patch, files.result)
+    with pytest.raises(ProtocolError, match="header"):
+        apply_patch(files.old, files.new, files.result)
+    with files.new.open("rb") as file, pytest.raises(ProtocolError, match="header"):
+        read_header(file, "The shard")
 
 
 @seeded

@@ -1,0 +1,87 @@
+"""The messages by which nodes find each other and pass weights on. A node that only sends `Fetch` needs none of them.
+
+A set of blocks travels as a bitmap: block n is bit n % 8 of byte n // 8, lowest bit first.
+"""
+
+from typing import Annotated
+
+from msgspec import Meta, Struct
+
+from commonweight.protocol.envelope import Message
+from commonweight.protocol.ids import Cid, PeerId
+from commonweight.protocol.messages import Count
+
+TRACKER_PROTOCOL = "/commonweight/tracker"
+PEERS_PROTOCOL = "/commonweight/peers"
+
+MAX_BUNDLE_BLOCKS = 1 << 20
+MAX_ADDRESSES = 8
+MAX_ADDRESS_CHARACTERS = 512
+MAX_CONTACTS = 8
+MAX_GRANTED_BLOCKS = 32
+MAX_RETRY_S = 120.0
+MAX_PULL_BYTES = 1 << 11
+MAX_SEEK_BYTES = MAX_BUNDLE_BLOCKS // 8 + (8 << 10)
+MAX_LEADS_BYTES = 64 << 10
+TICKET_VERSIONS = 4
+
+Block = Annotated[int, Meta(ge=0, lt=MAX_BUNDLE_BLOCKS)]
+Addresses = Annotated[list[Annotated[str, Meta(max_length=MAX_ADDRESS_CHARACTERS)]], Meta(max_length=MAX_ADDRESSES)]
+SignedTicket = Annotated[bytes, Meta(max_length=512)]
+
+
+class BundleId(Struct, frozen=True):
+    """A policy's shards, or with a `base`, the files of its patch from there."""
+
+    policy: Cid
+    base: Cid | None
+
+
+class Contact(Struct, frozen=True):
+    peer: PeerId
+    addresses: Addresses
+
+
+class Ticket(Message, frozen=True):
+    """The coordinator's word that `node` may have the policies up to `version`. A ban takes hold as it runs out."""
+
+    KIND = 20
+    node: PeerId
+    version: Count
+
+
+class Seek(Message, frozen=True):
+    """Lists the node at `addresses`, and asks for peers, and for some of the blocks in `wanted`.
+
+    A node is `starved` if no peer has sent it a block for a while. Only then does it get one that was granted before.
+    """
+
+    KIND = 21
+    addresses: Addresses
+    bundle: BundleId | None = None
+    wanted: Annotated[bytes, Meta(max_length=MAX_BUNDLE_BLOCKS // 8)] = b""
+    starved: bool = False
+
+
+class Leads(Message, frozen=True):
+    """The node should `Fetch` the `blocks` and then seek again. If there are none, it should wait `retry_s` first."""
+
+    KIND = 22
+    ticket: SignedTicket
+    latest: Cid
+    peers: Annotated[list[Contact], Meta(max_length=MAX_CONTACTS)]
+    blocks: Annotated[list[Block], Meta(max_length=MAX_GRANTED_BLOCKS)]
+    retry_s: Annotated[float, Meta(ge=0, le=MAX_RETRY_S)]
+
+
+class Pull(Message, frozen=True):
+    """Answered with bare bytes: the bitmap of the bundle's blocks that the peer holds, and then `block` if it is one.
+
+    With no `block`, the peer may wait for as long as it holds exactly `seen` of them.
+    """
+
+    KIND = 23
+    ticket: SignedTicket
+    bundle: BundleId
+    block: Block | None
+    seen: Count

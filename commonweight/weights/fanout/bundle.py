@@ -1,0 +1,49 @@
+"""What is downloaded as one: a policy's shards, or the files of its patch, with their blocks numbered throughout."""
+
+from bisect import bisect_right
+from collections.abc import Callable
+from itertools import accumulate
+
+from commonweight.errors import ProtocolError
+from commonweight.protocol.blocks import MAX_BUNDLE_BLOCKS, BundleId
+from commonweight.protocol.limits import BLOCK_BYTES
+from commonweight.protocol.messages import File, Patch
+from commonweight.weights.fanout.blocksets import BlockSet
+from commonweight.weights.store import Policy
+
+HASH_BYTES = 32
+
+
+def block_count(file: File) -> int:
+    return -(-file.size // BLOCK_BYTES)
+
+
+def block_size(file: File, index: int) -> int:
+    return min(BLOCK_BYTES, file.size - index * BLOCK_BYTES)
+
+
+def list_of(file: File) -> File | None:
+    """The file that holds its blocks' hashes. A file of one block needs none, as its id is that hash."""
+    count = block_count(file)
+    return File(file.blocks, HASH_BYTES * count, file.blocks) if count > 1 else None
+
+
+class Bundle:
+    """The lists come first, and are passed from node to node like any other block."""
+
+    def __init__(self, policy: Policy, patch: Patch | None = None) -> None:
+        self.id = BundleId(policy.id, patch.base if patch else None)
+        self.version = policy.message.version
+        self.files = patch.files if patch else policy.message.shards
+        self.lists = [each for file in self.files if (each := list_of(file))]
+        self.parts = [*self.lists, *self.files]
+        *self._starts, self.blocks = accumulate(map(block_count, self.parts), initial=0)
+        if self.blocks > MAX_BUNDLE_BLOCKS:
+            raise ProtocolError(f"Policy {self.version} has more than {MAX_BUNDLE_BLOCKS} blocks.")
+
+    def locate(self, block: int) -> tuple[File, int]:
+        part = bisect_right(self._starts, block) - 1
+        return self.parts[part], block - self._starts[part]
+
+    def gather(self, blocks_of: Callable[[File], BlockSet]) -> BlockSet:
+        return sum(blocks_of(part) << start for part, start in zip(self.parts, self._starts, strict=True))

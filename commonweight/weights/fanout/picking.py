@@ -1,0 +1,205 @@
+"""Which block a node asks of whom, during one download.
+
+- Neighbours come first: the fastest of them, for the blocks that the fewest of them hold.
+- A request that is late is repeated to another source, and whichever comes second is cancelled.
+- The origin is asked only for what the tracker grants, unless the node has no neighbours.
+"""
+
+import math
+from collections import Counter, deque
+from collections.abc import Iterable
+from random import Random
+from typing import NamedTuple
+
+from commonweight.protocol.ids import PeerId
+from commonweight.weights.fanout.blocksets import BlockSet, any_of, set_of
+from commonweight.weights.fanout.neighbours import CHOSEN, SHUN_S, Neighbours
+
+ORIGIN = "origin"
+TICK_S = 0.25  # `plan` is due after each event, and this often without one
+STARVED_S = 2.0
+
+_MIN_SLOTS, _MAX_SLOTS = 4, 32
+_RATE_WINDOW_S = 2.0
+_NEWS_GAP_S = 0.2
+_NEWS_BLOCKS_PER_S = 16_000  # so that one neighbour's bitmaps cost 2 kB/s at most
+_MORE_PEERS_S = 5.0
+_ORIGIN_RETRY_S = 2.0
+
+
+class Request(NamedTuple):
+    """With no `block` it asks for news: a neighbour for what it holds, or the origin's tracker for leads."""
+
+    source: PeerId
+    block: int | None = None
+
+
+SEEK = Request(ORIGIN)
+
+
+class Need(NamedTuple):
+    """What to tell the tracker."""
+
+    wanted: BlockSet = 0
+    starved: bool = False
+
+
+class Picker:
+    """The caller makes each request that `plan` returns, reports how it ended, and cancels any that leaves `open`."""
+
+    def __init__(self, missing: BlockSet, neighbours: Neighbours, has_ticket: bool, rng: Random, now: float) -> None:
+        self.missing = missing
+        self.open: dict[Request, float] = {}  # and when each began
+        self.held_by: dict[PeerId, BlockSet] = {}
+        self.need = Need()
+        self._neighbours = neighbours
+        self._has_ticket = has_ticket
+        self._rng = rng
+        self._news_gap_s = _NEWS_GAP_S + missing.bit_length() / _NEWS_BLOCKS_PER_S
+        self._heard_at: dict[PeerId, float] = {}
+        self._arrivals: deque[float] = deque()
+        self._fed_at = now
+        self._granted: list[int] = []
+        self._owes_report = False
+        self._sought_at: float | None = None
+        self._origin_rests_until = now
+        # Everyone learns of a policy at once, and the neighbours' news may make asking needless.
+        self._seek_at = now + (rng.uniform(0, min(neighbours.retry_s, STARVED_S)) if self._peers() else 0)
+
+    def plan(self, now: float) -> list[Request]:
+        peers = self._peers()
+        self._forget_all_but(peers)
+        before = len(self.open)
+        for block in self._granted:
+            if self.missing >> block & 1:
+                self.open.setdefault(Request(ORIGIN, block), now)
+        self._granted = []
+        if peers:
+            self._ask_neighbours(peers, now)
+        elif self._sought_at is not None and now >= self._origin_rests_until:
+            self._ask_origin(now)
+        if self._should_seek(len(peers), now):
+            self.open[SEEK] = now
+        return list(self.open)[before:]
+
+    def is_starved(self, now: float) -> bool:
+        return now - self._fed_at >= STARVED_S
+
+    def on_leads(self, peers: Iterable[PeerId], blocks: list[int], retry_s: float, now: float) -> None:
+        del self.open[SEEK]
+        self._neighbours.consider(peers, now)
+        self._neighbours.retry_s = retry_s
+        self._has_ticket, self._granted, self._owes_report = True, blocks, bool(blocks)
+        self._sought_at, self._seek_at = now, now + (0 if blocks else max(retry_s, TICK_S))
+
+    def on_answer(self, request: Request, held: BlockSet, now: float) -> None:
+        """A neighbour said what it holds, and sent no block."""
+        del self.open[request]
+        self.held_by[request.source], self._heard_at[request.source] = held, now
+        if request.block is not None:
+            self._neighbours.strike(request.source, now)
+
+    def on_block(self, request: Request, held: BlockSet, now: float) -> None:
+        """The block was the right one. `held` is what its source holds now."""
+        assert request.block is not None
+        started = self.open.pop(request)
+        self.missing &= ~(1 << request.block)
+        self._arrivals.append(now)
+        if request.source != ORIGIN:
+            self.held_by[request.source], self._heard_at[request.source], self._fed_at = held, now, now
+            self._neighbours.praise(request.source, now - started, now)
+        for rival in [other for other in self.open if other.block == request.block]:
+            if self.open.pop(rival) < started:
+                self._neighbours.strike(rival.source, now)
+
+    def on_failure(self, request: Request, now: float) -> None:
+        del self.open[request]
+        if request == SEEK:
+            self._sought_at, self._owes_report = now, False
+            self._seek_at = now + max(self._neighbours.retry_s, _ORIGIN_RETRY_S)
+        elif request.source == ORIGIN:
+            self._origin_rests_until = now + _ORIGIN_RETRY_S
+        else:
+            self._neighbours.shun(request.source, now + SHUN_S)
+
+    def on_lie(self, request: Request) -> None:
+        self._neighbours.shun(request.source, math.inf)
+        self._forget_all_but(self._peers())
+
+    def _forget_all_but(self, peers: list[PeerId]) -> None:
+        sources = {ORIGIN, *peers}
+        self.open = {request: at for request, at in self.open.items() if request.source in sources}
+        self.held_by = {peer: held for peer, held in self.held_by.items() if peer in sources}
+
+    def _peers(self) -> list[PeerId]:
+        """The fastest first."""
+        current = self._neighbours.current
+        return sorted(current, key=lambda peer: current[peer].block_s) if self._has_ticket else []
+
+    def _slots(self, now: float) -> int:
+        """About a second's worth of blocks: enough to fill a long line, and few enough that each is soon passed on."""
+        while self._arrivals and now - self._arrivals[0] > _RATE_WINDOW_S:
+            self._arrivals.popleft()
+        return min(_MIN_SLOTS + int(len(self._arrivals) / _RATE_WINDOW_S), _MAX_SLOTS)
+
+    def _from_origin(self) -> BlockSet:
+        return set_of(block for source, block in self.open if source == ORIGIN and block is not None)
+
+    def _ask_origin(self, now: float) -> None:
+        asked = self._from_origin()
+        while (wanted := self.missing & ~asked) and asked.bit_count() < self._slots(now):
+            block = any_of(wanted, self._rng)
+            self.open[Request(ORIGIN, block)] = now
+            asked |= 1 << block
+        self.need = Need()
+
+    def _ask_neighbours(self, peers: list[PeerId], now: float) -> None:
+        pace, slots = self._neighbours.pace, self._slots(now)
+        timely, late, busy = [], set(), Counter[PeerId]()
+        for (source, block), started in self.open.items():
+            if block is not None:
+                busy[source] += 1
+                if now - started < pace.late_s:
+                    timely.append(block)
+                else:
+                    late.add(source)
+        sources = [peer for peer in peers if peer not in late]
+        wanted, room = self.missing & ~set_of(timely), slots - len(timely)
+        once, twice, often = _held_at_least(self.held_by.get(peer, 0) for peer in sources)
+
+        for depth in range(max(2, slots // len(peers))):  # each gets one request before any gets another
+            if room <= 0 or not wanted & once:
+                break
+            for peer in sources:
+                is_quick = self._neighbours.current[peer].block_s <= 2 * pace.usual_s
+                offered = self.held_by.get(peer, 0) & wanted
+                if offered and room > 0 and busy[peer] == depth and (is_quick or not depth):
+                    block = any_of(offered & ~twice or offered & ~often or offered, self._rng)
+                    self.open[Request(peer, block)] = now
+                    busy[peer] += 1
+                    wanted, room = wanted & ~(1 << block), room - 1
+
+        for peer in peers:
+            is_spent = not busy[peer] and not self.held_by.get(peer, 0) & self.missing
+            if is_spent and now - self._heard_at.get(peer, -math.inf) >= self._news_gap_s:
+                self.open.setdefault(Request(peer), now)
+
+        wanted &= ~self._from_origin()
+        starved = room > 0 and self.is_starved(now)
+        self.need = Need(wanted if starved else wanted & ~once, starved)
+
+    def _should_seek(self, peer_count: int, now: float) -> bool:
+        if SEEK in self.open or now < self._seek_at:
+            return False
+        if self._owes_report:  # the tracker counts a grant as under way until it hears from us
+            return not self._from_origin()
+        is_due = self._sought_at is None or now - self._sought_at >= _MORE_PEERS_S
+        return bool(self.need.wanted) or (peer_count < CHOSEN and is_due)
+
+
+def _held_at_least(holdings: Iterable[BlockSet]) -> tuple[BlockSet, BlockSet, BlockSet]:
+    """The blocks that one or more, two or more, and four or more of them hold."""
+    once = twice = thrice = often = 0
+    for held in holdings:
+        once, twice, thrice, often = once | held, twice | once & held, thrice | twice & held, often | thrice & held
+    return once, twice, often

@@ -1,0 +1,135 @@
+"""The origin's decisions: whom a node should try, and which blocks it may take from the origin itself.
+
+Each block is granted once, to a node that will pass it on. It is granted again only to a starved node, and only after
+it has had time to spread. That time shrinks with each grant, so a swarm that passes nothing on is still served.
+"""
+
+import math
+from collections import OrderedDict
+from random import Random
+from typing import NamedTuple
+
+from commonweight.protocol import blocks as limits
+from commonweight.protocol.blocks import BundleId, Contact
+from commonweight.protocol.ids import PeerId
+from commonweight.weights.fanout.blocksets import BlockSet, any_of
+from commonweight.weights.fanout.neighbours import CHOSEN
+from commonweight.weights.fanout.pace import Pace
+from commonweight.weights.fanout.picking import Need
+
+SEEKS_PER_S = 50
+LISTED_S = 180.0
+
+_MAX_LISTED = 16384
+_MAX_BUNDLES = 32
+_SLOTS = 16  # blocks under way at once: with more, each would take longer to reach a node that can pass it on
+_BLOCKS_PER_GRANT = 2
+_HOP_S = 4.0
+_REMEMBERED = 4096
+_TRIES = 16
+
+
+class Advice(NamedTuple):
+    peers: list[Contact]
+    blocks: list[int]
+    retry_s: float
+
+
+class Rationer:
+    def __init__(self, rng: Random) -> None:
+        self._rng = rng
+        self._seen_at: OrderedDict[PeerId, float] = OrderedDict()
+        self._listed: dict[PeerId, Contact] = {}
+        self._rations: OrderedDict[BundleId, _Ration] = OrderedDict()
+
+    def advise(self, node: Contact, bundle: BundleId | None, need: Need, now: float) -> Advice:
+        self._list(node, now)
+        if not node.addresses and not need.starved:  # few peers could get a block from it
+            need = Need()
+        hops = max(math.log(len(self._seen_at), CHOSEN), 1)
+        blocks = self._ration(bundle).grant(node.peer, need, hops, self._rng, now) if bundle else []
+        drawn = self._rng.sample(list(self._listed.values()), min(2 * limits.MAX_CONTACTS, len(self._listed)))
+        others = sorted((other for other in drawn if other.peer != node.peer), key=_is_relayed)
+        return Advice(others[: limits.MAX_CONTACTS], blocks, min(len(self._seen_at) / SEEKS_PER_S, limits.MAX_RETRY_S))
+
+    def _list(self, node: Contact, now: float) -> None:
+        self._seen_at[node.peer] = now
+        self._seen_at.move_to_end(node.peer)
+        if node.addresses:
+            self._listed[node.peer] = node
+        else:
+            self._listed.pop(node.peer, None)
+        while len(self._seen_at) > _MAX_LISTED or now - next(iter(self._seen_at.values())) > LISTED_S:
+            self._listed.pop(self._seen_at.popitem(last=False)[0], None)
+
+    def _ration(self, bundle: BundleId) -> "_Ration":
+        ration = self._rations.setdefault(bundle, _Ration())
+        self._rations.move_to_end(bundle)
+        if len(self._rations) > _MAX_BUNDLES:
+            self._rations.popitem(last=False)
+        return ration
+
+
+def _is_relayed(contact: Contact) -> bool:
+    return all("/p2p-circuit" in address for address in contact.addresses)
+
+
+class _Grant(NamedTuple):
+    blocks: list[int]
+    at: float
+
+
+class _Sent(NamedTuple):
+    times: int
+    at: float
+
+
+class _Ration:
+    """What has been granted of one bundle."""
+
+    def __init__(self) -> None:
+        self._granted: BlockSet = 0
+        self._sent: OrderedDict[int, _Sent] = OrderedDict()
+        self._grants: OrderedDict[PeerId, _Grant] = OrderedDict()  # each ends with its node's next seek
+        self._pace = Pace()
+
+    def grant(self, node: PeerId, need: Need, hops: float, rng: Random, now: float) -> list[int]:
+        if ended := self._grants.pop(node, None):
+            self._pace.add(now - ended.at)
+        wanted, under_way = need.wanted, self._under_way(now)
+        blocks: list[int] = []
+        while wanted and len(blocks) < min(_BLOCKS_PER_GRANT, _SLOTS - len(under_way)):
+            if fresh := wanted & ~self._granted:
+                block = any_of(fresh, rng)
+            elif need.starved and (overdue := self._overdue(wanted, hops, rng, now)):
+                block = min(overdue, key=self._times_sent)
+            else:
+                break
+            blocks.append(block)
+            wanted &= ~(1 << block)
+            self._granted |= 1 << block
+            self._sent[block] = _Sent(self._times_sent(block) + 1, now)
+            self._sent.move_to_end(block)
+        if blocks:
+            self._grants[node] = _Grant(blocks, now)
+        for record in (self._sent, self._grants):
+            while len(record) > _REMEMBERED:
+                record.popitem(last=False)
+        return blocks
+
+    def _under_way(self, now: float) -> list[int]:
+        """A slow node's grant stops counting once it is late, and so keeps nobody waiting."""
+        blocks: list[int] = []
+        for grant in reversed(self._grants.values()):
+            if now - grant.at > self._pace.late_s:
+                break
+            blocks += grant.blocks
+        return blocks
+
+    def _overdue(self, wanted: BlockSet, hops: float, rng: Random, now: float) -> list[int]:
+        spread_s = hops * max(_HOP_S, self._pace.late_s)
+        drawn = [any_of(wanted, rng) for _ in range(_TRIES)]
+        return [b for b in drawn if not (sent := self._sent.get(b)) or now - sent.at >= spread_s / sent.times]
+
+    def _times_sent(self, block: int) -> int:
+        return self._sent[block].times if block in self._sent else 0

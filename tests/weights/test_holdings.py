@@ -1,0 +1,186 @@
+"""What a node takes, refuses and lets go of, whatever its coordinator names."""
+
+import asyncio
+import errno
+import json
+import struct
+from contextlib import asynccontextmanager
+
+import pytest
+import zstandard
+
+from commonweight.node.holdings import Holdings
+from commonweight.protocol.ids import Identity
+from commonweight.protocol.messages import Patch
+from commonweight.runtime.tasks import Change, in_background
+from commonweight.weights.cost import cost_of
+from commonweight.weights.fanout import shelf
+from commonweight.weights.follower import DiskError
+from tests.weights.origin import holds
+
+
+class Node:
+    def __init__(self, line, store):
+        self.change, self.in_use = Change(), set()
+        self.holdings = Holdings(line, store, self.change, lambda: self.in_use)
+
+    async def until(self, condition):
+        async with asyncio.timeout(60):
+            while not condition():
+                await self.change.wait(0.01)
+
+    async def want(self, *policies):
+        """Returns what stands in the way, once something does or the node has them all."""
+        self.holdings.wanted = [policy.id for policy in policies]
+        self.change.notify()
+        await self.until(lambda: self.holdings.problem or not self.holdings.missing)
+        return self.holdings.problem
+
+
+@pytest.fixture
+def running(store, new_line):
+    line = new_line()
+
+    @asynccontextmanager
+    async def running():
+        node = Node(line, store)
+        async with in_background(node.holdings.follow()):
+            yield node
+
+    return running
+
+
+def safetensors(entries, data):
+    header = json.dumps(entries).encode()
+    return struct.pack("<Q", len(header)) + header + data
+
+
+def forged(origin, monkeypatch):
+    return origin.publish(signer=Identity.generate())
+
+
+def replayed(origin, monkeypatch):
+    return origin.policies[0]
+
+
+def same_version_with_other_weights(origin, monkeypatch):
+    return origin.publish(version=1)
+
+
+def lying_header(origin, monkeypatch):
+    entries = {"a": {"dtype": "BF16", "shape": [1 << 40], "data_offsets": [0, 1 << 41]}}
+    return origin.publish(shards=[origin.adopt(safetensors(entries, bytes(2)))], patches=[])
+
+
+def remote_code(origin, monkeypatch):
+    return origin.publish(config='{"auto_map": {"AutoModelForCausalLM": "someone/model--code.Model"}}')
+
+
+def no_free_space(origin, monkeypatch):
+    monkeypatch.setattr("commonweight.weights.store.Store.free_bytes", lambda _: 1000)
+    return origin.publish()
+
+
+def disk_fills_up_meanwhile(origin, monkeypatch):
+    def fail(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(shelf, "apply_chain", fail)
+    return origin.publish()
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (forged, "Manifest is not signed by"),
+        (replayed, "names version 0 as its latest policy, but it has already signed another as version 1"),
+        (same_version_with_other_weights, "already signed another as version 1"),
+        (lying_header, "has a header that does not match its data"),
+        (remote_code, "names something to load, under 'auto_map'"),
+        (no_free_space, "the disk has 1.0 kB free; make room"),
+        (disk_fills_up_meanwhile, "(No space left on device); make room"),
+    ],
+)
+async def test_a_refusal_is_explained_and_the_node_keeps_its_good_policy(
+    origin, store, running, monkeypatch, caplog, make, message
+):
+    origin.publish()
+    async with running() as node:
+        await node.want(good := origin.publish())
+        bad = make(origin, monkeypatch)
+        assert message in await node.want(bad)
+        assert message in caplog.text
+        assert node.holdings.usable() == [good.id]
+        assert holds(store, good)
+
+        monkeypatch.undo()
+        origin.policies[-1] = good
+        assert not await node.want(origin.publish(version=9))
+
+
+async def test_an_old_manifest_is_refused_after_a_restart_too(origin, store, running):
+    old = origin.publish()
+    async with running() as node:
+        await node.want(good := origin.publish())
+    async with running() as node:
+        assert "already signed another" in await node.want(old)
+        assert holds(store, good)
+
+
+async def test_a_patch_that_unpacks_to_too_much_is_refused_for_the_shards(origin, store, running, caplog):
+    async with running() as node:
+        await node.want(good := origin.publish())
+        node.in_use = {good.id}
+        frame = zstandard.compress(bytes(1 << 26))
+        record = struct.pack("<BII", 0, 1000, len(frame)) + frame
+        metadata = {"format": "commonweight-patch", "version": "1", "shard_bytes": str(good.message.shards[0].size)}
+        tensor = {"dtype": "U8", "shape": [len(record)], "data_offsets": [0, len(record)]}
+        bomb = origin.adopt(safetensors({"__metadata__": metadata, "records": tensor}, record))
+        await node.want(policy := origin.publish(patches=[Patch(good.id, [bomb, bomb])]))
+        assert "The patch unpacks to more than its changes need." in caplog.text
+        assert holds(store, good)
+        assert holds(store, policy)
+
+
+async def test_a_first_policy_that_cannot_fit_ends_the_node_before_the_download(origin, store, running):
+    store.max_bytes = origin.size // 2
+    with pytest.raises(DiskError, match=r"need 7\.9 MB of disk.* raise --max-disk"):
+        async with running() as node:
+            await node.want(origin.publish())
+    assert origin.sent.total() < 1000
+
+
+async def test_only_policies_that_are_wanted_or_in_use_stay(origin, store, running):
+    async with running() as node:
+        await node.want(evaluated := origin.publish())
+        await node.want(leased := origin.publish(), evaluated)
+        node.in_use = {leased.id}
+        await node.want(passed := origin.publish(), evaluated)
+        await node.want(latest := origin.publish(), evaluated)
+        assert [holds(store, policy) for policy in (evaluated, leased, passed, latest)] == [True, True, False, True]
+
+
+async def test_the_disk_cap_holds_and_the_next_policy_waits_for_room(origin, store, running, monkeypatch):
+    store.max_bytes = cost_of(origin.publish().message).disk_bytes
+    used, admit = [], store.admit
+    monkeypatch.setattr(store, "admit", lambda cid: used.append(store.used_bytes()) or admit(cid))
+    async with running() as node:
+        for every in (500, 500, 4, 1, 500):
+            assert not await node.want(origin.publish(every=every))
+        node.in_use = {origin.policies[-1].id}
+        await node.want(origin.publish())
+        third = origin.publish()
+        assert "raise --max-disk" in await node.want(third)
+        node.in_use = set()
+        await node.until(lambda: third.id in node.holdings.held)
+    assert 2 * origin.size < max(used) <= store.max_bytes
+
+
+async def test_files_and_memory_are_flat_over_many_policies(origin, store, running):
+    origin.weights = {"b": origin.weights["b"]}
+    counts = []
+    async with running() as node:
+        for _ in range(12):
+            await node.want(origin.publish())
+            counts.append((len(store.files()), len(node.holdings.held), len(node.holdings.follower.known)))
+    assert counts[2] == counts[-1]

@@ -1,0 +1,74 @@
+"""The operator prunes shards, but none that is pinned, being read, or the start of the chain."""
+
+from contextlib import closing
+
+import pytest
+from safetensors.numpy import save_file
+
+from commonweight.coordinator import policies as policies_module
+from commonweight.coordinator.folder import Signer
+from commonweight.coordinator.policies import Policies
+from commonweight.ledger.writer import Ledger
+from commonweight.rollout.interface import PolicyFiles
+from commonweight.weights.history import rebuild_in
+from tests.weights.origin import OPERATOR, RUN, holds
+
+
+class Operator:
+    """Also the trainer. Its second shard first changes at step 6."""
+
+    def __init__(self, weights, store, ledger):
+        self.weights, self.store, self.ledger, self.published = weights, store, ledger, []
+        self.launch()
+
+    def launch(self):
+        self.policies = Policies(self.store, self.ledger, Signer(OPERATOR, RUN, b""), max_lag=1)
+
+    async def call(self, method, folder, returns):
+        self.weights["a"][::5000] += 1
+        self.weights["b"][0] += len(self.published) >= 6
+        for name, values in self.weights.items():
+            save_file({name: values}, folder / name)
+        return PolicyFiles("{}", [folder / name for name in self.weights])
+
+    async def step(self, count=1, leased=()):
+        for _ in range(count):
+            self.published.append(policy := await self.policies.prepare(self, len(self.published), None))
+            self.ledger.add_starting_policy(policy, None)
+            self.policies.announce(policy)
+            self.policies.prune([self.published[step].id for step in leased])
+
+    def steps_held(self):
+        return [step for step, policy in enumerate(self.published) if holds(self.store, policy)]
+
+
+@pytest.fixture
+def operator(origin, store, tmp_path):
+    with closing(Ledger(tmp_path)) as ledger:
+        yield Operator({"a": origin.weights["a"][: 1 << 20], "b": origin.weights["b"]}, store, ledger)
+
+
+async def test_o3_a_lease_a_replay_and_a_slow_download_each_keep_their_policy(operator, monkeypatch):
+    await operator.step(3)
+    with operator.policies.pinned(operator.published[2]):
+        await operator.step(leased=[1])
+        assert operator.policies.read_block(operator.published[3].message.shards[0].id, 1)
+        await operator.step(4, leased=[1])
+        assert operator.steps_held() == [0, 1, 2, 3, 6, 7]
+    monkeypatch.setattr(policies_module, "_DOWNLOAD_GRACE_S", 0)
+    await operator.step()
+    assert operator.steps_held() == [0, 7, 8]
+
+
+@pytest.mark.parametrize("index", ["kept", "lost", "damaged"])
+async def test_every_policy_can_be_rebuilt_after_pruning_and_a_new_launch(operator, tmp_path, index):
+    await operator.step(5)
+    if index == "lost":
+        operator.store.index_path.unlink()
+    elif index == "damaged":
+        operator.store.index_path.write_bytes(b"\xff{")
+    operator.launch()
+    await operator.step(4)
+    assert operator.steps_held() == [0, 7, 8]
+    for policy in operator.published:
+        assert len(rebuild_in(tmp_path, policy.message, operator.store)) == 2  # which checks their ids
