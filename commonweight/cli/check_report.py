@@ -134,12 +134,12 @@ def print_report(report: Report, config: RunConfig) -> None:
 
 
 def _sample(environment: int, group: QueuedGroup, chat: Chat) -> Sample:
+    record, starts = group.record, [min(episode.starts, default=0) for episode in group.episodes]
     answers = [
-        Answer(chat.decode(e.tokens[e.starts[0] :]), s.reward, s.accuracy, s.thinking_tokens, s.cut_off, s.parts)
-        for e, s in zip(group.episodes, group.record.episodes, strict=True)
+        Answer(chat.decode(episode.tokens[start:]), s.reward, s.accuracy, s.thinking_tokens, s.cut_off, s.parts)
+        for episode, start, s in zip(group.episodes, starts, record.episodes, strict=True)
     ]
-    record, first = group.record, group.episodes[0]
-    prompt = chat.decode(first.tokens[: first.starts[0]])
+    prompt = chat.decode(group.episodes[0].tokens[: starts[0]])
     return Sample(environment, record.place, record.budget, prompt, record.fate == "queued", answers)
 
 

@@ -44,15 +44,14 @@ def evaluate(options: Namespace) -> None:
 
 
 async def _evaluate(config: RunConfig, options: Namespace) -> None:
-    settings = (False,) if config.budget.mode == "off" else _FORCING[options.forcing]
-    variants = [replace(config, budget=replace(config.budget, force=force)) for force in settings]
-    environments = [open_environments(variant) for variant in variants]
-    if not any(environment.held_out_rows for environment in environments[0]):
+    forcing = (False,) if config.budget.mode == "off" else _FORCING[options.forcing]
+    variants = [open_environments(replace(config, budget=replace(config.budget, force=force))) for force in forcing]
+    if not any(environment.held_out_rows for environment in variants[0]):
         raise UsageError(f"{options.config} has nothing to evaluate on; give an [[environment]] its `eval_data`.")
     log.info("Loading %s", config.model)
-    chat, results = Chat.load(config.model), []
-    if settings[-1] and (fault := forcing_fault(config, chat)):
-        if not variants[1:]:
+    chat = Chat.load(config.model)
+    if forcing[-1] and (fault := forcing_fault(config, chat)):
+        if options.forcing == "on":
             raise UsageError(fault)
         log.warning("%s Forcing is left out.", fault)
         variants.pop()
@@ -60,8 +59,7 @@ async def _evaluate(config: RunConfig, options: Namespace) -> None:
         async with new_trainer(config) as trainer:  # for the weights exactly as nodes would get them
             policy = await trainer.call("write_policy", Path(scratch), returns=PolicyFiles)
         async with local_player(config, policy) as player:
-            for variant, opened in zip(variants, environments, strict=False):
-                results += await _score(variant, opened, chat, player, options.samples)
+            results = await _score(config, variants, chat, player, options.samples)
     if options.json:
         print_json({"model": config.model, "results": results})
     else:
@@ -71,30 +69,39 @@ async def _evaluate(config: RunConfig, options: Namespace) -> None:
 
 
 async def _score(
-    config: RunConfig, environments: list[TaskSource], chat: Chat, player: Player, samples: int
+    config: RunConfig, variants: list[list[TaskSource]], chat: Chat, player: Player, samples: int
 ) -> list[Result]:
     async def play(held_out: tuple[Deck, int, int | None]) -> Played:
         deck, row, budget = held_out
-        # Seeds follow from the name, so forced and free replies begin alike, and so do two models' chances.
+        # Seeds follow from the name, so forced and free replies begin alike, and two models get the same luck.
         job = Job(f"eval/{deck.name}/{row}/{budget}", config.sampling.temperature)
         _, scored = await player.play(deck.held_out_task(row, budget), job, samples)
         return Played(deck, row, budget, scored)
 
-    async with AsyncExitStack() as stack:
-        for environment in environments:
-            await stack.enter_async_context(environment)
-        curriculum = Curriculum(environments, chat, config.seed)
-        await survey(curriculum, chat, player.context_length, config.sampling.max_tokens)
-        if not (tasks := curriculum.held_out()):
-            raise UsageError("Every held-out prompt is too long; shorten them, or lower sampling.max_tokens.")
-        played = await play_all("Evaluating with forcing" if config.budget.force else "Evaluating", tasks, play)
+    results = []
+    first, *others = [Curriculum(environments, chat, config.seed) for environments in variants]
+    for curriculum in (first, *others):
+        async with AsyncExitStack() as stack:
+            for deck in curriculum.decks:
+                await stack.enter_async_context(deck.environment)
+            if curriculum is first:
+                await survey(first, chat, player.context_length, config.sampling.max_tokens)
+                if not (tasks := first.held_out()):
+                    raise UsageError("Every held-out prompt is too long; shorten them, or lower sampling.max_tokens.")
+            else:  # the same tasks again, but for those that have no budget to force
+                again = dict(zip(first.decks, curriculum.decks, strict=True))
+                tasks = [(again[deck], row, budget) for deck, row, budget in tasks if budget is not None]
+            results += _results(curriculum, await play_all("Evaluating", tasks, play), samples)
+    return results
 
+
+def _results(curriculum: Curriculum, played: list[Played], samples: int) -> list[Result]:
     ks = sorted({samples, *(1 << power for power in range(samples.bit_length()))})
     return [
         Result(
             **asdict(summarise(some, budget)),
             environment=number,
-            forced=config.budget.force,
+            forced=deck.environment.budget.force,
             pass_at={k: pass_at(k, some) for k in ks},
             cut_off=mean_of(some, lambda episode: episode.cut_off),
         )

@@ -57,7 +57,7 @@ def plot(results: list[Result], model: str, file: Path) -> None:
     from matplotlib.figure import Figure
 
     lines, several = defaultdict(list), len({result.environment for result in results}) > 1
-    for result in results:
+    for result in (each for each in results if each.budget is not None):
         label = "with forcing" if result.forced else "without forcing"
         lines[f"environment {result.environment}, {label}" if several else label].append(result)
     figure = Figure(figsize=(10, 4), layout="constrained")

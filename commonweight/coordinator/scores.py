@@ -21,7 +21,7 @@ class Played:
     episodes: list[ScoredEpisode]
 
 
-def by_budget(played: Sequence[Played]) -> list[tuple[int, list[Played]]]:
+def by_budget(played: Sequence[Played]) -> list[tuple[int | None, list[Played]]]:
     budgets = sorted({each.budget for each in played if each.budget is not None})
     return [(budget, [each for each in played if each.budget == budget]) for budget in budgets]
 

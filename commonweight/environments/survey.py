@@ -74,6 +74,8 @@ def _length_test(environment: TaskSource, chat: Chat, room: int) -> Callable[[Ro
     def tokens(row: Row) -> int:
         return len(environment.pose(row, environment.budget.budgets[-1], chat).prompt)
 
+    if _is_the_users_own(environment):  # only playing a row tells its prompt
+        return lambda _: False
     # Whatever the template, the tools and the instructions add is in the first prompt too.
     surely_fits = room - tokens(environment.training_rows[0])
     return lambda row: len(json.dumps(row.fields, default=str)) > surely_fits and tokens(row) > room
@@ -90,7 +92,11 @@ def _held_out_by_question(curriculum: Curriculum) -> dict[str, list[str]]:
 
 def _question(environment: TaskSource, row: Row) -> str:
     """The same whatever its letter case, spacing and system message."""
-    if ":" in environment.config.kind:  # in the user's own environment, any column may be what sets a task apart
+    if _is_the_users_own(environment):  # any column may be what sets a task apart
         return json.dumps(row.fields, default=str)
     texts = (str(each.get("content") or "") for each in environment.problem(row).messages if each["role"] != "system")
     return " ".join(unicodedata.normalize("NFKC", " ".join(texts)).casefold().split())
+
+
+def _is_the_users_own(environment: TaskSource) -> bool:
+    return ":" in environment.config.kind

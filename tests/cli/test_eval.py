@@ -3,21 +3,48 @@ import pytest
 from tests.commands import commonweight, report
 from tests.toy import write_toy_inputs
 
+TWO_TURNS = """
+from commonweight import Environment
+
+class TwoTurns(Environment):
+    def respond(self, reply):
+        return "so" if len(self.messages) < 3 else None
+
+    def reward(self, answer):
+        return len(self.messages) / 4
+"""
+SECOND_ENVIRONMENT = """
+[[environment]]
+kind = "two_turns.py:TwoTurns"
+data = "train.jsonl"
+eval_data = "test.jsonl"
+eval_rows = 2
+"""
+
 
 @pytest.fixture(scope="module")
 def config(tmp_path_factory):
-    return write_toy_inputs(tmp_path_factory.mktemp("toy"))
+    config = write_toy_inputs(tmp_path_factory.mktemp("toy"))
+    config.write_text(config.read_text() + SECOND_ENVIRONMENT)
+    config.with_name("two_turns.py").write_text(TWO_TURNS)
+    template = "{% for m in messages %}{{ m.content }} {{ '<eos> ' if m.role == 'assistant' }}{% endfor %}"
+    (config.parent / "model/chat_template.jinja").write_text(template)
+    return config
 
 
-def test_each_budget_is_scored_with_and_without_forcing_and_drawn(config):
+def test_each_environment_and_budget_is_scored_with_and_without_forcing_and_drawn(config):
     picture = config.with_name("curve.svg")
     settings = ["--set=model=nobody/nothing", "--set=budget.forced_ending=</think>", "--samples=3"]
     results = report("eval", config, "--model", config.with_name("model"), *settings, "--plot", picture)["results"]
 
-    assert [(r["forced"], r["budget"], r["samples"]) for r in results] == [
-        (forced, budget, 84) for forced in (False, True) for budget in (2, 8)
+    assert [(r["forced"], r["environment"], r["budget"], r["samples"]) for r in results] == [
+        (forced, environment, budget, 3 * rows)
+        for forced in (False, True)
+        for environment, rows in ((1, 28), (2, 2))
+        for budget in (2, 8)
     ]
-    free, _, forced, _ = results
+    assert {r["accuracy"]["mean"] for r in results if r["environment"] == 2} == {1}
+    free, forced = results[0], results[4]
     assert forced["thinking_tokens"]["mean"] <= 2 < free["thinking_tokens"]["mean"]
     assert forced["accuracy"]["mean"] > free["accuracy"]["mean"]  # the toy's reward is for ending the thought
     assert free["pass_at"]["1"]["mean"] == pytest.approx(free["accuracy"]["mean"])
