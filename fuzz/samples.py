@@ -1,6 +1,7 @@
 """A valid value of any message's type, so that a new kind of message is fuzzed as soon as it exists."""
 
 import importlib
+import json
 import pkgutil
 import re
 
@@ -12,6 +13,7 @@ from commonweight import protocol
 from commonweight.protocol.envelope import Message
 from commonweight.protocol.ids import Identity, content_id
 from commonweight.protocol.invite import Invite
+from commonweight.protocol.messages import Context
 from commonweight.protocol.tokens import fingerprint, pack_tokens
 
 KEY = Identity(Ed25519PrivateKey.from_private_bytes(bytes(32)))
@@ -29,6 +31,8 @@ MODEL_CONFIG = {
     "time_step_limit": [0.0, {"__float__": "Infinity"}],
     "text_config": {"rope_parameters": {"rope_type": "longrope", "original_max_position_embeddings": 32}},
 }
+CONFIG_JSON = json.dumps(MODEL_CONFIG)
+ANCESTOR = Context(None, pack_tokens([1, 2]))
 
 _BYTES = {"tokens": pack_tokens([3]), "fingerprint": fingerprint([-1.0])}
 _TEXTS = ("text", content_id(b""), KEY.peer_id, ADDRESSES[0])

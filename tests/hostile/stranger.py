@@ -16,16 +16,13 @@ from commonweight.protocol.envelope import sign, verify
 from commonweight.protocol.ids import Identity
 from commonweight.protocol.messages import WORK_PROTOCOL
 from commonweight.swarm.addresses import endpoint_of, peer_of
+from commonweight.swarm.framing import frame
 
 _HEADER = struct.Struct(">xBHII")  # type, flags, stream, length
 _DATA, _WINDOW, _PING = 0, 1, 2
 _SYN, _ACK, _FIN, _RST = 1, 2, 4, 8
 _FIRST_WINDOW = 256 << 10
 _KEY_EXTENSION = x509.ObjectIdentifier("1.3.6.1.4.1.53594.1.1")
-
-
-def frame(data):
-    return len(data).to_bytes(4, "big") + data
 
 
 class Stranger:

@@ -1,9 +1,9 @@
 """Inputs that are nearly right, which get further into a parser than noise does."""
 
-from hypothesis import HealthCheck, settings
+from hypothesis import settings
 from hypothesis import strategies as st
 
-few = settings(derandomize=True, deadline=None, max_examples=60, suppress_health_check=[HealthCheck.too_slow])
+few = settings(max_examples=60)
 words = st.text(max_size=8) | st.sampled_from(["", "\0", "~", "~nobody", "a/b", "x.py:f", "off", "9" * 400, "\udc80"])
 numbers = st.sampled_from([-1, 0, 1, 2, 2**32, 2**63, 10**400]) | st.floats()
 scalars = st.none() | st.booleans() | numbers | words

@@ -2,6 +2,8 @@
 
 import asyncio
 import json
+import math
+from argparse import ArgumentTypeError
 from contextlib import suppress
 
 import msgspec
@@ -10,6 +12,7 @@ import safetensors
 from hypothesis import given
 from hypothesis import strategies as st
 
+from commonweight.cli.parser import units
 from commonweight.coordinator import config
 from commonweight.errors import ProtocolError, UsageError
 from commonweight.protocol.ids import Cid, cid_bytes, cid_of_digest
@@ -114,6 +117,18 @@ def test_a_file_of_kept_ports(folder, changes):
     (folder / "ports.json").write_text(json.dumps({"format": 1, "configured": ["a"], "listening": ["b"]} | changes))
     with suppress(UsageError):
         assert all(isinstance(address, str) for address in kept_listen_addresses(folder, ["a"]))
+
+
+amount_parts = words | st.sampled_from(["-", ".", ",", "e9", "i", "t", "\N{KELVIN SIGN}", "٣", "inf", "0", "/s", "\n"])
+
+
+@few
+@given(spliced("2.5GB", amount_parts), spliced("20Mbit/s", amount_parts))
+def test_a_size_and_a_rate_are_positive_and_finite(size, rate):
+    with suppress(ArgumentTypeError):
+        assert 0 < units.size(size) < math.inf
+    with suppress(ArgumentTypeError):
+        assert 0 < units.rate(rate) < math.inf
 
 
 RUN_TOML = b"""model = "owner/name"

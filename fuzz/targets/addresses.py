@@ -1,0 +1,59 @@
+"""What tells a peer where others are: invites, the DHT's records and entry peers. Nothing is dialled."""
+
+import base64
+import hashlib
+
+from msgspec.msgpack import encode
+
+from commonweight.protocol.invite import Invite
+from commonweight.swarm import entry
+from commonweight.swarm.addresses import endpoint_of, peer_bytes, peer_of
+from commonweight.swarm.dht import read_providers
+from commonweight.swarm.scope import zone_of
+from commonweight.swarm.wire import field, pack_address
+from fuzz.samples import ADDRESSES, INVITE, KEY
+from fuzz.targets.harness import Target
+
+
+def _check_address(address: str) -> None:
+    endpoint = endpoint_of(address)
+    assert peer_of(address) and 0 < endpoint.port < 65536
+    assert endpoint.is_named or zone_of(endpoint.host)
+
+
+def _check_invite_text(data: bytes) -> None:
+    invite = Invite.parse(data.decode(errors="surrogateescape"))  # as Python decodes a command's arguments
+    assert Invite.parse(str(invite)) == invite
+    for address in invite.addresses:
+        _check_address(address)
+
+
+def _check_invite_body(body: bytes) -> None:
+    _check_invite_text(b"cw1-" + base64.urlsafe_b64encode(body + hashlib.sha256(body).digest()[:4]))
+
+
+def _check_provider(record: bytes) -> None:
+    for addresses in read_providers([record]).values():
+        for address in addresses:
+            _check_address(address)
+
+
+def _check_entry_request(data: bytes) -> None:
+    entry.decode(data, entry.CheckIn | entry.Meet)
+
+
+def _check_punch(data: bytes) -> None:
+    if endpoint := entry.ip_endpoint(entry.decode(data, entry.Punch).at):
+        assert zone_of(endpoint.host)
+
+
+_LOCATIONS = [address.removesuffix(f"/p2p/{KEY.peer_id}") for address in ADDRESSES]
+_PROVIDER = field(1, peer_bytes(KEY.peer_id)) + b"".join(field(2, pack_address(each)) for each in _LOCATIONS)
+
+TARGETS = [
+    Target("invite", _check_invite_text, str(INVITE).encode()),
+    Target("invite body", _check_invite_body, encode(INVITE)),
+    Target("provider record", _check_provider, _PROVIDER),
+    Target("entry request", _check_entry_request, encode(entry.CheckIn([4001]))),
+    Target("punch", _check_punch, encode(entry.Punch(KEY.peer_id, _LOCATIONS[1], is_open=True))),
+]

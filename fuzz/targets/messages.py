@@ -1,0 +1,88 @@
+"""Every kind of signed message, and the model configs that manifests carry."""
+
+import asyncio
+import json
+from functools import partial
+from itertools import cycle
+from types import SimpleNamespace
+
+import msgspec
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+from msgspec.msgpack import encode
+
+from commonweight.node.requests import Requests
+from commonweight.protocol import limits
+from commonweight.protocol.blocks import MAX_LEADS_BYTES, BundleId, Leads, Seek
+from commonweight.protocol.envelope import sign, verify
+from commonweight.protocol.ids import Identity
+from commonweight.protocol.messages import Context, Lease, Manifest, Probe, Result
+from commonweight.rollout.architecture import longest_turn, parse_config, portable, vocab_size
+from commonweight.verification.checks import check_shape
+from commonweight.weights.fanout.bundle import Bundle, block_size
+from commonweight.weights.fanout.tracker import Tracker
+from fuzz.samples import ADDRESSES, ANCESTOR, CONFIG_JSON, INVITE, KEY, MODEL_CONFIG, message_kinds, sample
+from fuzz.targets.harness import Target, envelope, unpack
+
+_KINDS = message_kinds()
+_POLICY = sign(KEY, INVITE.run, sample(Manifest))
+_SEEKERS = [KEY, Identity(Ed25519PrivateKey.from_private_bytes(b"1" * 32))]
+
+
+def _message_target(kind: type) -> Target:
+    def check(body: bytes) -> None:
+        signed = verify(envelope(kind.KIND, body), INVITE.run, KEY.peer_id, kind)
+        message = signed.message
+        msgspec.msgpack.decode(encode(message), type=kind)  # what we accept, we can pass on
+        if isinstance(message, Lease | Probe):
+            asyncio.run(Requests(_recall).of(message, CONFIG_JSON, limits.MAX_LEASE_TOKENS))
+        elif isinstance(message, Result):
+            check_shape(sample(Lease), message, MODEL_CONFIG["vocab_size"])
+        elif isinstance(message, Manifest):
+            for bundle in (Bundle(signed, patch) for patch in [None, *message.patches]):
+                assert 0 < block_size(*bundle.locate(bundle.blocks - 1)) <= limits.BLOCK_BYTES
+            _check_config(message.config)
+
+    return Target(kind.__name__, check, encode(sample(kind, config=CONFIG_JSON)))
+
+
+async def _recall(_: str) -> Context:
+    return ANCESTOR
+
+
+def _check_envelope(raw: bytes) -> None:
+    signed = verify(raw, INVITE.run, KEY.peer_id, *_KINDS)
+    assert raw == envelope(signed.message.KIND, raw[98:]), "a forged envelope passed"
+
+
+def _check_config(text: str) -> None:
+    settings = parse_config(text)
+    assert portable(settings).keys() <= settings.keys()
+    assert vocab_size(text) > 0 and 0 < longest_turn(text) <= limits.MAX_TURN_TOKENS
+
+
+def _check_config_values(data: bytes) -> None:
+    _check_config(json.dumps(unpack(data, dict[str, object]), default=repr, skipkeys=True))
+
+
+def _check_seeks(data: bytes) -> None:
+    """What one node says of itself is passed on to others, so it must not spoil their replies."""
+    voice = SimpleNamespace(run=INVITE.run, sign=partial(sign, KEY, INVITE.run))
+    tracker = Tracker(voice, admits=lambda _: True, latest=lambda: _POLICY)
+
+    async def seek_in_turn() -> None:
+        for body, key in zip(unpack(data, list[msgspec.Raw]), cycle(_SEEKERS)):
+            reply = await tracker.answer(key.peer_id, envelope(Seek.KIND, bytes(body), key))
+            assert len(reply) <= MAX_LEADS_BYTES and msgspec.msgpack.decode(reply[98:], type=Leads)
+
+    asyncio.run(seek_in_turn())
+
+
+_SEEK = Seek(ADDRESSES, BundleId(_POLICY.id, None), wanted=b"\x0f\x01", starved=True)
+
+TARGETS = [
+    Target("envelope", _check_envelope, _POLICY.raw),
+    Target("model config", lambda data: _check_config(data.decode(errors="replace")), CONFIG_JSON.encode()),
+    Target("model config values", _check_config_values, encode(MODEL_CONFIG)),
+    Target("seeks", _check_seeks, encode([_SEEK] * 3)),
+    *map(_message_target, _KINDS),
+]
