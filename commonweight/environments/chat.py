@@ -87,12 +87,16 @@ class Chat:
         return str(self._tokenizer.decode([t for t in tokens if t < size], clean_up_tokenization_spaces=False))
 
     def _encode(self, text: str) -> list[int]:
-        return list(self._tokenizer.encode(text, add_special_tokens=False))
+        return list(self._tokenizer.encode(text, add_special_tokens=False)) if text else []
 
     def _encode_after_others(self, text: str) -> list[int]:
         # SentencePiece puts a space before the start of a text, so the start is given to a newline.
-        newline, tokens = self._encode("\n"), self._encode("\n" + text)
+        newline, tokens = self._newline, self._encode("\n" + text)
         return tokens[len(newline) :] if tokens[: len(newline)] == newline else self._encode(text)
+
+    @cached_property
+    def _newline(self) -> list[int]:
+        return self._encode("\n")
 
     @cached_property
     def _special_starts(self) -> re.Pattern[str]:

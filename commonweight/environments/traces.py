@@ -13,10 +13,9 @@ from commonweight.environments.chat import Chat
 from commonweight.environments.curriculum import shuffled
 from commonweight.environments.data import open_file, read_problem
 from commonweight.environments.interface import TaskSource
-from commonweight.environments.rows import Message, Problem, Row
+from commonweight.environments.rows import COMPLETION_COLUMNS, Message, Problem, Row
 from commonweight.errors import UsageError
 
-_COMPLETION_COLUMNS = ("completion", "response", "output")
 _ANY_QUESTION = [{"role": "user", "content": "?"}]
 
 Drawn = tuple[list[int], list[int], list[tuple[int, int]]]
@@ -41,16 +40,16 @@ class Traces:
         row = self._rows[int(shuffled(len(self._rows), seed, epoch)[position])]
         if not self._is_one_turn(row):
             return self._transcribe(row, chat)
-        completion = chat.encode(row.column(*_COMPLETION_COLUMNS) or "")
+        completion = chat.encode(row.column(*COMPLETION_COLUMNS) or "")
         budget = self._fitting_budget(row, [completion], chat)
         return self._environment.pose(row, budget, chat).prompt, completion + chat.stop[:1], []
 
     def _is_one_turn(self, row: Row) -> bool:
-        return isinstance(row.column(*_COMPLETION_COLUMNS), str) and not isinstance(self._environment, Tools)
+        return isinstance(row.column(*COMPLETION_COLUMNS), str) and not isinstance(self._environment, Tools)
 
     def _conversation(self, row: Row) -> tuple[Problem, list[tuple[Message, list[Message]]]]:
         """The prompt, and each of the assistant's turns with what answered it."""
-        config, completion = replace(self._environment.config, answer_column=None), row.column(*_COMPLETION_COLUMNS)
+        config, completion = replace(self._environment.config, answer_column=None), row.column(*COMPLETION_COLUMNS)
         if completion is None and row.column("messages"):
             config = replace(config, prompt_column="messages")
         problem = read_problem(row, config)
