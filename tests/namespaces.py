@@ -3,6 +3,7 @@
 Every interface, route and firewall rule lives in a namespace made here, so nothing leads out of the machine.
 """
 
+import ctypes
 import functools
 import json
 import os
@@ -10,7 +11,7 @@ import secrets
 import shutil
 import signal
 import subprocess
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
 # Reserved and nobody's, yet public to go-libp2p, which takes the documentation ranges for unroutable.
@@ -18,7 +19,7 @@ _PUBLIC_PREFIX, _PUBLIC_HOSTS, _PUBLIC_BITS = "192.0.0.", range(65, 95), 27
 _INTERFACE = "eth0"
 _NAT = """
 table ip home {
-    chain leaving { type nat hook postrouting priority srcnat; oifname "eth0" masquerade %s; }
+    chain leaving { type nat hook postrouting priority srcnat; oifname "eth0" masquerade; }
     chain passing { type filter hook forward priority filter; iifname "eth0" ct state new drop; }
     chain arriving { type filter hook input priority filter; iifname "eth0" ct state new drop; }
 }
@@ -57,6 +58,16 @@ class Host:
 
     def run(self, *arguments, stdin=None):
         return _run(*self.command(*arguments), stdin=stdin)
+
+    @contextmanager
+    def entered(self):
+        """The sockets, threads and processes that this thread makes meanwhile are on this host."""
+        with open("/proc/thread-self/ns/net") as home, open(f"/run/netns/{self.namespace}") as there:
+            _enter(there)
+            try:
+                yield
+            finally:
+                _enter(home)
 
     def shape(self, mbit_per_s):
         """Limit its link to this rate in each direction."""
@@ -121,15 +132,15 @@ class Network:
         _ip(self._switch, f"link set port{number} master switch")
         return host
 
-    def host_behind_nat(self, random_ports=False):
-        """A host with a private address and a router of its own. With `random_ports` no hole can be punched."""
+    def host_behind_nat(self):
+        """A host with a private address and a router of its own."""
         router = self.host()
         host = Host(self._namespace(), "192.168.1.2", (router.namespace, "lan"))
         _plug(host, 24)
         _ip(router.namespace, "address add 192.168.1.1/24 dev lan")
         _ip(host.namespace, "route add default via 192.168.1.1")
         router.run("sh", "-c", "echo 1 > /proc/sys/net/ipv4/ip_forward")
-        router.run("nft", "-f", "-", stdin=_NAT % ("random" if random_ports else ""))
+        router.run("nft", "-f", "-", stdin=_NAT)
         return host
 
     def _namespace(self):
@@ -138,6 +149,11 @@ class Network:
         self._namespaces.append(name)
         _ip(name, "link set lo up")
         return name
+
+
+def _enter(namespace_file):
+    if ctypes.CDLL(None, use_errno=True).setns(namespace_file.fileno(), 0):
+        raise OSError(ctypes.get_errno(), "setns failed")
 
 
 def _plug(host, prefix_bits):

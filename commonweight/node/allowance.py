@@ -114,4 +114,4 @@ def _duration(count: int, bytes_per_s: float | None) -> str:
     if not bytes_per_s:
         return ""
     seconds = count / bytes_per_s
-    return f" (over {seconds / 60:.0f} minutes at your cap)" if seconds >= 120 else ""
+    return f" (about {seconds / 60:.0f} minutes at your cap)" if seconds >= 120 else ""

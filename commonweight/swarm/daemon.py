@@ -20,10 +20,6 @@ from commonweight.swarm.control import Control, hivemind_file
 START_TIMEOUT_S = 60
 MAX_CONNECTIONS = 8192
 
-# Only for punching holes: with SO_REUSEPORT two daemons that start at once could share a port and its callers.
-_SHARING_VARIABLE = "LIBP2P_TCP_REUSEPORT"
-DIAL_FROM_LISTENING_PORT = {_SHARING_VARIABLE: "true"}
-
 
 def pick_ports(listen: Sequence[str]) -> list[str]:
     """`listen` with port 0 replaced. p2pd would say nothing of an unusable address while another one works."""
@@ -72,7 +68,8 @@ async def running_daemon(
             stdin=asyncio.subprocess.PIPE,
             stdout=asyncio.subprocess.PIPE,
             stderr=asyncio.subprocess.STDOUT,
-            env={**os.environ, _SHARING_VARIABLE: "false", **environment},
+            # With SO_REUSEPORT two daemons could share a port, and each get half of the other's callers.
+            env={**os.environ, **environment, "LIBP2P_TCP_REUSEPORT": "false"},
             start_new_session=True,
         )
     except OSError as error:

@@ -1,4 +1,4 @@
-"""Gets a connection to a peer: a direct one if any address answers, else a punched one, else one through a relay.
+"""Gets a connection to a peer: a direct one if any address answers or the peer can dial us, else through a relay.
 
 p2pd is handed only IP addresses that the scope permits. It shuns an address for up to five minutes after failed
 dials, so it also gets only those that have just answered.
@@ -24,12 +24,11 @@ from commonweight.swarm.wire import MAX_ADDRESS_CHARACTERS
 
 CONNECT_TIMEOUT_S = 15
 PROBE_TIMEOUT_S = 5
-PUNCH_TIMEOUT_S = 3
 MAX_ADDRESSES = 8
 MAX_INTRODUCED = 1024
 
 T = TypeVar("T")
-Meet = Callable[[PeerId, PeerId], Awaitable[Endpoint | None]]
+Meet = Callable[[PeerId, PeerId], Awaitable[bool]]
 
 _FRESH_S = 1.0
 _FAMILIES = {"dns": socket.AF_UNSPEC, "dns4": socket.AF_INET, "dns6": socket.AF_INET6}
@@ -37,7 +36,7 @@ _STRANGERS_NAMES = ThreadPoolExecutor(2)  # a name that is slow to resolve must 
 
 
 class Dialer:
-    """`meet(relay, peer)` has the relay tell `peer` of us, and returns where it has punched a hole, if it has."""
+    """`meet(relay, peer)` has the relay ask `peer` to dial us, and says whether `peer` is there at all."""
 
     def __init__(self, control: Control, entry_routes: Sequence[Route], scope: Scope, meet: Meet) -> None:
         self._control = control
@@ -147,11 +146,9 @@ class Dialer:
         if route.relay:
             if not await self.is_connected(route.relay):
                 await self._connect(Route(route.endpoint, route.relay))
-            hole = await self._meet(route.relay, route.peer)
-            if hole and self._scope.permits(hole.host):
-                with suppress(UnreachableError):
-                    await self._control.connect(Route(hole, route.peer), PUNCH_TIMEOUT_S)
-        await self._control.connect(route, CONNECT_TIMEOUT_S)  # which does nothing if there is a connection by now
+            if not await self._meet(route.relay, route.peer):
+                raise UnreachableError("it is not connected to its relay")
+        await self._control.connect(route, CONNECT_TIMEOUT_S)  # which does nothing if the peer has dialled us by now
         if any(route.peer == entry.peer for entry in self._entry_routes):
             self.entry_dials[route.peer] += 1
 

@@ -1,33 +1,32 @@
-"""What an entry peer does for those who come to it: tells them whether they can be dialled, and arranges meetings.
+"""Both ends of the entry protocol, by which a peer learns whether it can be dialled, and spares the relay if so.
 
-A meeting turns a relayed connection into a direct one before it is made. If the caller can be dialled, the other peer
-dials it. If both listen behind NAT, the other peer sends one packet towards the caller, after which its router lets
-the caller in. Every address here is one that the entry peer has itself seen a connection come from.
+Before a caller goes through the relay it asks for a meeting. If it can be dialled, the other peer is asked to do that.
+An entry peer dials, and passes on, only an IP address that it has itself seen the connection come from.
 """
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Sequence
 from contextlib import suppress
-from typing import Annotated, NamedTuple, Protocol, TypeVar
+from typing import Annotated, Protocol, TypeVar
 
 import msgspec
 from msgspec import Meta, Struct
 
 from commonweight.errors import ProtocolError, UnreachableError, UsageError
 from commonweight.protocol.ids import PeerId
-from commonweight.swarm.addresses import Endpoint, endpoint_of
-from commonweight.swarm.dialing import answers
+from commonweight.swarm.addresses import Endpoint, Route, endpoint_of
+from commonweight.swarm.dialing import CONNECT_TIMEOUT_S, Dialer, answers
 from commonweight.swarm.inbound import caller_address
+from commonweight.swarm.scope import is_loopback
 from commonweight.swarm.wire import MAX_ADDRESS_CHARACTERS, unpack_address
 
 ENTRY_PROTOCOL = "/commonweight/entry"
-PUNCH_PROTOCOL = "/commonweight/punch"
+CALLBACK_PROTOCOL = "/commonweight/callback"
 MAX_MESSAGE_BYTES = 1 << 10
 MAX_PORTS = 4
 MAX_VISITORS = 16384
 DIAL_BACK_TIMEOUT_S = 3
-
-_PUNCH_TIMEOUT_S = 5
+CALLBACK_TIMEOUT_S = 8
 
 T = TypeVar("T")
 Ports = Annotated[list[Annotated[int, Meta(ge=1, le=65535)]], Meta(max_length=MAX_PORTS)]
@@ -54,69 +53,81 @@ class Seen(Struct, frozen=True):
 
 
 class Meet(Struct, frozen=True, tag=True):
-    """Answered with `Meeting`."""
+    """Answered with whether `peer` is connected to the entry peer."""
 
     peer: PeerId
 
 
-class Meeting(Struct, frozen=True):
-    present: bool
-    hole: Location | None = None
-
-
-class Punch(Struct, frozen=True):
-    """From an entry peer: `peer` wants a connection. Answered with whether a hole was punched."""
+class Callback(Struct, frozen=True):
+    """From an entry peer: `peer` wants a connection, and can be dialled. Answered with nil, after trying."""
 
     peer: PeerId
-    at: Location
-    is_open: bool
-
-
-class _Visitor(NamedTuple):
-    source: Endpoint
-    open_at: Endpoint | None
+    open_at: Location
 
 
 class Reception:
-    def __init__(self, call: Call, is_connected: Callable[[PeerId], Awaitable[bool]], bootstrap: bool) -> None:
-        self._bootstrap = bootstrap
-        self._is_connected = is_connected
+    """The entry peer's end."""
+
+    def __init__(self, call: Call, dialer: Dialer, bootstrap: bool) -> None:
         self._call = call
-        self._visitors: dict[PeerId, _Visitor] = {}  # those who listen
+        self._dialer = dialer
+        self._bootstrap = bootstrap
+        self._open_at: dict[PeerId, str] = {}
 
     async def answer(self, peer: PeerId, request: bytes) -> bytes:
-        message: CheckIn | Meet = decode(request, CheckIn | Meet)  # type: ignore[arg-type]
+        message: CheckIn | Meet = _decode(request, CheckIn | Meet)  # type: ignore[arg-type]
         if isinstance(message, CheckIn):
-            return msgspec.msgpack.encode(await self._check_in(peer, message.ports))
-        try:
-            return msgspec.msgpack.encode(await self._meet(peer, message.peer))
-        except UnreachableError:  # our own p2pd is restarting
-            return msgspec.msgpack.encode(Meeting(present=False))
+            return msgspec.msgpack.encode(Seen(await self._dial_back(peer, message.ports), self._bootstrap))
+        return msgspec.msgpack.encode(await self._meet(peer, message.peer))
 
-    async def _check_in(self, peer: PeerId, ports: list[int]) -> Seen:
+    async def _dial_back(self, peer: PeerId, ports: list[int]) -> str | None:
         source = ip_endpoint(unpack_address(caller_address.get())) if ports else None
-        if not source:
-            self._visitors.pop(peer, None)
-            return Seen(None, self._bootstrap)
-        candidates = [source._replace(port=port) for port in ports]
+        candidates = [source._replace(port=port) for port in ports] if source else []
         answered = await asyncio.gather(*(answers(candidate, DIAL_BACK_TIMEOUT_S) for candidate in candidates))
-        open_at = candidates[answered.index(True)] if any(answered) else None
-        self._visitors.pop(peer, None)
-        self._visitors[peer] = _Visitor(source, open_at)
-        if len(self._visitors) > MAX_VISITORS:
-            del self._visitors[next(iter(self._visitors))]
-        return Seen(open_at and str(open_at), self._bootstrap)
+        self._open_at.pop(peer, None)
+        if any(answered):
+            self._open_at[peer] = str(candidates[answered.index(True)])
+            if len(self._open_at) > MAX_VISITORS:
+                del self._open_at[next(iter(self._open_at))]
+        return self._open_at.get(peer)
 
-    async def _meet(self, caller: PeerId, peer: PeerId) -> Meeting:
-        if not await self._is_connected(peer):
-            return Meeting(present=False)
-        ours, theirs = self._visitors.get(caller), self._visitors.get(peer)
-        if ours and (ours.open_at or theirs):
-            with suppress(UnreachableError, ProtocolError):
-                punch = Punch(caller, str(ours.open_at or ours.source), is_open=bool(ours.open_at))
-                if await ask(self._call, peer, PUNCH_PROTOCOL, punch, bool, _PUNCH_TIMEOUT_S) and theirs:
-                    return Meeting(present=True, hole=str(theirs.source))
-        return Meeting(present=True)
+    async def _meet(self, caller: PeerId, peer: PeerId) -> bool:
+        is_here = False
+        with suppress(UnreachableError, ProtocolError):
+            is_here = await self._dialer.is_connected(peer)
+            if is_here and (open_at := self._open_at.get(caller)):
+                await _ask(self._call, peer, CALLBACK_PROTOCOL, Callback(caller, open_at), CALLBACK_TIMEOUT_S)
+        return is_here
+
+
+class Visitor:
+    """The other end."""
+
+    def __init__(self, call: Call, entry_routes: Sequence[Route], listening: Sequence[Endpoint]) -> None:
+        self._call = call
+        self._entry_routes = entry_routes
+        self._listening = listening
+
+    async def check_in(self, entry: PeerId) -> Seen:
+        is_local = any(route.peer == entry and is_loopback(route.endpoint) for route in self._entry_routes)
+        ports = sorted({endpoint.port for endpoint in self._listening if is_local or not is_loopback(endpoint)})
+        reply = await _ask(self._call, entry, ENTRY_PROTOCOL, CheckIn(ports[:MAX_PORTS]), CONNECT_TIMEOUT_S)
+        return _decode(reply, Seen)
+
+    async def meet(self, relay: PeerId, peer: PeerId) -> bool:
+        try:
+            return _decode(await _ask(self._call, relay, ENTRY_PROTOCOL, Meet(peer), CONNECT_TIMEOUT_S), bool)
+        except ProtocolError:  # the relay's fault, and not the peer's
+            return False
+
+    async def call_back(self, dialer: Dialer, entry: PeerId, request: bytes) -> bytes:
+        if not any(route.peer == entry for route in self._entry_routes):
+            raise ProtocolError("Only an entry peer may ask for a callback.")
+        callback = _decode(request, Callback)
+        if endpoint := ip_endpoint(callback.open_at):
+            with suppress(UnreachableError):
+                await dialer.dial([Route(endpoint, callback.peer)])
+        return msgspec.msgpack.encode(None)
 
 
 def ip_endpoint(location: str | None) -> Endpoint | None:
@@ -128,12 +139,12 @@ def ip_endpoint(location: str | None) -> Endpoint | None:
     return None
 
 
-async def ask(call: Call, peer: PeerId, protocol: str, request: Struct, reply: type[T], timeout_s: float) -> T:
+async def _ask(call: Call, peer: PeerId, protocol: str, request: Struct, timeout_s: float) -> bytes:
     data = msgspec.msgpack.encode(request)
-    return decode(await call(peer, protocol, data, max_reply_bytes=MAX_MESSAGE_BYTES, timeout_s=timeout_s), reply)
+    return await call(peer, protocol, data, max_reply_bytes=MAX_MESSAGE_BYTES, timeout_s=timeout_s)
 
 
-def decode(data: bytes, kind: type[T]) -> T:
+def _decode(data: bytes, kind: type[T]) -> T:
     try:
         return msgspec.msgpack.decode(data, type=kind)
     except (ValueError, msgspec.DecodeError, RecursionError) as error:

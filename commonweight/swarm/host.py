@@ -23,15 +23,14 @@ from commonweight.swarm.addresses import (
 )
 from commonweight.swarm.bandwidth import Bandwidth
 from commonweight.swarm.control import Control
-from commonweight.swarm.daemon import DIAL_FROM_LISTENING_PORT, pick_ports
+from commonweight.swarm.daemon import pick_ports
 from commonweight.swarm.dialing import CONNECT_TIMEOUT_S, Dialer, cancel, reaching
-from commonweight.swarm.entry import ENTRY_PROTOCOL, PUNCH_PROTOCOL, Reception
+from commonweight.swarm.entry import CALLBACK_PROTOCOL, ENTRY_PROTOCOL, Reception, Visitor
 from commonweight.swarm.framing import frame, read_frame
 from commonweight.swarm.inbound import Handler, Inbound
 from commonweight.swarm.presence import Presence
 from commonweight.swarm.scope import Scope
 from commonweight.swarm.supervisor import Supervisor
-from commonweight.swarm.traversal import Traversal
 
 _MAX_TEMP_PATH_BYTES = 64  # a Unix socket's whole path must fit in 104
 
@@ -76,16 +75,14 @@ class Swarm:
 
     async def __aenter__(self) -> Self:
         self.listening = pick_ports(self.listening)
-        traversal = Traversal(self.call, self._scope, self._entry_routes, list(map(endpoint_of, self.listening)))
+        visitor = Visitor(self.call, self._entry_routes, list(map(endpoint_of, self.listening)))
         async with AsyncExitStack() as stack:
             parent = None if len(os.fsencode(tempfile.gettempdir())) <= _MAX_TEMP_PATH_BYTES else "/tmp"
             self._folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="commonweight-", dir=parent)))
             self._control = control = Control(self._folder / "control")
-            self._dialer = Dialer(control, self._entry_routes, self._scope, traversal.meet)
-            self._presence = Presence(self.peer_id, self._entry_routes, control, self._dialer, traversal.check_in)
-            may_punch = traversal.exposed and not (self._is_entry_peer or self._announce)
-            environment = DIAL_FROM_LISTENING_PORT if may_punch else {}
-            self._daemon = Supervisor(control, self._identity, self.listening, self._announce, self._relay, environment)
+            self._dialer = Dialer(control, self._entry_routes, self._scope, visitor.meet)
+            self._presence = Presence(self.peer_id, self._entry_routes, control, self._dialer, visitor.check_in)
+            self._daemon = Supervisor(control, self._identity, self.listening, self._announce, self._relay)
             stack.push_async_callback(self._daemon.stop)
             stack.push_async_callback(self._dialer.close)
             stack.push_async_callback(self._inbound.close)  # before p2pd stops, which carries the last replies
@@ -93,12 +90,10 @@ class Swarm:
             await self._daemon.start()
             await self._find_own_addresses()
             if self._is_entry_peer:
-                reception = Reception(self.call, self._dialer.is_connected, self._relay)
+                reception = Reception(self.call, self._dialer, self._relay)
                 await self._serve(ENTRY_PROTOCOL, reception.answer, entry.MAX_MESSAGE_BYTES)
             else:
-                await self._serve(
-                    PUNCH_PROTOCOL, partial(traversal.answer_punch, self._dialer), entry.MAX_MESSAGE_BYTES
-                )
+                await self._serve(CALLBACK_PROTOCOL, partial(visitor.call_back, self._dialer), entry.MAX_MESSAGE_BYTES)
             self._spawn(self._daemon.keep_running())
             for peer in self.entry_peers:
                 self._spawn(self._presence.keep(peer))

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import AsyncExitStack, suppress
 from pathlib import Path
 
@@ -29,19 +29,13 @@ class Supervisor:
     """A `bootstrap` peer's p2pd is also a relay and a server of the DHT."""
 
     def __init__(
-        self,
-        control: Control,
-        identity: Identity,
-        listen: Sequence[str],
-        announce: Sequence[str],
-        bootstrap: bool,
-        environment: Mapping[str, str],
+        self, control: Control, identity: Identity, listen: Sequence[str], announce: Sequence[str], bootstrap: bool
     ) -> None:
         self._control = control
         self._identity = identity
         self._listen = listen
         self._flags = daemon_flags(listen, announce) + (["-dhtServer", *RELAY_FLAGS] if bootstrap else [])
-        self._environment = RELAY_ENVIRONMENT if bootstrap else environment
+        self._environment = RELAY_ENVIRONMENT if bootstrap else {}
         self._bootstrap = bootstrap
         self._handlers: dict[str, Path] = {}
         self._running = AsyncExitStack()

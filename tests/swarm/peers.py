@@ -6,7 +6,6 @@ from contextlib import suppress
 import psutil
 
 from commonweight.errors import UnreachableError
-from commonweight.swarm.addresses import endpoint_of
 
 LOOPBACK = ["/ip4/127.0.0.1/tcp/0"]
 ECHO = "/test/echo/1"
@@ -41,7 +40,3 @@ def has_ended(process):
         return process.status() == psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return True
-
-
-def port_of(swarm):
-    return endpoint_of(swarm.listening[0]).port

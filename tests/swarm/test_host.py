@@ -16,10 +16,10 @@ from commonweight.protocol.ids import Identity, content_id
 from commonweight.swarm import dialing, inbound, supervisor
 from commonweight.swarm.addresses import reachability
 from commonweight.swarm.daemon import pick_ports
-from commonweight.swarm.entry import ENTRY_PROTOCOL, PUNCH_PROTOCOL, CheckIn, Punch
+from commonweight.swarm.entry import CALLBACK_PROTOCOL, ENTRY_PROTOCOL, Callback, CheckIn
 from commonweight.swarm.host import Swarm
 from commonweight.swarm.relay import reserve
-from tests.swarm.peers import ECHO, LOOPBACK, MIB, call, daemon_of, echo, has_ended, port_of, until
+from tests.swarm.peers import ECHO, LOOPBACK, MIB, call, daemon_of, echo, has_ended, until
 
 KEY = content_id(b"a run")
 
@@ -254,17 +254,6 @@ async def test_a_peer_with_no_port_is_found_and_called_through_either_of_two_rel
     await until(lambda: second.providers(KEY))
 
 
-async def test_a_peer_that_can_be_dialled_is_dialled_back_and_not_relayed(start):
-    entry_peers = await (await start(listen=LOOPBACK, relay=True)).addresses()
-    hidden, caller = await start(entry_peers=entry_peers), await start(listen=LOOPBACK, entry_peers=entry_peers)
-    await until(hidden.addresses)
-    await until(lambda: caller._presence.dht_servers)
-    caller.introduce(hidden.peer_id, await hidden.addresses())
-    assert await call(caller, hidden) == b"hello"
-    assert reachability(await caller.addresses()) == "direct"
-    assert port_of(caller) in {each.raddr.port for each in daemon_of(hidden).net_connections("tcp")}
-
-
 async def test_introductions_are_bounded_and_malformed_ones_are_left_out(start, monkeypatch):
     monkeypatch.setattr(dialing, "MAX_INTRODUCED", 2)
     server, client = await start(listen=LOOPBACK), await start()
@@ -287,11 +276,11 @@ async def test_a_malformed_visit_closes_only_its_stream(pair):
     assert await call(client, server) == b"hello"
 
 
-async def test_only_an_entry_peer_may_ask_for_a_punch(pair, start):
+async def test_only_an_entry_peer_may_ask_for_a_callback(pair, start):
     server, _ = pair
     node, stranger = await start(listen=LOOPBACK, entry_peers=await server.addresses()), await start(listen=LOOPBACK)
     stranger.introduce(node.peer_id, await node.addresses())
-    punch = msgspec.msgpack.encode(Punch(stranger.peer_id, stranger.listening[0], is_open=False))
+    request = msgspec.msgpack.encode(Callback(stranger.peer_id, stranger.listening[0]))
     with pytest.raises(UnreachableError, match="closed early"):
-        await call(stranger, node, punch, PUNCH_PROTOCOL)
-    await until(lambda: call(server, node, punch, PUNCH_PROTOCOL))
+        await call(stranger, node, request, CALLBACK_PROTOCOL)
+    await until(lambda: call(server, node, request, CALLBACK_PROTOCOL))

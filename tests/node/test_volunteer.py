@@ -1,0 +1,188 @@
+"""The node before it has work: its flags, its start, finding the run, and what it says that the run will cost."""
+
+import asyncio
+import json
+import logging
+import os
+import subprocess
+import sys
+from argparse import ArgumentTypeError
+from contextlib import AsyncExitStack
+from pathlib import Path
+
+import psutil
+import pytest
+
+from commonweight.cli.parser import build_parser
+from commonweight.cli.parser.units import rate, size
+from commonweight.errors import CommonweightError, UsageError
+from commonweight.ledger.status import node_status
+from commonweight.node import allowance
+from commonweight.node.allowance import Allowance, Quote, guard_memory
+from commonweight.node.daemon import KEY_NAME, NodeSettings, volunteer
+from commonweight.node.link import Link
+from commonweight.protocol.envelope import sign
+from commonweight.protocol.ids import Identity, content_id
+from commonweight.protocol.invite import Invite
+from commonweight.protocol.messages import FULL_WEIGHTS, WORK_PROTOCOL, Delegation, File, Manifest, Terms, Welcome
+from commonweight.protocol.thresholds import Thresholds
+from commonweight.rollout.interface import EngineInfo
+from commonweight.swarm.home import load_identity, remembered_coordinator
+from commonweight.swarm.host import Swarm
+from tests.swarm.peers import LOOPBACK, until
+
+ROOT = Identity.generate()
+GB = 10**9
+CPU = EngineInfo("transformers", "cpu", "float32", 1, 1)
+
+
+def invite_to(addresses):
+    return Invite(ROOT.public_key, bytes(16), addresses)
+
+
+def manifest_of(size):
+    cid = content_id(b"")
+    return Manifest(0, 0, None, FULL_WEIGHTS, None, "{}", [File(cid, size, cid)], [])
+
+
+def test_sizes_and_rates_are_read_as_people_write_them():
+    assert [size(text) for text in ("8GB", "8 gb", "8G", "1.5GiB", ".5TB", "500MB")] == [
+        *[8 * GB] * 3,
+        *(3 << 29, 500 * GB, GB // 2),
+    ]
+    assert {rate(text) for text in ("8Mbit/s", "8 mbit", "8Mbps", "8mbps", "8Mb/s", "1MB/s", "1MBps", "1000kB/s")} == {
+        1e6
+    }
+
+
+@pytest.mark.parametrize(
+    ("parse", "text", "cause"),
+    [(size, text, "such as 8GB") for text in ("", "8", "0GB", "-1GB", "8,5GB", "infGB", "1e9GB", "8Gbit", "8GB/s")]
+    + [(rate, text, "such as 20Mbit/s") for text in ("", "20", "20M", "20GB", "nanMbps")]
+    + [(rate, "20mb/s", "bits or bytes"), (rate, "0Mbit/s", "at least 100kbit/s")],
+)
+def test_an_amount_whose_meaning_is_in_doubt_is_refused(parse, text, cause):
+    with pytest.raises(ArgumentTypeError, match=cause):
+        parse(text)
+
+
+@pytest.mark.parametrize("flag", ["--device=gpu", "--name=a\x1b[2J", "--name=" + "x" * 65, "--max-disk=20"])
+def test_bad_flags_are_refused_at_once(flag):
+    with pytest.raises(UsageError, match=flag.partition("=")[0]):
+        build_parser().parse_args(["node", "cw1-", flag])
+
+
+async def test_settings_that_cannot_work_are_refused_before_a_home_is_made(tmp_path):
+    invite = invite_to([f"/ip4/127.0.0.1/tcp/1/p2p/{ROOT.peer_id}"])
+    for settings, cause in (
+        ({"announce": ["/ip4/127.0.0.1/tcp/1"]}, "--listen too"),
+        ({"listen": ["80"]}, "multiaddr"),
+    ):
+        with pytest.raises(UsageError, match=cause):
+            await volunteer(invite, NodeSettings(tmp_path / "home", **settings))
+    with pytest.raises(UsageError, match="raise --max-memory"):
+        Allowance(memory_bytes=8 * 10**6)
+    assert not (tmp_path / "home").exists()
+
+
+@pytest.mark.parametrize(
+    ("caps", "engine", "model_bytes", "refusal"),
+    [
+        ({"disk_bytes": 2 * GB}, CPU, GB, r"2\.1 GB of disk, and --max-disk allows 2\.0 GB"),
+        ({"memory_bytes": 3 * GB}, CPU, GB, r"of memory, and --max-memory allows 3\.0 GB"),
+        ({}, CPU, 30 * GB, r"of memory, and this machine has 16\.0 GB"),
+        ({}, EngineInfo("transformers", "cuda:0", "float16", 1, 1, 8 * GB), 8 * GB, r"8\.2 GB of GPU memory"),
+    ],
+)
+async def test_a_model_that_cannot_fit_is_refused(caps, engine, model_bytes, refusal, monkeypatch):
+    monkeypatch.setattr(allowance, "_machine_bytes", lambda: 16 * GB)
+    quote = Quote(Allowance(**caps), engine)
+    await quote.admit(manifest_of(GB // 100))
+    with pytest.raises(CommonweightError, match=refusal):
+        await quote.admit(manifest_of(model_bytes))
+
+
+async def test_the_cost_is_said_once(caplog, monkeypatch):
+    monkeypatch.setattr(allowance, "log", logging.getLogger("cost"))
+    caplog.set_level(logging.INFO, "cost")
+    quote = Quote(Allowance(download_bytes_per_s=1e5), CPU)
+    for _ in range(2):
+        await quote.admit(manifest_of(GB // 10))
+    [said] = caplog.messages
+    assert "100.0 MB (about 17 minutes at your cap)" in said and "206.0 MB of disk" in said
+
+
+async def test_a_child_that_passes_the_memory_cap_is_ended(monkeypatch):
+    hog = await asyncio.create_subprocess_exec("sleep", "600")
+    monkeypatch.setattr(
+        psutil.Process, "children", lambda _: [psutil.Process(hog.pid)] if hog.returncode is None else []
+    )
+    guarding = asyncio.create_task(guard_memory(1))
+    try:
+        assert await asyncio.wait_for(hog.wait(), 120) == -9
+    finally:
+        guarding.cancel()
+
+
+async def test_an_unattended_node_keeps_one_key_and_says_which_version_to_get(tmp_path):
+    async def from_the_future(peer, request):
+        return b"\x07" + request[1:]
+
+    async def start(stack, name):
+        command = [sys.executable, "-m", "commonweight", "node", str(invite), "--home", str(home)]
+        # No stdin at all, and no program on the path with which to install anything or open a browser.
+        environment = {"PYTHONPATH": str(Path(__file__).parents[2]), "PATH": "", "HOME": str(tmp_path / "user")}
+        with (tmp_path / name).open("w") as log:
+            node = subprocess.Popen(["/bin/sh", "-c", 'exec "$@" <&-', "sh", *command], env=environment, stderr=log)
+        stack.callback(node.wait)
+        stack.callback(node.kill)
+        return node, (tmp_path / name).read_text
+
+    home = tmp_path / "home"
+    async with AsyncExitStack() as stack:
+        coordinator = await stack.enter_async_context(Swarm(Identity.generate(), listen=LOOPBACK))
+        await coordinator.serve(WORK_PROTOCOL, from_the_future, max_request_bytes=1024)
+        invite = invite_to(await coordinator.addresses())
+
+        first, log = await start(stack, "first.log")
+        await until(lambda: "install a release of Commonweight that speaks version 7" in log())
+        assert "speaks version 7" in node_status(home).waiting_for
+        assert [child.name() for child in psutil.Process(first.pid).children(recursive=True)] == ["p2pd"]
+        assert not (tmp_path / "user").exists()
+        introduction = f"node {load_identity(home / KEY_NAME).peer_id}; its key is {home / KEY_NAME}"
+        assert introduction in log() and os.stat(home / KEY_NAME).st_mode & 0o777 == 0o600
+
+        second, log = await start(stack, "second.log")
+        await until(lambda: second.poll() is not None)
+        assert second.returncode == 2 and "give each node its own --home" in log()
+
+        first.kill()
+        first.wait()
+        _, log = await start(stack, "third.log")
+        await until(lambda: introduction in log())
+
+
+async def test_a_restarted_node_finds_the_coordinator_that_it_remembers_with_no_entry_peer(tmp_path):
+    key, node = Identity.generate(), Identity.generate()
+
+    async def join():
+        async with Swarm(node, entry_peers=invite.addresses) as swarm, asyncio.timeout(120):
+            return await Link(swarm, node, invite, tmp_path).join(lambda _: None)
+
+    async def welcome(peer, request):
+        return sign(key, invite.run, Welcome(sign(ROOT, invite.run, Delegation(0, key.peer_id)).raw, terms.raw)).raw
+
+    async with AsyncExitStack() as stack:
+        async with Swarm(Identity.generate(), listen=LOOPBACK, relay=True) as entry:
+            invite, thresholds = invite_to(await entry.addresses()), Thresholds(1, 1, 2, 1, 1, 1, 1, 1, 1)
+            terms = sign(key, invite.run, Terms(0, "a model", "float32", "float32", thresholds, 1, []))
+            coordinator = await stack.enter_async_context(Swarm(key, listen=LOOPBACK, entry_peers=invite.addresses))
+            await coordinator.serve(WORK_PROTOCOL, welcome, max_request_bytes=1024)
+            await coordinator.provide(invite.run)
+            assert await join() == terms
+        assert await join() == terms
+    assert remembered_coordinator(tmp_path, content_id(b"another run")) == []
+    kept = json.loads((tmp_path / "peers.json").read_text())
+    for damaged in ("", json.dumps(kept | {"coordinator": ["here"]}), json.dumps(kept | {"format": 2})):
+        (tmp_path / "peers.json").write_text(damaged)
+        assert remembered_coordinator(tmp_path, invite.run) == []
