@@ -26,7 +26,8 @@ MAX_LEADS_BYTES = 64 << 10
 TICKET_VERSIONS = 4
 
 Block = Annotated[int, Meta(ge=0, lt=MAX_BUNDLE_BLOCKS)]
-Addresses = Annotated[list[Annotated[str, Meta(max_length=MAX_ADDRESS_CHARACTERS)]], Meta(max_length=MAX_ADDRESSES)]
+Address = Annotated[str, Meta(max_length=MAX_ADDRESS_CHARACTERS, pattern=r"^[!-~]*\Z")]  # so a character is a byte
+Addresses = Annotated[list[Address], Meta(max_length=MAX_ADDRESSES)]
 SignedTicket = Annotated[bytes, Meta(max_length=512)]
 
 

@@ -55,7 +55,8 @@ class Exchange:
 
     async def seek(self, bundle: Bundle | None = None, need: Need = _NO_NEED) -> Leads:
         line = self._line
-        addresses = [each for each in await line.swarm.addresses() if len(each) <= blocks.MAX_ADDRESS_CHARACTERS]
+        own = await line.swarm.addresses()
+        addresses = [each for each in own if each.isascii() and len(each) <= blocks.MAX_ADDRESS_CHARACTERS]
         wanted = to_bitmap(need.wanted, need.wanted.bit_length())
         seek = Seek(addresses[: blocks.MAX_ADDRESSES], bundle.id if bundle else None, wanted, need.starved)
         raw = await self._call(line.coordinator, TRACKER_PROTOCOL, seek, blocks.MAX_LEADS_BYTES)
