@@ -33,6 +33,7 @@ from commonweight.protocol.messages import (
 from commonweight.protocol.precision import admits
 from commonweight.runtime.tasks import Change, now
 from commonweight.verification.checks import Finding
+from commonweight.weights.fanout.tracker import Tracker
 
 _TICK_S = 1.0
 _PAUSE_S_PER_WAITING_NODE = 50e-6  # keeps going through the waiting room a small part of the time
@@ -63,6 +64,7 @@ class Desk:
         self._waiting_room = WaitingRoom(leases)
         self.pinned: set[Cid] = set()  # policies that evaluations need
         self.finished = False
+        self.tracker = Tracker(signer, self.admits, lambda: policies.latest)
         self._failure: Exception | None = None
 
     async def run(self) -> None:

@@ -17,6 +17,7 @@ from commonweight.errors import CrashError
 from commonweight.ledger.records import Launch, Opening
 from commonweight.ledger.writer import Ledger
 from commonweight.protocol import limits
+from commonweight.protocol.blocks import MAX_SEEK_BYTES, TRACKER_PROTOCOL
 from commonweight.protocol.invite import Invite
 from commonweight.protocol.messages import BLOCKS_PROTOCOL, WORK_PROTOCOL
 from commonweight.runtime.files import lock_folder
@@ -79,10 +80,12 @@ async def launch(
 
 async def serve_desk(swarm: Swarm, desk: Callable[[], Desk]) -> None:
     swarm.favour(lambda peer: desk().is_established(peer))
-    await swarm.serve(WORK_PROTOCOL, lambda *call: desk().answer(*call), max_request_bytes=limits.MAX_REQUEST_BYTES)
-    await swarm.serve(
-        BLOCKS_PROTOCOL, lambda *call: desk().answer_fetch(*call), max_request_bytes=limits.MAX_FETCH_BYTES
-    )
+    for protocol, handler, limit in (
+        (WORK_PROTOCOL, lambda *call: desk().answer(*call), limits.MAX_REQUEST_BYTES),
+        (BLOCKS_PROTOCOL, lambda *call: desk().answer_fetch(*call), limits.MAX_FETCH_BYTES),
+        (TRACKER_PROTOCOL, lambda *call: desk().tracker.answer(*call), MAX_SEEK_BYTES),
+    ):
+        await swarm.serve(protocol, handler, max_request_bytes=limit)
 
 
 class _Relaunching:

@@ -236,6 +236,9 @@ class Session:
                 crashes = 0
             except InterruptedCallError:
                 continue
+            except ProtocolError as error:  # the operator's weights don't load
+                log.warning("%s", error)
+                messages = {work.lease: self._decline(work.lease, str(error)) for work in batch}
             except WorkerError as error:
                 crashes += 1
                 if crashes == _MAX_FAILURES_IN_A_ROW:
