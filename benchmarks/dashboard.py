@@ -129,6 +129,7 @@ def measure(folder: Path) -> None:
         try:
             client = httpx.Client(base_url=server.stdout.readline().strip(), timeout=120, trust_env=False)
             figures = {"start_s": time.perf_counter() - started, "first_overview_s": timed(client, "api/overview")[0]}
+            figures["first_curves_s"] = timed(client, "api/curves")[0]
             paths, rounds = requests(client), []
             for _ in range(REPEATS):
                 rounds.append({})

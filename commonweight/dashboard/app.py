@@ -52,7 +52,7 @@ T = TypeVar("T")
 
 
 def make_app(folder: Path, history: History, hosts: list[str]) -> ASGIApp:
-    snapshot = _Shared(lambda: take_snapshot(folder, history.read()))
+    snapshot = _Shared(lambda: take_snapshot(folder))
     turnstile = threading.Semaphore(_QUERIES_AT_ONCE)
 
     def query(path: str, kind: type[T], answer: Callable[[LedgerReader, T], object]) -> Route:

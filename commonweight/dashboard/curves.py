@@ -22,7 +22,7 @@ class Curve(Struct, frozen=True):
 
 
 class Curves(Struct, frozen=True):
-    edition: str
+    edition: int
     train: dict[str, Curve]
     held_out: dict[str, Curve]
 

@@ -2,20 +2,24 @@
 
 import threading
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from operator import add
 from pathlib import Path
-from typing import Literal
+from typing import Literal, Self
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import asdict, astuple
 
 from commonweight.ledger.reader import LedgerReader, read_ledger
-from commonweight.ledger.records import Estimate, Evaluation, Group, Rewind, Scores, Step
+from commonweight.ledger.records import Drop, Estimate, Evaluation, Group, Rewind, Scores, Step
+from commonweight.protocol.ids import Cid
 
 _NEWS = """
-SELECT position, time, kind, object FROM entries
-WHERE kind IN ('Group', 'Step', 'Evaluation', 'Rewind') AND position > ? ORDER BY position
+SELECT position, time, kind, id, data FROM entries JOIN objects ON id = object
+WHERE kind IN ('Group', 'Drop', 'Step', 'Evaluation', 'Rewind') AND position > ? ORDER BY position
 """
+_EDITION = "SELECT coalesce(max(position), 0) FROM entries WHERE kind IN ('Step', 'Evaluation', 'Rewind')"
 _IS_THERE = "SELECT 1 FROM entries WHERE position = ? AND object = ?"
 
 
@@ -34,13 +38,16 @@ class Lineage(Struct, frozen=True):
 
     rewinds: int
     points: tuple[Point, ...]
-
-    @property
-    def edition(self) -> str:
-        return f"{self.rewinds}.{len(self.points)}"
+    edition: int = 0
 
     def last(self, kind: str) -> Point | None:
         return max((point for point in self.points if point.kind == kind), key=lambda point: point.step, default=None)
+
+
+def edition(ledger: LedgerReader) -> int:
+    """Changes whenever the points do, and is known without reading them."""
+    [(position,)] = ledger.rows(_EDITION)
+    return int(position)
 
 
 class History:
@@ -52,30 +59,36 @@ class History:
         self._position, self._entry = -1, ""  # the last that was taken
         self._rewinds = 0
         self._points: list[Point] = []
-        self._since_last_step = _Means()
+        self._queued: dict[Cid, tuple[int | None, _Tally]] = {}
+        self._by_budget: defaultdict[int | None, _Tally] = defaultdict(_Tally)  # since the last step
 
     def read(self) -> Lineage:
         with self._lock, read_ledger(self._folder) as ledger:
             if self._entry and not any(ledger.rows(_IS_THERE, self._position, self._entry)):
                 self._position, self._entry = -1, ""  # the folder was restored from a copy, or holds another run now
                 self._go_back_to(-1)
-            for position, time, kind, cid in ledger.rows(_NEWS, self._position):
-                self._take(ledger, position, time, kind, ledger.data(cid))
+            for position, time, kind, cid, data in ledger.rows(_NEWS, self._position):
+                self._take(position, time, kind, cid, data)
                 self._position, self._entry = position, cid
-            return Lineage(self._rewinds, tuple(self._points))
+            return Lineage(self._rewinds, tuple(self._points), edition(ledger))
 
-    def _take(self, ledger: LedgerReader, position: int, time: float, kind: str, data: bytes) -> None:
+    def _take(self, position: int, time: float, kind: str, cid: Cid, data: bytes) -> None:
         match kind:
             case "Group":
-                if (group := msgspec.json.decode(data, type=Group)).fate == "flat":
-                    self._since_last_step.add(group)
+                group = msgspec.json.decode(data, type=Group)
+                if group.fate == "flat":
+                    self._by_budget[group.budget] += _Tally.of(group)
+                elif group.fate == "queued":
+                    self._queued[cid] = group.budget, _Tally.of(group)
+            case "Drop":
+                self._queued.pop(msgspec.json.decode(data, type=Drop).group, None)
             case "Step":
                 step = msgspec.json.decode(data, type=Step)
-                for cid in step.groups:
-                    self._since_last_step.add(msgspec.json.decode(ledger.data(cid), type=Group))
-                self._points.append(
-                    Point("train", step.step, position, time, step.metrics | self._since_last_step.take())
-                )
+                for budget, tally in (self._queued.pop(each) for each in step.groups if each in self._queued):
+                    self._by_budget[budget] += tally
+                metrics = step.metrics | dict(_sampled(self._by_budget))
+                self._points.append(Point("train", step.step, position, time, metrics))
+                self._by_budget.clear()
             case "Evaluation":
                 evaluation = msgspec.json.decode(data, type=Evaluation)
                 self._points.append(Point("held_out", evaluation.step, position, time, _held_out(evaluation)))
@@ -85,33 +98,46 @@ class History:
     def _go_back_to(self, step: int) -> None:
         kept = [point for point in self._points if point.step <= step]
         self._rewinds += len(kept) < len(self._points)
-        self._points, self._since_last_step = kept, _Means()
+        self._points = kept
+        self._by_budget.clear()
 
 
-class _Means:
-    """Over a step's groups and the flat ones that they replaced. A step's own figures leave out what the model always
-    gets right or always gets wrong, and so can stand still while it learns."""
+class _Tally(Struct, frozen=True):
+    """Sums over some episodes."""
 
-    def __init__(self) -> None:
-        self._sums: defaultdict[str, float] = defaultdict(float)
-        self._counts: defaultdict[str, int] = defaultdict(int)
+    episodes: int = 0
+    flat: int = 0
+    reward: float = 0
+    accuracy: float = 0
+    thinking_tokens: int = 0
 
-    def add(self, group: Group) -> None:
-        thinking = sum(episode.thinking_tokens for episode in group.episodes)
-        sums = {
-            "sampled/reward": sum(episode.reward for episode in group.episodes),
-            "sampled/accuracy": sum(episode.accuracy for episode in group.episodes),
-            "sampled/thinking_tokens": thinking,
-            "sampled/flat_share": len(group.episodes) * (group.fate == "flat"),
-        }
-        if group.budget is not None:
-            sums[f"budget_{group.budget}/thinking_tokens"] = thinking
-        for name, total in sums.items():
-            self._sums[name] += total
-            self._counts[name] += len(group.episodes)
+    @classmethod
+    def of(cls, group: Group) -> Self:
+        return cls(
+            episodes=len(group.episodes),
+            flat=len(group.episodes) if group.fate == "flat" else 0,
+            reward=sum(episode.reward for episode in group.episodes),
+            accuracy=sum(episode.accuracy for episode in group.episodes),
+            thinking_tokens=sum(episode.thinking_tokens for episode in group.episodes),
+        )
 
-    def take(self) -> dict[str, float]:
-        return {name: self._sums.pop(name) / self._counts.pop(name) for name in list(self._sums)}
+    def __add__(self, other: "_Tally") -> "_Tally":
+        return _Tally(*map(add, astuple(self), astuple(other)))
+
+
+def _sampled(by_budget: Mapping[int | None, _Tally]) -> Iterator[tuple[str, float]]:
+    """Means over a step's groups and the flat ones that they replaced.
+
+    A step's own figures leave out what the model always gets right, and so can stand still while it learns.
+    """
+    if (total := sum(by_budget.values(), _Tally())).episodes:
+        yield "sampled/reward", total.reward / total.episodes
+        yield "sampled/accuracy", total.accuracy / total.episodes
+        yield "sampled/thinking_tokens", total.thinking_tokens / total.episodes
+        yield "sampled/flat_share", total.flat / total.episodes
+    for budget, tally in by_budget.items():
+        if budget is not None:
+            yield f"budget_{budget}/thinking_tokens", tally.thinking_tokens / tally.episodes
 
 
 def _held_out(evaluation: Evaluation) -> dict[str, float]:
@@ -123,7 +149,7 @@ def _held_out(evaluation: Evaluation) -> dict[str, float]:
 
 def _figures(scores: Scores) -> Iterator[tuple[str, float]]:
     yield "samples", scores.samples
-    for name, estimate in msgspec.structs.asdict(scores).items():
+    for name, estimate in asdict(scores).items():
         if isinstance(estimate, Estimate):
             yield name, estimate.mean
             if estimate.standard_error is not None:

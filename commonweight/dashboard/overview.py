@@ -12,7 +12,7 @@ from msgspec import Struct
 from msgspec.structs import asdict, replace
 
 from commonweight.coordinator.membership import Peer, list_peers
-from commonweight.dashboard.history import Lineage
+from commonweight.dashboard.history import edition
 from commonweight.ledger.reader import LedgerReader, Presence, read_ledger
 from commonweight.ledger.records import Ban, Evaluation, Opening, Rewind, Unban
 from commonweight.ledger.status import unless_stopped
@@ -23,7 +23,7 @@ from commonweight.runtime.files import is_locked
 _STANDINGS = ("established", "probation", "suspect", "banned")
 _EVENT_KINDS = {kind.__name__: kind for kind in (Opening, Rewind, Evaluation, Ban, Unban)}
 _EVENTS_SHOWN = 6
-_STEPS_FOR_PACE = 50
+_LAST_STEPS = "SELECT time FROM entries WHERE kind = 'Step' ORDER BY position DESC LIMIT 50"
 
 
 class Node(Peer, frozen=True):
@@ -68,7 +68,7 @@ class Overview(Struct, frozen=True):
     standings: dict[str, int]
     last_ban: BanInForce | None
     events: list[Event]
-    edition: str
+    edition: int
 
 
 class Snapshot(Struct, frozen=True):
@@ -76,14 +76,15 @@ class Snapshot(Struct, frozen=True):
     nodes: list[Node]
 
 
-def take_snapshot(folder: Path, lineage: Lineage) -> Snapshot:
+def take_snapshot(folder: Path) -> Snapshot:
+    """It reads no history, so a long run's page does not wait for its curves."""
     running = is_locked(folder)
     with read_ledger(folder) as ledger:
         present = {each.node: each for each in ledger.presence()} if running else {}
         nodes = [_node(peer, present.get(peer.id)) for peer in list_peers(ledger, also=present)]
         terms, opening, policy = ledger.last_message(Terms), ledger.last_record(Opening), ledger.last_message(Manifest)
         state, waiting_for = unless_stopped(running, *ledger.activity())
-        times = [point.time for point in lineage.points if point.kind == "train"][-_STEPS_FOR_PACE:]
+        times = sorted(when for (when,) in ledger.rows(_LAST_STEPS))
         overview = Overview(
             time=time.time(),
             model=terms.message.model if terms else "",
@@ -101,7 +102,7 @@ def take_snapshot(folder: Path, lineage: Lineage) -> Snapshot:
             standings=dict.fromkeys(_STANDINGS, 0) | Counter(node.standing for node in nodes),
             last_ban=_last_ban(ledger, {node.id for node in nodes if node.banned}),
             events=list(_events(ledger)),
-            edition=lineage.edition,
+            edition=edition(ledger),
         )
     return Snapshot(overview, nodes)
 
