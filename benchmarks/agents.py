@@ -1,8 +1,9 @@
 """What a small model learns in `search` through the swarm, with turn-level credit and with outcome rewards alone.
 
 Each person's city, job and pet are drawn at random, so only a search can tell them, and held-out questions are about
-people that training never asks about. The warm-up shows how a call is written, on other facts, but not when to make
-one or what to look for: its traces often guess, search for any words of the question, and answer with any fact found.
+people that training never asks about. The warm-up shows, on other facts, how to write a call and read a result, but
+not when to call or what to look for: its traces often guess, and otherwise search for any part of the question.
+All runs start from one model. A seed decides the facts, who is held out and the order of the questions.
 """
 
 import argparse
@@ -59,7 +60,7 @@ PHRASES = [
 ]
 CONFIG = """
 model = "model"
-steps = 40
+steps = 30
 
 [[environment]]
 kind = "search"
@@ -77,7 +78,7 @@ by_pass_rate = false
 
 [train]
 groups_per_step = 8
-learning_rate = 5e-4
+learning_rate = 1e-3
 max_lag = 1
 checkpoint_every = 1000
 micro_batch_tokens = 4096
@@ -108,13 +109,11 @@ def traces(chance: random.Random) -> Iterator[dict[str, Any]]:
         kind, facts = chance.choice(list(FACTS)), facts_of_someone(chance)
         asked, parts = question(chance.choice(PEOPLE), kind, chance)
         messages: list[dict[str, Any]] = [{"role": "user", "content": asked}]
-        answer = facts[kind]
         if chance.random() < 3 / 4:
             query = chance.choice(parts)
             messages.append({"role": "assistant", "tool_calls": [{"name": "search", "arguments": {"query": query}}]})
             messages.append({"role": "tool", "content": passage(query, facts) if query in PEOPLE else PHRASES[-1]})
-            answer = chance.choice([answer, *facts.values()])
-        yield {"messages": [*messages, {"role": "assistant", "content": answer}]}
+        yield {"messages": [*messages, {"role": "assistant", "content": facts[kind]}]}
 
 
 def write_rows(path: Path, rows: Iterable[dict[str, Any]]) -> None:
@@ -128,12 +127,11 @@ def write_inputs(folder: Path, seed: int) -> Path:
     write_rows(folder / "test.jsonl", rows[: HELD_OUT_PEOPLE * len(FACTS)])
     write_rows(folder / "train.jsonl", rows[HELD_OUT_PEOPLE * len(FACTS) :])
     write_rows(folder / "passages.jsonl", ({"text": passage(person, facts)} for person, facts in world.items()))
-    write_rows(folder / "traces.jsonl", traces(chance))
     (folder / "run.toml").write_text(CONFIG)
     return folder / "run.toml"
 
 
-def write_random_model(folder: Path, seed: int) -> None:
+def write_random_model(folder: Path) -> None:
     """A token for each byte, and for each word with or without a space before it."""
     letters = sorted(pre_tokenizers.ByteLevel.alphabet())
     bytewise = Tokenizer(models.BPE({letter: index for index, letter in enumerate(letters)}, []))
@@ -143,19 +141,20 @@ def write_random_model(folder: Path, seed: int) -> None:
     tokenizer.add_tokens(["<user>", "<assistant>", "<tool>", *PHRASES, *words, *(f" {word}" for word in words)])
     sizes = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4}
     sizes |= {"tie_word_embeddings": True, "initializer_range": 0.06}
-    torch.manual_seed(seed)
+    torch.manual_seed(0)
     config = LlamaConfig(vocab_size=len(tokenizer), bos_token_id=None, eos_token_id=tokenizer.eos_token_id, **sizes)
     LlamaForCausalLM(config).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
 
 
-async def warm_up(config_path: Path, seed: int) -> None:
-    """As `[warmup]` would, but once, so that both arms start from the same weights."""
-    config = load_config(config_path)
-    chat, trainer = Chat.load(config.model), Trainer(config.model, TrainConfig(micro_batch_tokens=4096), seed)
+async def warm_up(folder: Path) -> None:
+    """As `[warmup]` would, but once for all runs."""
+    config = load_config(write_inputs(folder, seed=0))
+    write_rows(folder / "traces.jsonl", traces(random.Random("traces")))
+    chat, trainer = Chat.load(config.model), Trainer(config.model, TrainConfig(micro_batch_tokens=4096), seed=0)
     async with open_environment(config.environment[0], config.budget, config.sampling.max_tokens) as environment:
-        shown = Traces(config_path.with_name("traces.jsonl"), environment)
-        drawn = [Trace(*shown.draw(number, chat, seed)) for number in range(TRACES)]
+        shown = Traces(folder / "traces.jsonl", environment)
+        drawn = [Trace(*shown.draw(number, chat, seed=0)) for number in range(TRACES)]
     batches = [drawn[start : start + WARM_UP_BATCH] for start in range(0, len(drawn), WARM_UP_BATCH)]
     for learning_rate in WARM_UP_RATES:
         trainer.warm_up(batches, learning_rate)
@@ -190,14 +189,13 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2, 3, 4])
     seeds = parser.parse_args().seeds
     runs: dict[str, list[dict[str, dict[str, float]]]] = {arm: [] for arm in ARMS}
-    for seed in seeds:
-        with tempfile.TemporaryDirectory() as scratch:
-            config = write_inputs(Path(scratch), seed)
-            write_random_model(Path(scratch, "model"), seed)
-            asyncio.run(warm_up(config, seed))
-            for arm, credit in ARMS.items():
-                runs[arm].append(train(config, Path(scratch, arm), seed, credit))
-                print(f"Seed {seed}, {arm}: {runs[arm][-1]}", file=sys.stderr)
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch)
+        write_random_model(folder / "model")
+        asyncio.run(warm_up(folder))
+        for seed, (arm, credit) in product(seeds, ARMS.items()):
+            runs[arm].append(train(write_inputs(folder, seed), folder / f"{arm} {seed}", seed, credit))
+            print(f"Seed {seed}, {arm}: {runs[arm][-1]}", file=sys.stderr)
 
     names = ("tool_use", "useful_calls", "accuracy")
     table: list[list[object]] = [["reward", "seed", "episodes with a call", "calls that found it", "accuracy"]]
