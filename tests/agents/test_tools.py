@@ -37,7 +37,11 @@ def paint(name: str, coats: int = 1, shade: Shade | None = None) -> dict:
     return {"name": name * coats, "shade": shade and shade.name}
 
 async def echo(text: str) -> str:
-    await asyncio.sleep(0)
+    while text == "never":
+        try:
+            await asyncio.sleep(1000)
+        except BaseException:
+            pass
     return text
 
 def meet() -> str:
@@ -151,7 +155,9 @@ async def test_tools_that_hang_or_freeze_their_process_are_given_up_and_later_ca
 
     async with tools(tmp_path, tool_timeout_s=2) as source:
         first = await misbehave("")
-        assert await asyncio.gather(misbehave("sleep"), misbehave("spin")) == ["Error: It took over 2 s."] * 2
+        stubborn = result_of(source, call("echo", text="never"))
+        *hung, (unheeding, _) = await asyncio.gather(misbehave("sleep"), misbehave("spin"), stubborn)
+        assert {*hung, unheeding} == {"Error: It took over 2 s."}
         assert await misbehave("") == first
         assert await misbehave("freeze") == "Error: It crashed or froze."
         second = psutil.Process(int(await misbehave("")))

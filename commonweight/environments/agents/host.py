@@ -144,19 +144,18 @@ class _Process:
         """Ends whatever it has started too, such as an MCP server, which has a session of its own."""
         descendants = []
         try:
-            with suppress(psutil.Error, OSError, TimeoutError):
-                descendants = psutil.Process(self._process.pid).children(recursive=True)
-                self._writer.write_eof()
-                await asyncio.wait_for(self._process.wait(), _FAREWELL_S)
+            if not self.has_ended:
+                with suppress(psutil.Error, OSError):
+                    descendants = psutil.Process(self._process.pid).children(recursive=True)
+                    self._writer.write_eof()
+                await asyncio.wait([self._reading], timeout=_FAREWELL_S)
         finally:
-            self._writer.close()
-            with suppress(ProcessLookupError, PermissionError):
-                os.killpg(self._process.pid, signal.SIGKILL)
+            self._writer.transport.abort()  # which ends the reading, and with it the process
             for descendant in descendants:
                 with suppress(psutil.Error):
                     descendant.kill()
+        await asyncio.wait([self._reading])
         await self._process.wait()
-        await self._reading
 
     async def _read(self, reader: asyncio.StreamReader) -> None:
         with suppress(ConnectionError, ValueError):  # a line that is too long, or that a crash cut short
@@ -166,6 +165,8 @@ class _Process:
                     pending.begun = True
                     if "begun" not in reply:
                         pending.reply.set_result(reply)
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(self._process.pid, signal.SIGKILL)
         for pending in self._pending.values():
             if not pending.reply.done():
                 pending.reply.set_result(None)

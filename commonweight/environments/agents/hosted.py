@@ -29,13 +29,9 @@ async def serve(connection: socket.socket) -> None:
     def send(number: int, **reply: object) -> None:
         writer.write(json.dumps({"number": number, **reply}).encode() + b"\n")
 
-    async def answer(number: int, work: Awaitable[object], timeout_s: float | None) -> None:
-        send(number, begun=True)
+    async def answer(number: int, work: Awaitable[object]) -> None:
         try:
-            async with asyncio.timeout(timeout_s):
-                send(number, value=await work)
-        except TimeoutError:
-            send(number, error=ToolError.__name__, message=f"It took over {timeout_s:g} s.")
+            send(number, value=await work)
         except (ToolError, RewardError, UsageError) as error:
             send(number, error=type(error).__name__, message=str(error))
 
@@ -47,12 +43,21 @@ async def serve(connection: socket.socket) -> None:
             await stack.enter_async_context(service)
             return service.describe()
 
-        await answer(number, load(), None)
+        async def in_time(number: int, method: str, arguments: list[object]) -> object:
+            send(number, begun=True)
+            # Not asyncio.timeout, which would wait for code that ignores being cancelled.
+            work = asyncio.create_task(getattr(service, method)(*arguments))
+            await asyncio.wait([work], timeout=timeout_s)
+            if work.cancel():
+                raise ToolError(f"It took over {timeout_s:g} s.")
+            return work.result()
+
+        await answer(number, load())
         calls: set[asyncio.Task[None]] = set()
         async with in_background(_end_if_frozen(timeout_s + _FROZEN_S)):
             while line := await reader.readline():
                 number, method, arguments = json.loads(line)
-                calls.add(call := asyncio.create_task(answer(number, getattr(service, method)(*arguments), timeout_s)))
+                calls.add(call := asyncio.create_task(answer(number, in_time(number, method, arguments))))
                 call.add_done_callback(calls.discard)
                 call.add_done_callback(_end_if_failed)
             if calls:
@@ -78,7 +83,9 @@ if __name__ == "__main__":
     exit_with_parent()
     set_up_process()
     parent = socket.socket(fileno=int(sys.argv[1]))
-    parent.set_inheritable(False)  # or a child of the user's would hide our end from the parent
+    # A child of the user's that kept it open would hide our end from the parent.
+    parent.set_inheritable(False)
+    os.register_at_fork(after_in_child=parent.close)
     try:
         with suppress(ConnectionError):
             asyncio.new_event_loop().run_until_complete(serve(parent))

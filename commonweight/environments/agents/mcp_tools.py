@@ -65,6 +65,8 @@ class McpTools:
             if error.code == CONNECTION_CLOSED:
                 raise ConnectionError("The MCP server has gone, and will be started again.") from None
             raise ToolError(error.message[:MAX_RESULT_CHARACTERS]) from None
+        except (RuntimeError, ValueError) as error:  # the SDK's checks of a result
+            raise ToolError(str(error)[:MAX_RESULT_CHARACTERS]) from None
         text = "\n".join(map(_text_of, result.content))
         if not result.content and result.structured_content is not None:
             text = json.dumps(result.structured_content, ensure_ascii=False)
