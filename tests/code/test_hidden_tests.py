@@ -40,7 +40,7 @@ async def score(answer, fields=DOUBLE, cpu_seconds=60):
         RIGHT.replace("\n", "\r\n"),
         f"Here: ```Python\n{RIGHT}```\nUse it so:\n```python\ndouble(3)  # Output: 6\n```\n```text\n6\n```",
         f"```\ndef double(n):\n    return n\n```\nNo, rather:\n```py\n{RIGHT}",
-        f"{RIGHT}print('noise')\nif __name__ == '__main__':\n    input()\n```",
+        f"{RIGHT}print('noise')\nif __name__ == '__main__':\n    input()\n```\nUse it so:\n```python\ndouble(3)\n```",
     ],
 )
 async def test_a_right_program_passes_however_it_is_set_out(answer):

@@ -104,6 +104,12 @@ async def test_limits_on_time():
     assert await python("import resource; resource.getrlimit(resource.RLIMIT_CPU)") == "(60, 61)"
 
 
+async def test_waiting_for_a_core_costs_no_time(monkeypatch):
+    async with sandboxed("script", {"code": "import time; time.sleep(1); 'done'"}, PATIENT) as sandbox:
+        monkeypatch.setattr(sandbox, "queued_s", lambda: 300)
+        assert (await sandbox.outcome(timeout_s=0.01)).output == "'done'\n"
+
+
 async def test_limit_on_output():
     text = await error_of("while True: print('x' * 10_000)")
     assert "limit on output" in text[:60] and len(text) < MAX_OUTPUT_BYTES + 100

@@ -33,11 +33,11 @@ class Exercise:
     def readings(self, answer: str) -> list[str]:
         """The programs that `answer` may mean, likeliest first."""
         blocks = [code for language, code in _FENCE.findall(answer) if language.lower() in _PYTHON and code.strip()]
-        blocks = blocks or [answer.rstrip().removesuffix("```")]
+        unfenced = answer.partition("```")[0]  # the prompt may have opened the block
         # A model often follows its program with an example of its use, or corrects itself.
         name = f"(?:{'|'.join(self.names)})"
         defines = re.compile(rf"\b(?:def|class) +{name}\b|^{name} *=(?!=)", re.MULTILINE)
-        code = next((block for block in reversed(blocks) if defines.search(block)), blocks[0])
+        code = next(filter(defines.search, [*reversed(blocks), unfenced]), [*blocks, unfenced][0])
         whole = textwrap.dedent(code)
         if not self.stub:
             return [whole]

@@ -47,9 +47,9 @@ class CodeReward(Reward):
             async with (
                 sandboxed("tester", tests, self._limits, [replies_out, calls_in]) as tester,
                 sandboxed("program", solution, self._limits, [calls_out, replies_in]) as program,
-                in_background(program.outcome()),
+                in_background(program.outcome(partner=tester)),
             ):
-                return await tester.outcome()
+                return await tester.outcome(partner=program)
 
 
 def _pipe(files: ExitStack) -> tuple[BinaryIO, BinaryIO]:

@@ -8,6 +8,7 @@ import shutil
 import signal
 import sys
 import sysconfig
+import time
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import ExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass
@@ -15,13 +16,16 @@ from pathlib import Path
 from typing import BinaryIO, Literal
 from weakref import WeakKeyDictionary
 
+import psutil
+
 from commonweight.environments.code.config import SandboxConfig
 from commonweight.environments.code.inside import READY
 from commonweight.environments.code.syscalls import seccomp_filter
 from commonweight.errors import RewardError
+from commonweight.runtime.tasks import in_background
 
 MAX_OUTPUT_BYTES = 1 << 20
-_CLOCK_TIME_FOR_CPU_TIME = 3  # so that a busy machine seldom changes a verdict
+_CLOCK_TIME_FOR_CPU_TIME = 3
 _START_S = 120
 _INSTALL = (
     "Install it with `apt install bubblewrap libseccomp2` or `dnf install bubblewrap libseccomp`, on a Linux that lets "
@@ -48,12 +52,13 @@ class Sandbox:
         self._output = output
         self._limits = limits
 
-    async def outcome(self, timeout_s: float = math.inf) -> Outcome:
-        """Waits for its end, or ends it at a limit."""
+    async def outcome(self, timeout_s: float = math.inf, partner: "Sandbox | None" = None) -> Outcome:
+        """Waits for its end, or ends it at a limit. `partner` is a sandbox that it waits for."""
         output = bytearray()
         exceeded: Literal["time", "output"] | None = None
+        timeout_s = min(timeout_s, _CLOCK_TIME_FOR_CPU_TIME * self._limits.cpu_seconds)
         try:
-            async with asyncio.timeout(min(timeout_s, _CLOCK_TIME_FOR_CPU_TIME * self._limits.cpu_seconds)):
+            async with in_background(_time_out(timeout_s, [self, partner] if partner else [self])):
                 while not exceeded and (chunk := await self._output.read(1 << 16)):
                     output += chunk
                     exceeded = "output" if len(output) > MAX_OUTPUT_BYTES else None
@@ -62,6 +67,13 @@ class Sandbox:
         except TimeoutError:
             exceeded = "time"
         return Outcome(await self.end(), output[:MAX_OUTPUT_BYTES].decode(errors="replace"), exceeded)
+
+    def queued_s(self) -> float:
+        """How long its processes have waited for a core."""
+        with suppress(OSError, psutil.Error):
+            processes = psutil.Process(self._process.pid).children(recursive=True)
+            return sum(int(Path(f"/proc/{each.pid}/schedstat").read_text().split()[1]) for each in processes) / 1e9
+        return 0.0
 
     async def end(self) -> int:
         if self._process.returncode is None:
@@ -72,7 +84,7 @@ class Sandbox:
 
 
 def a_core() -> asyncio.Semaphore:
-    """To be held while a program runs: time in a queue counts against no limit, but time on a shared core does."""
+    """To be held while a program runs. It bounds the memory that all of them take together."""
     return _cores.setdefault(asyncio.get_running_loop(), asyncio.Semaphore(len(os.sched_getaffinity(0))))
 
 
@@ -116,6 +128,15 @@ async def require_sandbox(limits: SandboxConfig) -> None:
     """So that a machine without one is refused before any work is done."""
     async with sandboxed("script", {"code": ""}, limits):
         pass
+
+
+async def _time_out(seconds: float, sandboxes: list[Sandbox]) -> None:
+    """Waiting for a core doesn't count, or a busy trainer would fail right answers."""
+    deadline = time.monotonic() + seconds
+    await asyncio.sleep(seconds)
+    while (left_s := deadline + sum(each.queued_s() for each in sandboxes) - time.monotonic()) > 0:
+        await asyncio.sleep(max(left_s, 0.1))
+    raise TimeoutError
 
 
 async def _wait_until_ready(output: asyncio.StreamReader) -> None:
