@@ -24,6 +24,8 @@ from tests.commands import commonweight, report
 from tests.tiny import tiny_model
 from tests.toy import byte_tokenizer
 
+pytestmark = pytest.mark.timeout(1200)  # each test starts several processes that import the library
+
 HERE = Path(__file__).parent
 ROOT = HERE.parents[1]
 TEMPLATE = "{% for m in messages %}[{{ m.role }}]{{ m.content }}<eos>{% endfor %}[assistant]"
