@@ -3,6 +3,8 @@
 import logging
 from argparse import Namespace
 
+from commonweight.errors import CommonweightError
+from commonweight.protocol.ids import Identity
 from commonweight.protocol.invite import Invite
 from commonweight.runtime.children import stop_with_parent_if_child
 from commonweight.runtime.signals import run_until_stopped
@@ -30,11 +32,29 @@ def node(options: Namespace) -> None:
 
 def bootstrap(options: Namespace) -> None:
     from commonweight.bootstrap.peer import serve
+    from commonweight.node.seed import seed
     from commonweight.swarm.config import SwarmConfig
+    from commonweight.swarm.host import Swarm
+    from commonweight.weights.store import Store
 
     def on_ready(addresses: list[str]) -> None:
         log.info("Ready to serve as an entry peer, for runs that name it in swarm.entry_peers")
         print(*addresses, sep="\n", flush=True)
 
+    async def keep_seeding(swarm: Swarm, identity: Identity) -> None:
+        folder = options.home / "seed"
+        store = Store(folder)
+        try:
+            folder.mkdir(exist_ok=True)
+            store.create()
+            await seed(swarm, identity, invite, store)
+        except (CommonweightError, OSError) as error:
+            log.warning("Seeding has stopped, but this peer goes on as an entry peer. %s", error)
+
+    arguments = options.home, options.listen or SwarmConfig().listen, options.announce, on_ready
     stop_with_parent_if_child()
-    run_until_stopped(lambda _: serve(options.home, options.listen or SwarmConfig().listen, options.announce, on_ready))
+    if options.seed is None:
+        run_until_stopped(lambda _: serve(*arguments))
+    else:
+        invite = Invite.parse(options.seed)
+        run_until_stopped(lambda _: serve(*arguments, invite.addresses, keep_seeding))

@@ -8,13 +8,11 @@ from pathlib import Path
 from commonweight.errors import ProtocolError, UnreachableError, VersionError
 from commonweight.protocol import limits
 from commonweight.protocol.envelope import M, Message, Signed, sign, verify
-from commonweight.protocol.ids import Cid, Identity, PeerId
+from commonweight.protocol.ids import Identity, PeerId
 from commonweight.protocol.invite import Invite
 from commonweight.protocol.messages import (
-    BLOCKS_PROTOCOL,
     WORK_PROTOCOL,
     Delegation,
-    Fetch,
     Hello,
     Refusal,
     Terms,
@@ -120,12 +118,6 @@ class Link:
             raise ProtocolError(f"The coordinator refused: {message.reason}")
         assert isinstance(message, reply)
         return message
-
-    async def fetch_block(self, file: Cid, index: int) -> bytes:
-        request = self.sign(Fetch(file, index)).raw
-        return await self.swarm.call(
-            self.coordinator, BLOCKS_PROTOCOL, request, max_reply_bytes=limits.BLOCK_BYTES, timeout_s=_CALL_TIMEOUT_S
-        )
 
     async def _greet(self, peer: PeerId) -> Signed[Terms]:
         raw = await self.swarm.call(

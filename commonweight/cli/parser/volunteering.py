@@ -26,6 +26,7 @@ def add_commands(commands: Commands) -> None:
     bootstrap = command(commands, "bootstrap", "serving:bootstrap", "serve as an entry peer and relay")
     home_option(bootstrap, "bootstrap")
     _address_options(bootstrap, "default: /ip4/127.0.0.1/tcp/0")
+    bootstrap.add_argument("--seed", metavar="INVITE", help="also keep this run's latest policy, and serve it to nodes")
 
 
 def _address_options(parser: Parser, listen_help: str) -> None:

@@ -1,0 +1,72 @@
+"""A whole run in a closed network: the coordinator and a capped node each behind NAT, and two bootstrap peers."""
+
+import time
+from contextlib import ExitStack
+
+import psutil
+import pytest
+
+from commonweight.ledger.status import node_status
+from tests.commands import Daemon, report, wait_until
+from tests.namespaces import Network, why_unavailable
+from tests.toy import write_toy_inputs
+
+CAPS = ["--max-upload=1Mbit/s", "--max-download=2Mbit/s", "--max-disk=5MB", "--max-memory=1.5GB", "--threads=1"]
+PATIENCE_S = 600
+
+
+@pytest.mark.timeout(1800)
+def test_a_node_behind_nat_works_within_its_caps_through_a_lost_entry_peer_and_a_partition(tmp_path):
+    if reason := why_unavailable():
+        pytest.skip(reason)
+    home = tmp_path / "home"
+
+    def start(host, name, *arguments):
+        with host.entered():
+            return stack.enter_context(Daemon(tmp_path / f"{name}.log", *arguments))
+
+    def start_entry_peer(number, *options):
+        host, name = public[number], f"entry{number}"
+        return start(host, name, "bootstrap", "--home", tmp_path / name, f"--listen=/ip4/{host.ip}/tcp/4001", *options)
+
+    def until_status(condition):
+        wait_until(lambda: condition(node_status(home)), node, operator, timeout_s=PATIENCE_S)
+
+    def until_it_earns():
+        credit = node_status(home).credit
+        until_status(lambda status: status.credit > credit)
+
+    with ExitStack() as stack:
+        network = stack.enter_context(Network())
+        public, office, flat = [network.host(), network.host()], network.host_behind_nat(), network.host_behind_nat()
+        entry_peers = [start_entry_peer(number) for number in range(2)]
+        settings = [f"--set=swarm.entry_peers={[peer.first_line() for peer in entry_peers]}", "--set=steps=100000"]
+        operator = start(office, "run", "run", write_toy_inputs(tmp_path), "--dir", tmp_path / "run", *settings)
+        invite = operator.first_line()
+
+        entry_peers[1].kill()
+        flat.cut()
+        began = time.monotonic()
+        node = start(flat, "node", "node", invite, "--home", home, "--device=cpu", *CAPS)
+        node.wait_for_log("Waiting for an entry peer of the invite to answer")
+        assert report("status", home)["reachable"] == "outbound-only"
+        flat.heal()
+        until_it_earns()
+        assert node.log.index("This run takes a download of") < node.log.index("passed its test")
+        until_status(lambda status: status.reachable == "relayed")
+
+        # All that it has goes through the first relay. Only the second is left once the partition heals.
+        flat.cut()
+        until_status(lambda status: status.state == "waiting" and status.reachable == "outbound-only")
+        entry_peers[0].kill()
+        seed = start_entry_peer(1, "--seed", invite)
+        flat.heal()
+        until_it_earns()
+        seed.wait_for_log("Seeding the policy of step")
+
+        sent, received = flat.traffic()
+        assert max(8 * sent / 1e6, 8 * received / 2e6) < time.monotonic() - began
+        tree = [psutil.Process(node.pid), *node.descendants()]
+        assert sum(process.memory_info().rss for process in tree) < 1.5e9
+        assert flat.run("ss", "--no-header", "--listening", "--tcp", "--udp") == ""
+        assert "Traceback" not in node.log + operator.log
