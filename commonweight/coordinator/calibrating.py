@@ -15,7 +15,7 @@ from commonweight.environments.curriculum import Curriculum
 from commonweight.errors import UsageError
 from commonweight.ledger.writer import Ledger
 from commonweight.protocol.ids import Cid
-from commonweight.protocol.messages import Context, Probe, Turn, TurnResult
+from commonweight.protocol.messages import Context, Probe, Terms, Turn, TurnResult
 from commonweight.protocol.thresholds import Thresholds
 from commonweight.protocol.tokens import fingerprint, pack_tokens
 from commonweight.rollout.architecture import longest_turn
@@ -54,7 +54,7 @@ class Calibrating:
         self._requests: list[TurnRequest] = []
         self._probes: dict[Cid, Probe] = {}
         self._one_probe_at_a_time = asyncio.Lock()
-        self.terms = charter.terms
+        self.terms = ledger.last_message(Terms) or charter.terms  # newer than the charter's once a trainer has died
         self.step: int | None = None  # of the last calibration; nothing is leased before the first
 
     async def run(self) -> None:

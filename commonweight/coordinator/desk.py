@@ -90,7 +90,7 @@ class Desk:
     def seal(self) -> None:
         """Sign a head, under which nodes can have receipts for their verdicts."""
         self._ledger.seal(self._signer.sign)
-        self._waiting_room.wake(self._leases.owed_receipts)
+        self._waiting_room.wake(sorted(self._leases.owed_receipts))
         self._leases.owed_receipts.clear()
 
     async def answer_fetch(self, peer: PeerId, request: bytes) -> bytes:

@@ -132,7 +132,7 @@ class Leases:
             self._ledger.add_result(result)
             lease.result = result
             self.to_verify[lease.signed.id] = lease
-            self._time(lease.grant, result.message)
+            self._time(lease)
             if rejection := check_shape(lease.signed.message, result.message, vocab_size(lease.policy.message.config)):
                 self.settle(lease, rejection)
             self._change.notify()
@@ -145,7 +145,7 @@ class Leases:
             if lease.grant.node not in self.roster:
                 self.settle(lease, Finding(Outcome.LOST, "the node fell silent"))
             elif now > lease.grant.deadline:
-                self.scheduler.pace.record(lease.grant.node, lease.grant.backlog, now - lease.grant.granted_at)
+                self._time(lease)
                 self.settle(lease, Finding(Outcome.LATE, f"no result came within {lease.grant.seconds} s"))
 
     def settle(self, lease: OpenLease, finding: Finding, *, blameless: bool = False) -> None:
@@ -216,10 +216,11 @@ class Leases:
             del self._of_node[lease.grant.node]
         self._newcomers.remove(lease.grant.turns[0].job, lease.by_newcomer)
 
-    def _time(self, grant: Grant, result: Result) -> None:
-        capped_per_second = self.scheduler.pace.record(grant.node, grant.backlog, self._clock() - grant.granted_at)
-        used = sum(len(turn.tokens) // 4 for turn in result.turns) / sum(turn.max_tokens for turn in grant.turns)
-        self.roster.note_speed(grant.node, capped_per_second * used)
+    def _time(self, lease: OpenLease) -> None:
+        grant, seconds = lease.grant, self._clock() - lease.grant.granted_at
+        capped_per_second = self.scheduler.pace.record(grant.node, grant.backlog, seconds, not lease.by_newcomer)
+        made = sum(len(turn.tokens) // 4 for turn in lease.result.message.turns) if lease.result else 0
+        self.roster.note_speed(grant.node, capped_per_second * made / sum(turn.max_tokens for turn in grant.turns))
 
     def _drop_work_of(self, node: PeerId) -> None:
         log.warning("Banned node %s: %s", node, self.standings.bans[node])

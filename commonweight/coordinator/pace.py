@@ -3,7 +3,6 @@
 import math
 import statistics
 from collections import OrderedDict
-from itertools import islice
 from typing import NamedTuple
 
 from commonweight.protocol.ids import PeerId
@@ -29,17 +28,22 @@ class Pace:
 
     def __init__(self) -> None:
         self._laps: OrderedDict[PeerId, _Lap] = OrderedDict()
+        self._recent: dict[PeerId, _Lap] = {}
         self._usual = _Lap(0.0, 0.0)
 
-    def record(self, node: PeerId, tokens: int, seconds: float) -> float:
+    def record(self, node: PeerId, tokens: int, seconds: float, established: bool = True) -> float:
         """Returns the node's speed. One that was late is at most this fast, so it gets longer next time."""
         seconds = max(seconds, 1.0)
         self._laps[node] = _Lap(tokens / seconds, seconds)
         self._laps.move_to_end(node)
         if len(self._laps) > _MAX_NODES:
             self._laps.popitem(last=False)
-        recent = islice(reversed(self._laps.values()), _RECENT_NODES)
-        self._usual = _Lap(*map(statistics.median, zip(*recent, strict=True)))
+        if established:  # or free keys could say what is usual
+            self._recent.pop(node, None)
+            self._recent[node] = self._laps[node]
+            if len(self._recent) > _RECENT_NODES:
+                del self._recent[next(iter(self._recent))]
+            self._usual = _Lap(*map(statistics.median, zip(*self._recent.values(), strict=True)))
         return tokens / seconds
 
     def is_brisk(self, node: PeerId) -> bool:
@@ -47,7 +51,7 @@ class Pace:
 
     def fair_load(self, node: PeerId) -> float:
         """The tokens that the node can make in twice the time that others take. That lets a load double each time."""
-        if node not in self._laps:
+        if node not in self._laps or not self._recent:
             return math.inf  # its quota bounds it
         return self._speed(node) * max(2 * self._usual.seconds, _SHORTEST_HORIZON_S)
 

@@ -2,12 +2,14 @@
 
 import asyncio
 import logging
+from collections import deque
 from itertools import islice
 
 from commonweight.coordinator.leases import Leases, OpenLease
 from commonweight.coordinator.policies import Policies
 from commonweight.errors import CommonweightError, DamageError, WorkerError
 from commonweight.protocol.ids import Cid
+from commonweight.protocol.limits import MAX_POLICIES
 from commonweight.protocol.messages import Outcome
 from commonweight.protocol.tokens import unpack_tokens
 from commonweight.rollout.interface import TurnRequest
@@ -30,7 +32,7 @@ class Verifying:
         self._leases = leases
         self._policies = policies
         self._change = change
-        self._found_sound: Cid | None = None
+        self._found_sound: deque[Cid] = deque(maxlen=MAX_POLICIES)
         self._newcomers_lead = 0.0  # in tokens, over their share
 
     async def run(self) -> None:
@@ -54,9 +56,12 @@ class Verifying:
         alike = (lease for lease in backlog if lease.policy is first.policy and lease.by_newcomer == first.by_newcomer)
         batch = list(islice(alike, _LEASES_PER_CALL))
         if first.by_newcomer == newcomers_turn:
-            tokens = sum(turn.size for lease in batch for turn in lease.grant.turns)
-            self._newcomers_lead += tokens * (first.by_newcomer - _NEWCOMERS_SHARE)
+            self._charge(batch)
         return batch
+
+    def _charge(self, batch: list[OpenLease]) -> None:
+        tokens = sum(turn.size for lease in batch for turn in lease.grant.turns)
+        self._newcomers_lead += tokens * (batch[0].by_newcomer - _NEWCOMERS_SHARE)
 
     async def _settle(self, lease: OpenLease, finding: Finding) -> None:
         standings, node = self._leases.standings, lease.grant.node
@@ -65,17 +70,19 @@ class Verifying:
         if standings.judge(node, finding).outcome is Outcome.REJECTED:
             # A ban must not rest on one pass of our own hardware, on a damaged file, or on the rest of a batch.
             await self._check_own_weights(lease.policy)
+            if lease.by_newcomer and any(not other.by_newcomer for other in self._leases.to_verify.values()):
+                self._charge([lease])
             [finding] = await self._findings([lease])
         self._leases.settle(lease, standings.judge(node, finding))
 
     async def _check_own_weights(self, policy: Policy) -> None:
-        if policy.id == self._found_sound:
+        if policy.id in self._found_sound:
             return
         with self._policies.pinned(policy) as files:
             for path in files.shards:
                 if await asyncio.to_thread(file_id, path) != path.name:
                     raise DamageError(f"The shard {path} is damaged; check the disk. The same command writes it anew.")
-        self._found_sound = policy.id
+        self._found_sound.append(policy.id)
 
     async def _findings(self, batch: list[OpenLease]) -> list[Finding]:
         results = [lease.result.message for lease in batch if lease.result]

@@ -81,7 +81,9 @@ def node_status(home: Path) -> NodeStatus:
         query = "SELECT node, run, reachable, state, waiting_for FROM activity"
         node, run, reachable, *activity = connection.execute(query).fetchone()
         (forks,) = connection.execute("SELECT count(*) FROM forks WHERE run = ?", (run,)).fetchone()
-        return NodeStatus(node, run, *unless_stopped(running, *activity), *receipts.totals(connection, run), forks, reachable)
+        return NodeStatus(
+            node, run, *unless_stopped(running, *activity), *receipts.totals(connection, run), forks, reachable
+        )
 
 
 def unless_stopped(running: bool, state: str, waiting_for: str) -> tuple[str, str]:

@@ -97,17 +97,16 @@ class Ledger(LedgerReader):
     def add_launch(
         self, opening: Opening, launch: Launch, delegation: Signed[Delegation], terms: Signed[Terms]
     ) -> None:
-        with self.transaction():
+        with self._durable_transaction():
             self._db.execute("UPDATE activity SET state = 'starting', waiting_for = 'the run to start'")
             self._append(opening)
             for message in (delegation, terms):
                 if message != self.last_message(type(message.message)):
                     self._append(message)
             self._append(launch)
-        self._flush()
 
     def add_terms(self, terms: Signed[Terms]) -> None:
-        with self.transaction():
+        with self._durable_transaction():
             self._append(terms)
 
     def add_ban(self, node: PeerId, reason: str) -> None:
@@ -167,7 +166,7 @@ class Ledger(LedgerReader):
             return self._append(group)
 
     def add_step(self, policy: Signed[Manifest], step: Step, groups: Iterable[Group]) -> None:
-        with self.transaction():
+        with self._durable_transaction():
             self._add_policy(policy)
             self._append(step)
             for group in groups:
@@ -175,17 +174,15 @@ class Ledger(LedgerReader):
                 self._db.execute("INSERT INTO settled_tasks VALUES (?, ?)", (group.task, step.step))
                 leases = {lease for episode in group.episodes for lease, _ in episode.turns}
                 self._db.executemany("UPDATE leases SET step = ? WHERE id = ?", [(step.step, each) for each in leases])
-        self._flush()
 
     def add_starting_policy(self, policy: Signed[Manifest], rewind: Rewind | None) -> None:
-        with self.transaction():
+        with self._durable_transaction():
             if rewind:
                 self._append(rewind)
                 self._db.execute("UPDATE policies SET superseded = 1 WHERE step > ?", (rewind.step,))
                 self._db.execute("UPDATE leases SET step = NULL WHERE step > ?", (rewind.step,))
                 self._db.execute("DELETE FROM settled_tasks WHERE step > ?", (rewind.step,))
             self._add_policy(policy)
-        self._flush()
 
     def seal(self, sign: Callable[[Head], Signed[Head]]) -> bool:
         """Sign a head over all entries, unless there is one. That waits for the disk, so do it seldom."""
@@ -193,11 +190,8 @@ class Ledger(LedgerReader):
         if size == self.sealed_size():
             return False
         head = sign(Head(size, merkle.root(size, self.subtree)))
-        # A head that a node holds and a power cut took from us would look like a fork.
-        self._db.execute("PRAGMA synchronous = FULL")
-        with self.transaction():
+        with self._durable_transaction():
             self._db.execute("INSERT OR IGNORE INTO heads VALUES (?, ?)", (size, head.raw))
-        self._db.execute("PRAGMA synchronous = NORMAL")
         return True
 
     def head_since(self, size: int) -> tuple[bytes, bytes]:
@@ -246,6 +240,12 @@ class Ledger(LedgerReader):
         self._db.execute("INSERT OR IGNORE INTO objects VALUES (?, ?)", (cid, data))
         return cid
 
-    def _flush(self) -> None:
-        """Make the entries survive a power cut, so that no number ever names two policies or two terms."""
-        self._db.execute("PRAGMA wal_checkpoint(PASSIVE)")
+    @contextmanager
+    def _durable_transaction(self) -> Iterator[None]:
+        """It survives a power cut, with all before it, so that no number ever names two policies, terms or heads."""
+        self._db.execute("PRAGMA synchronous = FULL")
+        try:
+            with self.transaction():
+                yield
+        finally:
+            self._db.execute("PRAGMA synchronous = NORMAL")

@@ -160,7 +160,7 @@ class Session:
                 self._engine.interrupt()  # new leases must not wait behind dead ones
             if verdict.message.outcome is not Outcome.ACCEPTED and not offer.banned:  # a ban says it all, once
                 log.warning("A lease ended as %s: %s", verdict.message.outcome, verdict.message.reason)
-        if offer.terms != self._terms.id:
+        if offer.terms != self._terms.id and not (offer.finished or offer.banned):
             await self._join()
         self._work |= await self._accept([self._link.verify(raw, Lease) for raw in offer.leases])
         self._holdings.wanted = offer.policies

@@ -7,12 +7,14 @@ import sqlite3
 from types import SimpleNamespace
 
 import pytest
+from msgspec.structs import replace
 from transformers import GenerationConfig
 
 from benchmarks.simulation.clock import VirtualLoop
 from benchmarks.simulation.coordinator import coordinator, seeded_identity
 from benchmarks.simulation.node import Character, Node
 from commonweight.cli.main import exit_after
+from commonweight.coordinator.calibrating import Calibrating
 from commonweight.coordinator.checkpoints import Checkpoints
 from commonweight.coordinator.resuming import check_tokenizer
 from commonweight.environments.chat import Chat
@@ -125,3 +127,11 @@ async def test_a_run_whose_checkpoints_are_all_damaged_does_not_quietly_start_ov
     for _ in range(2):
         with pytest.raises(DamageError, match="No earlier one is left"):
             await checkpoints.restore_latest(Saver())
+
+
+def test_a_pipeline_that_follows_a_dead_trainer_goes_on_from_the_last_terms(tmp_path):
+    with coordinator(tmp_path, random.Random(0), 1, 1, 1e6) as run:
+        renewed = run.charter.signer.sign(replace(run.charter.terms.message, number=7))
+        run.ledger.add_terms(renewed)
+        parts = SimpleNamespace(curriculum=None, replayer=None)
+        assert Calibrating(None, parts, run.charter, None, None, run.ledger, None).terms == renewed

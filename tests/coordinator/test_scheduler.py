@@ -103,3 +103,11 @@ def test_turns_that_came_back_are_kept_for_established_nodes_that_are_not_slow()
     assert shape(grant(scheduler, "fast", turns=4, established=True)) == [("x", 4, "new", 1)]
     assert grant(scheduler, "fast", turns=0, now=FOR_DEPENDABLE_S, established=True) == []
     assert shape(grant(scheduler, "new", now=FOR_DEPENDABLE_S)) == [("y", 4, "new", 1)]
+
+
+def test_free_keys_have_no_say_in_what_speed_is_usual():
+    pace = Scheduler().pace
+    pace.record("honest", 1000, 10)
+    for key in range(100):
+        pace.record(str(key), 1_000_000, 1, established=False)
+    assert pace.is_brisk("honest")
