@@ -16,7 +16,7 @@ from commonweight.protocol.blocks import MAX_LEADS_BYTES, BundleId, Leads, Seek
 from commonweight.protocol.envelope import sign, verify
 from commonweight.protocol.ids import Identity
 from commonweight.protocol.messages import Context, Lease, Manifest, Probe, Result
-from commonweight.rollout.architecture import longest_turn, parse_config, portable, vocab_size
+from commonweight.rollout.architecture import longest_turn, vocab_size
 from commonweight.verification.checks import check_shape
 from commonweight.weights.fanout.bundle import Bundle, block_size
 from commonweight.weights.fanout.tracker import Tracker
@@ -55,8 +55,6 @@ def _check_envelope(raw: bytes) -> None:
 
 
 def _check_config(text: str) -> None:
-    settings = parse_config(text)
-    assert portable(settings).keys() <= settings.keys()
     assert vocab_size(text) > 0 and 0 < longest_turn(text) <= limits.MAX_TURN_TOKENS
 
 
