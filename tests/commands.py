@@ -10,12 +10,12 @@ from pathlib import Path
 
 import psutil
 
-_ENVIRONMENT = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1]), "HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1"}
+_SETTINGS = {"PYTHONPATH": str(Path(__file__).parents[1]), "HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1"}
 
 
 def commonweight(*arguments):
     command = [sys.executable, "-m", "commonweight", *map(str, arguments)]
-    return subprocess.run(command, env=_ENVIRONMENT, stdin=subprocess.DEVNULL, capture_output=True, text=True)
+    return subprocess.run(command, env=os.environ | _SETTINGS, stdin=subprocess.DEVNULL, capture_output=True, text=True)
 
 
 def report(*arguments):
@@ -48,7 +48,12 @@ class Daemon(subprocess.Popen):
         with log.open("w") as file:
             command = [sys.executable, "-m", module, *map(str, arguments)]
             super().__init__(
-                command, env=_ENVIRONMENT, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=file, text=True
+                command,
+                env=os.environ | _SETTINGS,
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=file,
+                text=True,
             )
 
     def __exit__(self, *exception):

@@ -1,4 +1,4 @@
-"""The real coordinator and ledger among simulated nodes. A failure names its seed; SIMULATION_SEEDS=1-500 tries more."""
+"""The real coordinator and ledger among simulated nodes. A failure names its seed."""
 
 import os
 

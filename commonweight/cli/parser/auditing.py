@@ -7,7 +7,7 @@ def add_commands(commands: Commands) -> None:
     proof = command_group(commands, "proof", "results and their verdicts")
     listing = command(proof, "list", "proofs:list_all", "every result, with its verdict", reports=True)
     listing.add_argument("run", type=path, metavar="RUN")
-    show = command(proof, "show", "proofs:show", "one result, or the episode that it is in, token by token", reports=True)
+    show = command(proof, "show", "proofs:show", "a result, or its whole episode, token by token", reports=True)
     show.add_argument("run", type=path, metavar="RUN")
     show.add_argument("id", metavar="ID", help="a result's id, or its start; ID:N for the episode of its N-th turn")
     write = command(proof, "export", "proofs:export", "write one result's proof as a file that anyone can verify")
