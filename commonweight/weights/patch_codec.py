@@ -87,7 +87,9 @@ def _read_exactly(file: BinaryIO, size: int) -> bytes:
 
 
 def _exponents(words: Words) -> NDArray[np.uint8]:
-    return (words >> 7).astype(np.uint8)
+    exponents = np.empty(len(words), np.uint8)
+    np.right_shift(words, 7, out=exponents, casting="unsafe")  # with no wider array in between
+    return exponents
 
 
 def _small_words(words: Words, cutoff: int) -> NDArray[np.intp]:

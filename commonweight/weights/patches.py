@@ -89,6 +89,8 @@ def _size(file: BinaryIO) -> int:
 
 def _blocks(file: BinaryIO) -> Iterator[patch_codec.Words]:
     """Each block is overwritten by the next."""
+    # Once it has freed this much at a time, glibc stops handing each block's temporaries back to the kernel.
+    np.empty(8 * BLOCK_BYTES, np.uint8)
     buffer, file_bytes = np.empty(BLOCK_BYTES // 2, "<u2"), _size(file)
     file.seek(0)
     for start in range(0, file_bytes, BLOCK_BYTES):
