@@ -55,8 +55,9 @@ def _patches(cache: Path) -> Figures:
     ratios, shares, steps = {}, {}, []
     print(f"{'learning rate':>13} {'changed':>8} {'PULSE MB':>9} {'ours MB':>8} {'ratio':>6} {'of the model':>13}")
     for rate, pairs in trained.items():
-        ours = [measure_step(old, new, cache) for old, new in pairs]
         changed, theirs = map(fmean, zip(*(index_and_values(old, new) for old, new in pairs), strict=True))
+        # Second, so that the shards are in the page cache, as they are when the trainer has just written them.
+        ours = [measure_step(old, new, cache) for old, new in pairs]
         size, model = fmean(step.patch_bytes for step in ours), ours[0].model_bytes
         ratios[f"{rate:g}"], shares[f"{rate:g}"] = round(size / theirs, 4), round(size / model, 6)
         steps += ours
@@ -86,6 +87,8 @@ def _efforts(steps: list[Step], suffix: str) -> Figures:
         cpu_s, memory_mb = map(max, zip(*efforts, strict=True))
         model_mb = steps[0].model_bytes / 1e6
         print(f"{job:>5} at {model_mb:4.0f} MB: {cpu_s:.2f} CPU-s per 250 MB, {memory_mb:.0f} MB of memory")
+        if len(efforts) > 1:
+            print(" " * 17, "each step:", *(f"{effort.cpu_s:.2f}" for effort in efforts))
         figures |= {f"{job}_cpu_s_per_250mb{suffix}": round(cpu_s, 3), f"{job}_memory_mb{suffix}": round(memory_mb)}
     return figures
 

@@ -17,7 +17,7 @@ from commonweight.runtime.tasks import now
 from commonweight.runtime.terminal import human_bytes
 from commonweight.weights.cost import SPARE_SHARE, total_size
 from commonweight.weights.fanout.bundle import Bundle
-from commonweight.weights.fanout.download import OutdatedError, download
+from commonweight.weights.fanout.download import OutdatedError, download, never
 from commonweight.weights.fanout.exchange import Exchange, GoneError
 from commonweight.weights.fanout.shelf import Shelf
 from commonweight.weights.fanout.transport import Line
@@ -67,13 +67,17 @@ class Follower:
             raise CommonweightError(f"This run's weights are of kind {policy.message.kind!r}; upgrade Commonweight.")
         return policy
 
-    async def fetch(self, policy: Policy, keep: Collection[Cid] = (), is_outdated: Callable[[], bool] = bool) -> None:
+    async def fetch(self, policy: Policy, keep: Collection[Cid] = (), is_outdated: Callable[[], bool] = never) -> None:
         """Return once its shards are in the store. Policies that are not in `keep` may be deleted.
 
         Raises `OutdatedError` if that has become so and no peer sends the shards any more. What has arrived of them
         is then patched up to the next policy that is fetched.
         """
-        route = await find_route(policy, self.known.values(), self._shelf.bytes_on_disk, self.manifest)
+        try:
+            route = await find_route(policy, self.known.values(), self._shelf.bytes_on_disk, self.manifest)
+        except (ProtocolError, GoneError) as error:
+            _warn_of_fallback(policy, error)
+            route = None
         await self._take(policy, route, keep, is_outdated)
 
     async def fetch_past(self, policy: Policy) -> None:
@@ -95,7 +99,7 @@ class Follower:
         self._prune(policies, self._spare_patches())
 
     async def _take(
-        self, policy: Policy, route: Route | None, keep: Collection[Cid] = (), is_outdated: Callable[[], bool] = bool
+        self, policy: Policy, route: Route | None, keep: Collection[Cid] = (), is_outdated: Callable[[], bool] = never
     ) -> None:
         try:
             route = self._make_room(policy, route, keep)
@@ -121,7 +125,7 @@ class Follower:
                 if not self._shelf.has_place_for(new):
                     await self._shelf.derive(old, [patch.files[index] for patch in route.patches], new)
         except (ProtocolError, GoneError) as error:
-            log.warning("%s Downloading the shards of policy %d instead.", error, policy.message.version)
+            _warn_of_fallback(policy, error)
 
     async def _download(self, policy: Policy, is_outdated: Callable[[], bool]) -> None:
         shards, started = policy.message.shards, now()
@@ -144,9 +148,9 @@ class Follower:
     def _make_room(self, policy: Policy, route: Route | None, keep: Collection[Cid]) -> Route | None:
         """Gives up the spare patches if it must, and then the route. Returns the route that there is room for."""
         for spare, way in ((self._spare_patches(), route), ([], route), ([], None)):
-            patches = way.patches if way else []
-            self._prune({*keep, policy.id, *([way.base.id] if way else [])}, [*spare, *patches], Bundle(policy))
-            parts = {part for bundle in (Bundle(policy), *patches) for part in bundle.parts}
+            bases, wanted = ([way.base.id], [Bundle(policy), *way.patches]) if way else ([], [Bundle(policy)])
+            self._prune({*keep, policy.id, *bases}, [*spare, *wanted])
+            parts = {part for bundle in wanted for part in bundle.parts}
             needed = total_size(part for part in parts if not self._shelf.has_place_for(part))
             if not (lack := self._lack_of_room(needed + (0 if policy.id in self.known else len(policy.raw)))):
                 return way
@@ -174,8 +178,12 @@ class Follower:
         fitting = sum(total <= room for total in accumulate(total_size(patch.files) for patch in patches))
         return patches[: max(fitting, 1)]
 
-    def _prune(self, policies: Collection[Cid], patches: Iterable[Bundle], *others: Bundle) -> None:
+    def _prune(self, policies: Collection[Cid], others: Iterable[Bundle]) -> None:
         self.known = {cid: policy for cid, policy in self.known.items() if cid in policies}
-        bundles = {bundle.id: bundle for bundle in (*map(Bundle, self.known.values()), *patches, *others)}
+        bundles = {bundle.id: bundle for bundle in (*map(Bundle, self.known.values()), *others)}
         self._exchange.offered = {name: bundle for name, bundle in bundles.items() if name in self._exchange.offered}
         self._shelf.keep_only({*self.known, *(part.id for bundle in bundles.values() for part in bundle.parts)})
+
+
+def _warn_of_fallback(policy: Policy, error: CommonweightError) -> None:
+    log.warning("%s Downloading the shards of policy %d instead.", error, policy.message.version)

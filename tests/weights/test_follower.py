@@ -85,6 +85,12 @@ async def test_a_patch_that_gives_other_weights_is_replaced_by_the_shards(origin
     assert "wrong id" in caplog.text
 
 
+async def test_a_chain_with_a_lost_manifest_is_replaced_by_the_shards(origin, follow):
+    await follow(origin.publish())
+    origin.store.remove([origin.publish().id])
+    assert await follow(origin.publish()) > 1
+
+
 async def test_a_shard_that_was_damaged_on_disk_is_mended_with_one_block(origin, store, follow):
     await follow(policy := origin.publish())
     with store.path(policy.message.shards[0].id).open("r+b") as shard:

@@ -24,7 +24,11 @@ class OutdatedError(CommonweightError):
     """A download was put aside, since the peers have moved on to a newer policy."""
 
 
-async def download(bundle: Bundle, exchange: Exchange, shelf: Shelf, is_outdated: Callable[[], bool] = bool) -> None:
+def never() -> bool:
+    return False
+
+
+async def download(bundle: Bundle, exchange: Exchange, shelf: Shelf, is_outdated: Callable[[], bool] = never) -> None:
     """Return once the bundle's files are in the store. What has arrived is kept however this ends."""
     exchange.offer(bundle)
     for stage in (bundle.lists, bundle.files):
