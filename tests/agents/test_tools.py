@@ -197,6 +197,22 @@ async def test_a_forced_thought_and_its_answer_are_one_turn_and_use_up_the_episo
     assert sample.given[2].endswith("<think>\n</think>\n\n")
 
 
+@pytest.mark.parametrize(
+    ("answer", "graded_as"),
+    [
+        (42, "math"),
+        ("-1,200.5", "math"),
+        (r"\frac{1}{2}", "math"),
+        ("2024-03-05", "exact"),
+        ("3/4/20", "exact"),
+        ("007", "exact"),
+    ],
+)
+def test_only_numbers_and_latex_are_graded_as_mathematics(tmp_path, answer, graded_as):
+    source = environment(tmp_path, [ROWS[0] | {"answer": answer}], kind="tools", tools="tools.py")
+    assert source._usual_reward() == graded_as
+
+
 async def test_a_reward_in_the_tools_file_grades_and_is_no_tool(tmp_path):
     async with tools(tmp_path, reward="tools.py:score") as source:
         score, sample = await play(source, "four")

@@ -3,6 +3,8 @@
 import re
 import signal
 
+import pytest
+
 from commonweight.ledger.reader import read_ledger
 from commonweight.ledger.records import Group, Step
 from commonweight.protocol.messages import Lease
@@ -76,6 +78,7 @@ def long_step(run):
     return next((step for step in records(run, Step) if step.masked_by_turn.get(10)), None)
 
 
+@pytest.mark.timeout(1500)
 def test_an_episode_of_50_turns_spans_policies_and_nodes_and_is_trained_on(tmp_path):
     config, run, tokenizer = write_toy_inputs(tmp_path), tmp_path / "run", toy_tokenizer()
     tokenizer.chat_template = TEMPLATE

@@ -26,7 +26,8 @@ from commonweight.environments.rows import Problem, Row
 from commonweight.errors import UsageError
 
 _BUILT_IN = {"python": "commonweight.environments.code.tool:PythonTool"}
-_MATHEMATICAL = re.compile(r"[-+$\d\s.,/%]+|.*(\\[a-z]+|####).*", re.DOTALL)
+# One number, or LaTeX. A date or a telephone number would be worked out as a sum, and 007 would equal 7.
+_MATHEMATICAL = re.compile(r"[-+]?\$?(?!0\d)(\d[\d,]*(\.\d+)?|\.\d+)(/\d+)?%?|.*(\\[a-z]+|####).*", re.DOTALL)
 
 
 class Tools:
