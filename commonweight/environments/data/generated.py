@@ -6,9 +6,11 @@ from collections.abc import Iterator
 from typing import Any
 
 from commonweight.environments.rows import Row
+from commonweight.environments.source_config import SourceConfig
 from commonweight.errors import UsageError
+from commonweight.runtime.terminal import Progress
 
-_DEFAULT_SIZE = 2_000
+_DEFAULT_SIZE = 1_000
 _HELD_OUT_SEED = 1 << 31  # problem i is drawn from seed + i, so a seed next to the training one would repeat its rows
 _SYSTEM = "Put your final answer, and nothing else, between <answer> and </answer>."
 
@@ -33,17 +35,19 @@ def open_task(name: str, settings: dict[str, Any]) -> Any:
         raise UsageError(f"The task {name} refuses `generator` ({error}); its settings are {known}.") from None
 
 
-def generate_rows(name: str, settings: dict[str, Any], held_out: bool, with_system: bool) -> Iterator[Row]:
-    task = open_task(name, settings)
+def generate_rows(name: str, config: SourceConfig, held_out: bool) -> Iterator[Row]:
+    task = open_task(name, config.generator)
     if held_out:
-        task = open_task(name, settings | {"seed": task.seed + _HELD_OUT_SEED, "size": _HELD_OUT_SEED - 1})
+        task = open_task(name, config.generator | {"seed": task.seed + _HELD_OUT_SEED, "size": config.eval_rows})
+    progress = Progress(f"generating {name}", len(task))
     for index in range(len(task)):
         place = f"{name}{' (held out)' if held_out else ''}, problem {index + 1}"
         try:
             fields = json.loads(json.dumps(task[index], default=_plain))
         except Exception as error:
             raise UsageError(f"{place} could not be generated ({error}); change `generator`.") from None
-        yield Row(fields | {"system": _SYSTEM} if with_system else fields, place)
+        yield Row(fields | {"system": _SYSTEM} if config.system is None else fields, place)
+        progress.advance()
 
 
 def _plain(value: Any) -> object:

@@ -138,9 +138,7 @@ def _letter(answer: str, options: dict[str, str], first_choice: int | None, plac
 
 def _unpacked(cell: str, place: str) -> Any:
     """A list that was saved in a table's cell, as JSON or as pandas prints it."""
-    # Python would silently join the texts of NumPy's ['a' 'b'].
-    parsers = (json.loads,) if re.search(r"""\w['"]\s+['"]\w""", cell) else (json.loads, ast.literal_eval)
-    for parse in parsers:
+    for parse in (json.loads, ast.literal_eval):
         with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
             return json.loads(json.dumps(parse(cell.strip()), ensure_ascii=False).encode())
     raise UsageError(f"{place} has {cell[:40]!r} where a list should be; write the list as JSON.")

@@ -40,7 +40,7 @@ def open_rows(config: SourceConfig, held_out: bool = False) -> Sequence[Row]:
         raise UsageError("`environment.data` is missing; add it.")
     source = os.fspath(source)
     if config.kind == GENERATED_KIND and source.isidentifier():
-        rows = generate_rows(source, config.generator, held_out, with_system=config.system is None)
+        rows = generate_rows(source, config, held_out)
     elif os.path.isdir(source) or (is_hub_id(source) and not os.path.exists(source)):
         rows = read_data_set(source, config.subset, config.eval_split if held_out else config.split)
     else:

@@ -42,10 +42,17 @@ class Scorers:
 
 
 def _score(task: Any, answer: str, entry: dict[str, Any]) -> float | None:
-    with suppress(Exception):
-        if math.isfinite(score := float(task.score_answer(answer, entry))):
-            return score
-    return None
+    scores = []
+    for shape in (entry, _with_tuples(entry)):  # JSON has turned tuples into lists, which some scorers tell apart
+        with suppress(Exception):
+            scores.append(float(task.score_answer(answer, shape)))
+    return max(filter(math.isfinite, scores), default=None)
+
+
+def _with_tuples(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _with_tuples(each) for key, each in value.items()}
+    return tuple(map(_with_tuples, value)) if isinstance(value, list) else value
 
 
 def _is_harmless(answer: str) -> bool:

@@ -5,6 +5,7 @@ import pytest
 
 from commonweight.environments.data import open_rows, read_problem
 from commonweight.environments.grading import Grade, Grader, Reward
+from commonweight.environments.grading.generated_answers import Scorers
 from commonweight.environments.grading.pooled import MathReward
 from commonweight.environments.rows import Row
 from commonweight.environments.source_config import FormatConfig, FunctionConfig, SourceConfig
@@ -163,3 +164,8 @@ async def test_a_generated_task_is_scored_by_its_own_rule_and_never_runs_an_answ
         grader.check(posed)
         assert await rewards(grader, answers, posed) == [1, 0, 0]
     assert not (tmp_path / "ran").exists()
+
+
+def test_a_grid_that_was_saved_as_json_still_matches():
+    [row] = open_rows(SourceConfig(kind="reasoning-gym", data="rearc", generator={"size": 1}))
+    assert Scorers({}).score(f"<answer>{row.fields['answer']}</answer>", row.fields) == 1
