@@ -75,6 +75,11 @@ class Grader:
 
     def check(self, problem: Problem) -> None:
         """Raises `UsageError` if no attempt at `problem` could be graded."""
+        if problem.messages and problem.messages[-1]["role"] == "assistant":
+            raise UsageError(
+                f"{problem.row.place} has a prompt that ends with the assistant's reply, which would give it away; "
+                "remove that message, or set prompt_column."
+            )
         if self.needs_answer and problem.answer is None:
             names, present = " or ".join(map(repr, ANSWER_COLUMNS)), ", ".join(map(repr, list(problem.row.fields)[:20]))
             raise UsageError(

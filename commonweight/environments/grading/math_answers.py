@@ -10,6 +10,7 @@ import math_verify
 import sympy
 
 from commonweight.environments.grading.final_answers import final_answers, gold_answer
+from commonweight.environments.grading.markup import stated
 from commonweight.errors import RewardError
 
 _DECIMAL = r"-?(?:\d+\.?\d*|\.\d+)"
@@ -29,8 +30,8 @@ def is_right(answer_text: str, gold: str) -> bool:
         shown = gold if len(gold) <= 60 else f"...{gold[-60:]}"
         raise RewardError(f"The gold answer {shown!r} is not mathematics; write a number, LaTeX or \\text{{words}}.")
     if words := re.fullmatch(r"\\text\{([a-zA-Z ]+)\}", expected):
-        bare = re.split(r"(?i)answer(?: is:?|:)", answer_text)[-1]
-        if bare.strip("*. \n").casefold() == words[1].strip().casefold():
+        given = {each.strip("*. \n").casefold() for each in stated(answer_text) or [answer_text]}
+        if given == {words[1].strip().casefold()}:
             return True
     answers = final_answers(answer_text)
     if not answers:

@@ -120,6 +120,11 @@ def test_listing_several_answers_does_not_count(answer):
     assert not any(is_right(answer, gold) for gold in ("4", "5", "9", "20"))
 
 
+@pytest.mark.parametrize("answer", [r"\boxed{Yes} Answer: No", "Answer: Yes. Answer: No", r"\boxed{Yes} \boxed{No}"])
+def test_two_words_never_both_count(answer):
+    assert not is_right(answer, "No")
+
+
 @pytest.mark.parametrize("gold", ["", "see the appendix", r"\frac{1}{", "####"])
 def test_an_unreadable_gold_is_an_error(gold):
     with pytest.raises(RewardError, match="gold answer"):

@@ -56,6 +56,12 @@ def test_a_row_without_mathematics_is_refused_before_any_work(gold):
         Grader(SourceConfig(kind="math")).check(problem(answer=gold))
 
 
+def test_a_prompt_that_holds_its_own_solution_is_refused():
+    chat = [{"role": "user", "content": "1 + 1?"}, {"role": "assistant", "content": "2"}]
+    with pytest.raises(UsageError, match="line 3 has a prompt that ends with the assistant's reply"):
+        Grader(SourceConfig(kind="math")).check(problem(question=chat, answer=2))
+
+
 async def test_rewards_combine_by_weight_and_are_kept_apart(tmp_path):
     (tmp_path / "rewards.py").write_text("def length(completion, row): return len(completion)")
     spec = f"{tmp_path}/rewards.py:length"
