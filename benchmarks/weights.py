@@ -1,6 +1,6 @@
 """What a training step costs a volunteer, and what eight newcomers cost the operator.
 
-python benchmarks/weights.py                            # everything: about half an hour, and 12 GB of disk
+python benchmarks/weights.py                            # everything: about 40 minutes, and 12 GB of disk
 python benchmarks/weights.py --cache DIR --only patches # keep the trained policies in DIR, and measure one part
 
 The fan-out needs root, iproute2 and nftables. Without them its figures are null.
