@@ -12,7 +12,7 @@ from . import sampling, wire
 from .wire import content_id, require
 
 BLOCK_BYTES = 2**20
-HEARTBEAT_S = 10
+HEARTBEAT_S = 5
 ROOM = {"turns": 16, "tokens": 2**16}
 NO_ROOM = {"turns": 0, "tokens": 0}
 

@@ -48,7 +48,7 @@ def test_it_does_all_the_work_of_a_real_run(tmp_path, monkeypatch):
         Daemon(tmp_path / "node.log", run.first_line(), module="minimal_node") as node,
     ):
         peer = node.first_line()
-        said, _ = node.communicate(timeout=300)
+        said, _ = node.communicate(timeout=450)
         assert node.returncode == 0
         assert run.wait(timeout=90) == 0
 

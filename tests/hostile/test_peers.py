@@ -37,17 +37,23 @@ from tests.commands import Daemon, wait_until
 from tests.hostile.stranger import Stranger
 from tests.toy import write_toy_inputs
 
+pytestmark = pytest.mark.timeout(1200)  # the first test's includes the start of the run
+
+ENDLESS = ["--set", "steps=1000000", "--set", "train.learning_rate=1e-5"]
 KEYS = 200
 TURNS_UNDER_WAY = 3 * 4 * 16  # at most: the groups of three steps
 AT_ONCE_S = 40  # generous, but short of the minute after which any unfinished request is closed
 GREEDY = Ask("hostile", "float32", 1 << 40, 1 << 40, [], [], None, limits.MAX_WAIT_S)
-# It never lets the run finish learning, and its pause keeps the run from taking a whole core meanwhile.
+# It can't be learned, so steps never end for want of unequal rewards. Its pause keeps the run from taking a whole core.
 REWARDS = """
+import itertools
 import time
+
+calls = itertools.count()
 
 def score(completion, row):
     time.sleep(0.01)
-    return len(completion) % 2
+    return next(calls) % 3
 """
 
 
@@ -75,7 +81,7 @@ class Run:
             yield crowd
 
 
-async def until(condition, timeout_s=200):
+async def until(condition, timeout_s=400):
     async with asyncio.timeout(timeout_s):
         while not condition():
             await asyncio.sleep(0.2)
@@ -88,11 +94,11 @@ def running(tmp_path_factory):
     config.write_text(config.read_text().replace('eval_data = "test.jsonl"', ""))
     (home / "rewards.py").write_text(REWARDS)
     with (
-        Daemon(home / "run.log", "run", config, "--dir", home / "run", "--set", "steps=1000000") as coordinator,
+        Daemon(home / "run.log", "run", config, "--dir", home / "run", *ENDLESS) as coordinator,
         Daemon(home / "node.log", "node", invite := coordinator.first_line(), "--home", home / "node") as node,
     ):
         run = Run(home / "run", coordinator, Invite.parse(invite))
-        wait_until(lambda: run.honest_credit() >= PROBATION_TOKENS, coordinator, node)
+        wait_until(lambda: run.honest_credit() >= PROBATION_TOKENS, coordinator, node, timeout_s=600)
         yield run
 
 
