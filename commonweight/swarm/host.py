@@ -11,8 +11,9 @@ from functools import partial
 from pathlib import Path
 from typing import Self
 
-from commonweight.errors import ProtocolError, UnreachableError
+from commonweight.errors import CrashError, ProtocolError, UnreachableError, WorkerError
 from commonweight.protocol.ids import Cid, Identity, PeerId
+from commonweight.runtime.workers import despite_crashes
 from commonweight.swarm import dht, entry
 from commonweight.swarm.addresses import (
     check_announce_address,
@@ -87,8 +88,7 @@ class Swarm:
             stack.push_async_callback(self._dialer.close)
             stack.push_async_callback(self._inbound.close)  # before p2pd stops, which carries the last replies
             stack.push_async_callback(cancel, self._tasks)
-            await self._daemon.start()
-            await self._find_own_addresses()
+            await despite_crashes(self._start_daemon)
             if self._is_entry_peer:
                 reception = Reception(self.call, self._dialer, self._relay)
                 await self._serve(ENTRY_PROTOCOL, reception.answer, entry.MAX_MESSAGE_BYTES)
@@ -193,6 +193,13 @@ class Swarm:
         socket_path = self._sockets.setdefault(protocol, self._folder / str(len(self._sockets)))
         await self._inbound.listen(socket_path, handler, max_request_bytes)
         await self._daemon.add_handler(protocol, socket_path)
+
+    async def _start_daemon(self) -> None:
+        try:
+            await self._daemon.start()
+            await self._find_own_addresses()
+        except (WorkerError, UnreachableError) as error:  # it may have been killed at any point
+            raise CrashError(str(error)) from None
 
     async def _find_own_addresses(self) -> None:
         locations = self._announce or self.listening

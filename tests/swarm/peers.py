@@ -31,8 +31,11 @@ async def until(condition):
 
 
 def daemon_of(swarm):
-    (daemon,) = [child for child in psutil.Process().children() if str(swarm._folder) in " ".join(child.cmdline())]
-    return daemon
+    for child in psutil.Process().children():
+        with suppress(psutil.NoSuchProcess):  # another child may end meanwhile
+            if str(swarm._folder / "control") in " ".join(child.cmdline()):
+                return child
+    raise AssertionError("the swarm has no daemon")
 
 
 def has_ended(process):

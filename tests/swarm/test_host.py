@@ -5,6 +5,7 @@ import os
 import struct
 import sys
 from contextlib import suppress
+from types import SimpleNamespace
 
 import msgspec
 import psutil
@@ -15,10 +16,12 @@ from commonweight.errors import ProtocolError, UnreachableError, UsageError
 from commonweight.protocol.ids import Identity, content_id
 from commonweight.swarm import dialing, inbound, supervisor
 from commonweight.swarm.addresses import reachability
+from commonweight.swarm.control import Control
 from commonweight.swarm.daemon import pick_ports
 from commonweight.swarm.entry import CALLBACK_PROTOCOL, ENTRY_PROTOCOL, Callback, CheckIn
 from commonweight.swarm.host import Swarm
 from commonweight.swarm.relay import reserve
+from tests.commands import wait_until
 from tests.swarm.peers import ECHO, LOOPBACK, MIB, call, daemon_of, echo, has_ended, until
 
 KEY = content_id(b"a run")
@@ -226,6 +229,23 @@ async def test_a_reply_given_at_the_last_moment_still_arrives(start):
         calling = asyncio.create_task(call(await start(entry_peers=await server.addresses()), server))
         await asyncio.wait_for(asked.wait(), 40)
     assert await calling == bytes(MIB)
+
+
+@pytest.mark.parametrize("moment", ["lifeline", "withdraw"])
+async def test_a_daemon_that_is_killed_as_it_first_starts_is_started_again(start, monkeypatch, moment):
+    step = getattr(Control, moment)
+
+    def kill_first(control, *arguments):
+        monkeypatch.undo()
+        daemon = daemon_of(SimpleNamespace(_folder=control.socket_path.parent))
+        daemon.kill()
+        wait_until(lambda: has_ended(daemon))
+        return step(control, *arguments)
+
+    monkeypatch.setattr(Control, moment, kill_first)
+    server = await start(listen=LOOPBACK)
+    assert getattr(Control, moment) is step
+    assert await call(await start(entry_peers=await server.addresses()), server) == b"hello"
 
 
 async def test_a_daemon_that_swells_is_replaced(pair, monkeypatch):

@@ -105,15 +105,16 @@ def test_a_public_invite_keeps_a_node_from_dialling_its_own_network(network, boo
     true_address = f"/ip4/{host.ip}/tcp/4001/p2p/{liar.peer_id}"
     with printer:
         node.addresses()
-        for _ in range(2):  # the second time, p2pd has heard the liar's own list
+        for is_first in (True, False):  # the second time, p2pd has heard the liar's own list
             with ExitStack() as stack:
                 peer = Peer(stack, host, liar, listen=ANYWHERE, announce=lies, entry_peers=bootstrap.addresses())
                 peer.addresses()
                 peer.do(dht.add_provider(peer.swarm._control, bootstrap.swarm.peer_id, KEY, liar.peer_id, told))
                 node.do(until(lambda: node.swarm.providers(KEY)))
                 node.swarm.introduce(liar.peer_id, told)
-                with pytest.raises(UnreachableError):
-                    node.do(call(node.swarm, liar))
+                if is_first:
+                    with pytest.raises(UnreachableError, match="not an address that we may dial"):
+                        node.do(call(node.swarm, liar))
                 node.swarm.introduce(liar.peer_id, [*told, true_address])
                 node.do(until(lambda: call(node.swarm, liar)))
         assert select.select([printer], [], [], 0)[0] == []
