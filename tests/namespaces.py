@@ -40,7 +40,10 @@ def why_unavailable():
         return "needs root, iproute2 and nftables"
     try:
         with Network() as network:
-            network.host_behind_nat().shape(1)
+            host = network.host_behind_nat()
+            host.shape(1)
+            host.cut()
+            host.heal()
     except RuntimeError as error:
         return f"needs network namespaces: {error}"
     return None

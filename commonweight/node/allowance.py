@@ -9,6 +9,7 @@ from pathlib import Path
 import psutil
 
 from commonweight.errors import CommonweightError, UsageError
+from commonweight.protocol.limits import MAX_OFFER_TOKENS
 from commonweight.protocol.messages import Manifest
 from commonweight.rollout.interface import EngineInfo
 from commonweight.runtime.terminal import human_bytes
@@ -19,6 +20,8 @@ LEAST_MEMORY_BYTES = 10**9
 
 _P2PD_BYTES = 150 * 10**6
 _WORKING_BYTES = 200 * 10**6  # enough to generate a few turns at a time
+_RESULT_BYTES_PER_TOKEN = 6
+_DELIVERY_S = 10  # twice that while it serves blocks, which is still less than the silence allowed
 _WATCH_S = 0.5
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
@@ -37,6 +40,13 @@ class Allowance:
     def __post_init__(self) -> None:
         if self.memory_bytes and self.memory_bytes < LEAST_MEMORY_BYTES:
             raise UsageError(f"A node needs {human_bytes(LEAST_MEMORY_BYTES)} to start at all; raise --max-memory.")
+
+    @property
+    def batch_tokens(self) -> int:
+        """As many as can be sent back in time."""
+        if not self.upload_bytes_per_s:
+            return MAX_OFFER_TOKENS
+        return int(self.upload_bytes_per_s * _DELIVERY_S / _RESULT_BYTES_PER_TOKEN)
 
     @property
     def engine_bytes(self) -> int | None:

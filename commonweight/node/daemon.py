@@ -155,6 +155,7 @@ async def _session(
             settings.test_first,
             settings.name,
             Quote(allowance, info).admit,
+            allowance.batch_tokens,
         )
         return await session.run()
 

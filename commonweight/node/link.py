@@ -45,10 +45,7 @@ class Link:
         self._coordinator: PeerId | None = None
         self._delegation = 0
         self._home = home
-        addresses = remembered_coordinator(home, self.run) if home else []
-        self._remembered = peer_of(addresses[0]) if addresses else None
-        if self._remembered:
-            swarm.introduce(self._remembered, addresses)
+        self._remembered = remembered_coordinator(home, self.run) if home else []
 
     @property
     def coordinator(self) -> PeerId:
@@ -81,7 +78,7 @@ class Link:
         async def search() -> None:
             delay_s = _FIRST_RETRY_S
             while True:
-                greet_all([*filter(None, [self._coordinator, self._remembered]), *self.swarm.entry_peers])
+                greet_all([*filter(None, [self._coordinator, self._recall()]), *self.swarm.entry_peers])
                 greet_all(await self.swarm.providers(self.run))
                 await asyncio.sleep(delay_s)
                 delay_s = min(2 * delay_s, _RETRY_S)
@@ -94,8 +91,10 @@ class Link:
 
         async with in_background(search()) as spawn:
             terms = await found.get()
-        if self._home and (addresses := self.swarm.addresses_of(self.coordinator)):
-            remember_coordinator(self._home, self.run, addresses)
+        if addresses := self.swarm.addresses_of(self.coordinator):
+            self._remembered = addresses
+            if self._home:
+                remember_coordinator(self._home, self.run, addresses)
         return terms
 
     def sign(self, message: M) -> Signed[M]:
@@ -118,6 +117,13 @@ class Link:
             raise ProtocolError(f"The coordinator refused: {message.reason}")
         assert isinstance(message, reply)
         return message
+
+    def _recall(self) -> PeerId | None:
+        """The coordinator that we remember. In a large run, introductions of others push its addresses out."""
+        peer = peer_of(self._remembered[0]) if self._remembered else None
+        if peer and not self.swarm.addresses_of(peer):
+            self.swarm.introduce(peer, self._remembered)
+        return peer
 
     async def _greet(self, peer: PeerId) -> Signed[Terms]:
         raw = await self.swarm.call(

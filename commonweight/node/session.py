@@ -72,6 +72,7 @@ class Session:
         test_first: bool,
         name: str = "",
         admit: Admit | None = None,
+        batch_tokens: int = limits.MAX_OFFER_TOKENS,
     ) -> None:
         self._link = link
         self._terms = terms
@@ -81,6 +82,7 @@ class Session:
         self._receipts = receipts
         self._report = report
         self._name = name
+        self._batch_tokens = batch_tokens
         self._tested = not test_first
         self._testing: set[Cid] = set()
         self._change = Change()
@@ -139,7 +141,7 @@ class Session:
                 engine=self._info.name,
                 precision=self._info.precision,
                 turns=self._info.max_turns if idle else 0,
-                tokens=self._info.max_tokens if idle else 0,
+                tokens=min(self._info.max_tokens, self._batch_tokens) if idle else 0,
                 policies=self._offered,
                 unsettled=self._receipts.unsettled(),
                 latest=next(iter(self._holdings.wanted), None),

@@ -17,7 +17,7 @@ from commonweight.protocol.ids import PeerId
 from commonweight.swarm.addresses import Endpoint, Route, endpoint_of
 from commonweight.swarm.dialing import CONNECT_TIMEOUT_S, Dialer, answers
 from commonweight.swarm.inbound import caller_address
-from commonweight.swarm.scope import is_loopback
+from commonweight.swarm.scope import Scope, is_loopback
 from commonweight.swarm.wire import MAX_ADDRESS_CHARACTERS, unpack_address
 
 ENTRY_PROTOCOL = "/commonweight/entry"
@@ -66,9 +66,10 @@ class Callback(Struct, frozen=True):
 
 
 class Reception:
-    """The entry peer's end."""
+    """The entry peer's end. With a `scope` it dials back only within that."""
 
-    def __init__(self, call: Call, dialer: Dialer, bootstrap: bool) -> None:
+    def __init__(self, call: Call, dialer: Dialer, bootstrap: bool, scope: Scope | None) -> None:
+        self._scope = scope
         self._call = call
         self._dialer = dialer
         self._bootstrap = bootstrap
@@ -82,6 +83,8 @@ class Reception:
 
     async def _dial_back(self, peer: PeerId, ports: list[int]) -> str | None:
         source = ip_endpoint(unpack_address(caller_address.get())) if ports else None
+        if source and self._scope and not self._scope.permits(source.host):
+            source = None
         candidates = [source._replace(port=port) for port in ports] if source else []
         answered = await asyncio.gather(*(answers(candidate, DIAL_BACK_TIMEOUT_S) for candidate in candidates))
         self._open_at.pop(peer, None)

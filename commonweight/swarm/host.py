@@ -90,7 +90,8 @@ class Swarm:
             stack.push_async_callback(cancel, self._tasks)
             await despite_crashes(self._start_daemon)
             if self._is_entry_peer:
-                reception = Reception(self.call, self._dialer, self._relay)
+                # An announced address may lead through a proxy, behind which every stranger seems to be local.
+                reception = Reception(self.call, self._dialer, self._relay, self._scope if self._announce else None)
                 await self._serve(ENTRY_PROTOCOL, reception.answer, entry.MAX_MESSAGE_BYTES)
             else:
                 await self._serve(CALLBACK_PROTOCOL, partial(visitor.call_back, self._dialer), entry.MAX_MESSAGE_BYTES)

@@ -15,7 +15,7 @@ from commonweight.bootstrap import peer as bootstrap
 from commonweight.errors import ProtocolError, UnreachableError, UsageError
 from commonweight.protocol.ids import Identity, content_id
 from commonweight.swarm import dialing, inbound, supervisor
-from commonweight.swarm.addresses import reachability
+from commonweight.swarm.addresses import endpoint_of, reachability
 from commonweight.swarm.control import Control
 from commonweight.swarm.daemon import pick_ports
 from commonweight.swarm.entry import CALLBACK_PROTOCOL, ENTRY_PROTOCOL, Callback, CheckIn
@@ -294,6 +294,15 @@ async def test_a_malformed_visit_closes_only_its_stream(pair):
         with pytest.raises(UnreachableError, match="closed early"):
             await call(client, server, request, ENTRY_PROTOCOL)
     assert await call(client, server) == b"hello"
+
+
+@pytest.mark.parametrize("announce", [[], ["/ip4/203.0.113.7/tcp/4001"]])
+async def test_an_entry_peer_behind_a_proxy_tries_no_local_port_for_a_caller(start, announce):
+    server, client = await start(listen=LOOPBACK, announce=announce), await start()
+    await client.connect(f"{server.listening[0]}/p2p/{server.peer_id}")
+    check_in = msgspec.msgpack.encode(CheckIn([endpoint_of(server.listening[0]).port]))
+    seen = msgspec.msgpack.decode(await call(client, server, check_in, ENTRY_PROTOCOL))
+    assert seen["open_at"] == (None if announce else server.listening[0])
 
 
 async def test_only_an_entry_peer_may_ask_for_a_callback(pair, start):
