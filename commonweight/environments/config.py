@@ -42,7 +42,9 @@ class EnvironmentConfig(SourceConfig, frozen=True, kw_only=True, forbid_unknown_
         Annotated[int, Meta(ge=0)] | None, Meta(description="In place of `train.max_lag`, for this environment.")
     ] = None
     sandbox: SandboxConfig = SandboxConfig()
-    verifiers: Annotated[dict[str, Any], Meta(description="For `verifiers`: that library's own `[env]` table.")] = {}
+    verifiers: Annotated[dict[str, Any], Meta(description="For `verifiers`: that library's own `[env]` table.")] = (
+        field(default_factory=dict)
+    )
     eval_taskset: Annotated[
         dict[str, Any] | None, Meta(description="For `verifiers`: the taskset's settings that give held-out tasks.")
     ] = None

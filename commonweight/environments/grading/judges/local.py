@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import deque
-from typing import Self
+from typing import Any, Self
 
 from commonweight.environments.grading.judges.judge import Judge, question
 from commonweight.environments.grading.reward import Attempt
@@ -40,7 +40,8 @@ class LocalJudge(Judge):
         )
         self._arrival.notify()
         try:
-            await asyncio.wait([verdict, self._serving], return_when=asyncio.FIRST_COMPLETED)
+            either: list[asyncio.Future[Any]] = [verdict, self._serving]
+            await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
             outcome = verdict.result() if verdict.done() else "It was shut down."
         finally:
             verdict.cancel()
