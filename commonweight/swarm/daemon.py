@@ -20,6 +20,11 @@ from commonweight.swarm.control import Control, hivemind_file
 START_TIMEOUT_S = 60
 MAX_CONNECTIONS = 8192
 
+_ENVIRONMENT = {
+    "LIBP2P_TCP_REUSEPORT": "false",  # or two daemons could share a port, and each get half of the other's callers
+    "GOGC": "20",  # by default Go lets garbage double the heap
+}
+
 
 def pick_ports(listen: Sequence[str]) -> list[str]:
     """`listen` with port 0 replaced. p2pd would say nothing of an unusable address while another one works."""
@@ -68,8 +73,7 @@ async def running_daemon(
             stdin=asyncio.subprocess.PIPE,
             stdout=asyncio.subprocess.PIPE,
             stderr=asyncio.subprocess.STDOUT,
-            # With SO_REUSEPORT two daemons could share a port, and each get half of the other's callers.
-            env={**os.environ, **environment, "LIBP2P_TCP_REUSEPORT": "false"},
+            env={**os.environ, **environment, **_ENVIRONMENT},
             start_new_session=True,
         )
     except OSError as error:
