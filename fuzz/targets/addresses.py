@@ -39,11 +39,11 @@ def _check_provider(record: bytes) -> None:
 
 
 def _check_entry_request(data: bytes) -> None:
-    entry.decode(data, entry.CheckIn | entry.Meet)
+    entry._decode(data, entry.CheckIn | entry.Meet)  # and not its handler, which dials
 
 
-def _check_punch(data: bytes) -> None:
-    if endpoint := entry.ip_endpoint(entry.decode(data, entry.Punch).at):
+def _check_callback(data: bytes) -> None:
+    if endpoint := entry.ip_endpoint(entry._decode(data, entry.Callback).open_at):
         assert zone_of(endpoint.host)
 
 
@@ -55,5 +55,5 @@ TARGETS = [
     Target("invite body", _check_invite_body, encode(INVITE)),
     Target("provider record", _check_provider, _PROVIDER),
     Target("entry request", _check_entry_request, encode(entry.CheckIn([4001]))),
-    Target("punch", _check_punch, encode(entry.Punch(KEY.peer_id, _LOCATIONS[1], is_open=True))),
+    Target("callback", _check_callback, encode(entry.Callback(KEY.peer_id, _LOCATIONS[1]))),
 ]
