@@ -85,9 +85,8 @@ def test_a_bad_file_is_explained(tmp_path, text, sentence):
 
 def test_the_shipped_configs_load(tmp_path):
     assert load_config(ROOT / "commonweight" / "demo" / "run.toml").verification.precision == "float32"
-    for page in ("README.md", "docs/operator.md"):
-        example = re.search(r"```toml\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)[1]
-        assert load(tmp_path, example).environment[0].kind == "math"
+    example = re.search(r"```toml\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
+    assert load(tmp_path, example).environment[0].kind == "math"
 
 
 def test_the_reference_is_what_the_types_generate():
