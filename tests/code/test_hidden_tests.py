@@ -1,6 +1,7 @@
 """The `code` kind's reward. Every exercise here was written for these tests."""
 
 import json
+import shutil
 from pathlib import Path
 
 import pytest
@@ -16,6 +17,8 @@ from commonweight.environments.rows import Problem, Row
 from commonweight.errors import RewardError, UsageError
 from tests.commands import commonweight
 from tests.toy import write_rows
+
+pytestmark = pytest.mark.skipif(not shutil.which("bwrap"), reason="needs bubblewrap")
 
 DOUBLE = {"test_list": ["assert double(2) == 4", "assert double(501) == 1002"]}
 RIGHT = "def double(n):\n    return 2 * n\n"

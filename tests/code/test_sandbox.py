@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import shutil
 import socket
 import sys
 from pathlib import Path
@@ -16,6 +17,8 @@ from commonweight.environments.code.tool import PythonTool
 from commonweight.environments.config import EnvironmentConfig
 from commonweight.errors import RewardError
 from tests.commands import is_alive, wait_until
+
+pytestmark = pytest.mark.skipif(not shutil.which("bwrap"), reason="needs bubblewrap")
 
 PATIENT = SandboxConfig(cpu_seconds=60)
 

@@ -90,8 +90,8 @@ async def test_the_example_calls_its_tool_through_the_librarys_own_harness():
 async def test_episodes_that_go_well_and_badly(capfd):
     table = {"taskset": {"id": "two_turns"}, "agent": {"sampling": {"top_p": 0.5, "max_tokens": 1}}}
 
-    async def play(prompt, script=None):
-        task = environment.pose(Row({"prompt": prompt}, "here"), None, CHAT)
+    async def play(prompt, script=None, **data):
+        task = environment.pose(Row({"prompt": prompt, **data}, "here"), None, CHAT)
         return await task.play(script or Script("a<eos>", "b<eos>"))
 
     async with source(HERE, table) as environment:
@@ -109,6 +109,8 @@ async def test_episodes_that_go_well_and_badly(capfd):
         with pytest.raises(UsageError, match="no room"):
             await play("Speak.", Script(context=5))
 
+        with pytest.raises(RewardError, match="its own time limit"):
+            await play("Speak.", timeout={"agent": 1e-9})
         failures = {"forget": "doesn't continue", "nan": "not finite", "raise": "a bug", "die": "process died"}
         for prompt, complaint in failures.items():
             with pytest.raises(RewardError, match=f"here: .*{complaint}"):

@@ -125,6 +125,9 @@ class Episodes:
         if not self._env.complete(episode):
             errors = [*episode.errors, *(error for trace in episode.traces for error in trace.errors)]
             return Failed(f"{errors[-1].type}: {errors[-1].message}" if errors else "its episode is not complete")
+        # The library would score it as it stands, but its clock also runs while nodes are slow or absent.
+        if late := next((trace for trace in episode.traces if trace.is_timeout), None):
+            return Failed(f"it met its own time limit ({late.stop_condition}); raise `timeout` for its agent")
         if len(traces) != 1 or not traces[0].agent.trainable:
             return Failed("exactly one agent, a trainable one, must use the run's model; give any other a `client`")
         rewards = traces[0].rewards
