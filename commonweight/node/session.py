@@ -219,13 +219,13 @@ class Session:
         self._change.notify()
 
     async def _generate(self) -> None:
-        refusals = 0
+        refused: set[Cid] = set()  # the first may be refused many times, while the verifier calibrates
         while not self._tested:
             await self._change.wait(_HEARTBEAT_S)
             try:
                 await self._test_itself()
             except (ProtocolError, UnreachableError) as error:
-                if (refusals := refusals + 1) == _REFUSALS_TO_WARN:
+                if len(refused) < _REFUSALS_TO_WARN and len(refused := refused | self._testing) == _REFUSALS_TO_WARN:
                     log.warning("This node may be too slow to keep up with the run's policies. %s", error)
         crashes = 0
         while True:
