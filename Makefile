@@ -1,7 +1,13 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: setup demo test lint
+PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+# Crashes, NAT, hostile peers, simulated swarms and other projects' libraries.
+SLOW := tests/conformance tests/hostile/test_peers.py tests/simulation tests/verifiers_bridge \
+	tests/environments/grading/test_model_judges.py tests/stored \
+	tests/system/test_agents.py tests/system/test_crashes.py tests/system/test_home_routers.py
+
+.PHONY: setup demo test test-slow lint
 
 setup: .venv/.installed
 
@@ -15,7 +21,10 @@ demo: setup
 	$(BIN)/commonweight demo
 
 test: setup
-	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+	$(PYTEST) $(addprefix --ignore=,$(SLOW))
+
+test-slow: setup
+	$(PYTEST) $(SLOW)
 
 lint: setup
 	$(BIN)/ruff check .
