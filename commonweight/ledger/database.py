@@ -12,6 +12,7 @@ def open_for_writing(path: Path, schema: str) -> sqlite3.Connection:
     connection, version = _connect(path, "rwc")
     connection.execute("PRAGMA journal_mode = WAL")  # readers never block the writer
     connection.execute("PRAGMA synchronous = NORMAL")
+    connection.execute("PRAGMA wal_autocheckpoint = 4000")  # pages; each checkpoint waits for the disk
     if version == 0:
         connection.executescript(f"BEGIN; {schema} PRAGMA user_version = {_FORMAT}; COMMIT;")
     return connection
