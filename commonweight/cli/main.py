@@ -8,6 +8,8 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import NoReturn
 
+import argcomplete
+
 from commonweight.cli.parser import build_parser
 from commonweight.errors import CommonweightError, UsageError
 from commonweight.runtime.terminal import printable, set_up_process
@@ -15,7 +17,9 @@ from commonweight.runtime.terminal import printable, set_up_process
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
     def dispatch() -> None:
-        options = build_parser().parse_args(arguments)
+        parser = build_parser()
+        argcomplete.autocomplete(parser, always_complete_options=False)  # answers and exits, if a shell is asking
+        options = parser.parse_args(arguments)
         pkgutil.resolve_name(f"commonweight.cli.{options.handler}")(options)
 
     exit_after(dispatch)
