@@ -5,11 +5,12 @@ import os
 import shutil
 import tempfile
 from collections.abc import Collection, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from commonweight.errors import UsageError
 from commonweight.protocol.envelope import Signed, reopen
-from commonweight.protocol.ids import Cid, cid_of_digest, content_id
+from commonweight.protocol.ids import CID_TEXT_PREFIX, Cid, cid_of_digest, content_id
 from commonweight.protocol.limits import BLOCK_BYTES
 from commonweight.protocol.messages import File, Manifest
 from commonweight.runtime.files import move_durably, write_atomically
@@ -69,6 +70,17 @@ class Store:
     def free_bytes(self) -> int:
         return shutil.disk_usage(self._folder).free
 
+    def progress(self) -> tuple[int, int]:
+        """The bytes that have arrived of the unfinished files, which are sparse, and their whole size."""
+        arrived = total = 0
+        for path in self._unfinished.iterdir():
+            with suppress(FileNotFoundError):  # it has just been finished
+                if path.is_file():
+                    status = path.stat()
+                    arrived += min(512 * status.st_blocks, status.st_size)
+                    total += status.st_size
+        return arrived, total
+
     def read_block(self, cid: Cid, index: int) -> bytes:
         """Empty if the store has no such block."""
         return read_block(self.path(cid), index)
@@ -113,3 +125,13 @@ class Store:
         for path in self.files():
             if path.name not in cids:
                 path.unlink()
+
+    def clear(self) -> int:
+        """Delete the files that a store puts here, and no others. Returns the bytes that this frees."""
+        if self._folder.is_symlink() or self._unfinished.is_symlink():
+            raise UsageError(f"The store in {self._folder.parent} links to another folder; empty that yourself.")
+        ours = [path for folder in (self._folder, self._unfinished) for path in folder.glob(f"{CID_TEXT_PREFIX}*")]
+        freed = sum(512 * path.lstat().st_blocks for path in ours)
+        for path in ours:
+            path.unlink()
+        return freed
