@@ -6,20 +6,24 @@ import re
 import tomllib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
 import msgspec
 from msgspec import Meta, Struct, inspect
 from msgspec.structs import replace
 
 from commonweight.coordinator.dashboard_config import DashboardConfig, MetricsConfig
+from commonweight.coordinator.devices_config import DevicesConfig, full_name
 from commonweight.environments.budget_config import BudgetConfig
 from commonweight.environments.config import EnvironmentConfig, SamplingConfig
+from commonweight.environments.source_config import JudgeConfig
 from commonweight.errors import UsageError
 from commonweight.runtime.text_files import read_text
 from commonweight.swarm.config import SwarmConfig
 from commonweight.trainer.config import TrainConfig, WarmupConfig
 from commonweight.verification.config import VerificationConfig
+
+_Part = TypeVar("_Part", TrainConfig, VerificationConfig, JudgeConfig)
 
 _MAX_BYTES = 1_000_000
 _MAX_INTEGER = 1 << 32
@@ -48,9 +52,19 @@ class RunConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     warmup: WarmupConfig | None = None
     train: TrainConfig = TrainConfig()
     verification: VerificationConfig = VerificationConfig()
+    devices: DevicesConfig = DevicesConfig()
     swarm: SwarmConfig = SwarmConfig()
     dashboard: DashboardConfig = DashboardConfig()
     metrics: MetricsConfig = MetricsConfig()
+
+    @property
+    def trainer_devices(self) -> list[str]:
+        """One for each rank on this machine."""
+        return self.devices.trainer or [self.train.device]
+
+    @property
+    def verifier_devices(self) -> list[str]:
+        return self.devices.verifiers or [self.verification.device]
 
     def as_plain_data(self) -> dict[str, Any]:
         plain: dict[str, Any] = msgspec.to_builtins(self, enc_hook=os.fspath)
@@ -85,6 +99,7 @@ def load_config(path: Path, overrides: Sequence[str] = ()) -> RunConfig:
     model = locate(Path, config.model)
     if not os.path.isdir(model) and not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", config.model):
         raise UsageError(f"The model's folder {model} does not exist; check `model` in {path}.")
+    config = _placed(config)
     return replace(
         config,
         model=str(model) if os.path.isdir(model) else config.model,
@@ -108,6 +123,30 @@ def choices_of(kind: inspect.Type) -> tuple[object, ...]:
         case inspect.Metadata(type=inner) | inspect.ListType(item_type=inner) | inspect.UnionType(types=(inner, *_)):
             return choices_of(inner)
     return ()
+
+
+def _placed(config: RunConfig) -> RunConfig:
+    """With each part's own `device` set to the first that `[devices]` gives it."""
+
+    def place(part: _Part, own_key: str, key: str, given: list[str]) -> _Part:
+        if part.device != "auto" and any(full_name(name) != full_name(part.device) for name in given):
+            raise UsageError(
+                f"`{own_key}` is {part.device}, but `devices.{key}` names {', '.join(given)}; remove one of the two."
+            )
+        return replace(part, device=given[0]) if given else part
+
+    def place_judges(environment: EnvironmentConfig) -> EnvironmentConfig:
+        given = [devices.judge] if devices.judge else []
+        judges = [j if j.url else place(j, "environment.judge.device", "judge", given) for j in environment.judge]
+        return replace(environment, judge=judges)
+
+    devices = config.devices
+    return replace(
+        config,
+        train=place(config.train, "train.device", "trainer", devices.trainer),
+        verification=place(config.verification, "verification.device", "verifiers", devices.verifiers),
+        environment=[place_judges(each) for each in config.environment],
+    )
 
 
 def _fields(kind: inspect.Type) -> tuple[inspect.Field, ...]:

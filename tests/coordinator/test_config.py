@@ -57,6 +57,11 @@ def test_overrides(tmp_path):
         ("warmup.steps=2", "`warmup.data` is missing"),
         ("model=./nowhere", "does not exist"),
         ("swarm.listen=['here']", "here"),
+        ("devices.trainer=['gpu0']", "in `devices`, 'gpu0' is not a device; use cpu, mps, cuda or cuda:N."),
+        ("devices.judge=auto", "'auto' is not a device"),
+        ("devices.trainer=cuda:0", "in `devices.trainer`, expected a list"),
+        ("devices.trainer=['cuda', 'cuda:0']", "names cuda:0 twice"),
+        ("devices.trainer=['cpu', 'cuda:1']", "mixes kinds of device"),
         ("steps", "has no value"),
         ("environment.7.data=x", "names no setting"),
         ("model.name=x", "names no setting"),
@@ -81,6 +86,42 @@ def test_a_bad_setting_is_explained(tmp_path, override, sentence):
 def test_a_bad_file_is_explained(tmp_path, text, sentence):
     with pytest.raises(UsageError, match=sentence):
         load(tmp_path, text)
+
+
+JUDGES = """
+[[environment.judge]]
+model = "some/judge"
+[[environment.judge]]
+model = "served"
+url = "http://127.0.0.1:1/v1"
+rubric = "Be right."
+"""
+
+
+def test_devices_are_divided_between_the_parts_whose_own_keys_still_work(tmp_path):
+    devices = '[devices]\ntrainer = ["cuda:1", "cuda:2"]\nverifiers = ["cuda:0", "cuda:0"]\njudge = "cuda:3"'
+    config = load(tmp_path, MINIMAL + JUDGES + devices, "verification.device=cuda")
+    assert (config.trainer_devices, config.verifier_devices) == (["cuda:1", "cuda:2"], ["cuda:0", "cuda:0"])
+    assert [config.train.device, *(judge.device for judge in config.environment[0].judge)] == [
+        "cuda:1",
+        "cuda:3",
+        "auto",
+    ]
+    config = load(tmp_path, MINIMAL, "train.device=cuda:1")
+    assert (config.trainer_devices, config.verifier_devices) == (["cuda:1"], ["auto"])
+
+
+@pytest.mark.parametrize(
+    ("own", "given"),
+    [
+        ("train.device=cuda:0", "devices.trainer=['cuda:0', 'cuda:1']"),
+        ("verification.device=cpu", "devices.verifiers=['cuda:1']"),
+        ("environment.0.judge.0.device=cpu", "devices.judge=cuda:1"),
+    ],
+)
+def test_two_keys_that_disagree_on_a_device_are_both_named(tmp_path, own, given):
+    with pytest.raises(UsageError, match=rf"\.device` is .*, but `{given.partition('=')[0]}` names .*cuda:1; remove"):
+        load(tmp_path, MINIMAL + JUDGES, own, given)
 
 
 def test_the_shipped_configs_load(tmp_path):
