@@ -252,6 +252,7 @@ class Offer(Message, frozen=True):
     """`policies` are those that leases will need, the latest first. `reason` says why there is no lease.
 
     `receipts` are under `head`, and `consistency` shows that it extends the head of the node's `log_size`.
+    The run has taken `step` of its `steps`. `warning` is for the node's owner, for as long as it holds.
     """
 
     KIND = 12
@@ -264,6 +265,9 @@ class Offer(Message, frozen=True):
     consistency: MerklePath = b""
     finished: bool = False
     banned: bool = False
+    step: Count = 0
+    steps: Count = 0
+    warning: Text = ""
 
 
 class Decline(Message, frozen=True):
