@@ -8,6 +8,8 @@ Shapes: N scored tokens, R distinct positions that predict them, T packed tokens
 """
 
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -84,10 +86,15 @@ class Chunk(NamedTuple):
 
 
 class Scorer:
-    """Puts `model` in evaluation mode: with dropout, no two passes would agree. Gradients flow if they are enabled."""
+    """Puts `model` in evaluation mode: with dropout, no two passes would agree. Gradients flow if they are enabled.
 
-    def __init__(self, model: PreTrainedModel) -> None:
+    Matrix products are computed in `dtype`, if that is narrower than the model's own.
+    """
+
+    def __init__(self, model: PreTrainedModel, dtype: torch.dtype = torch.float32) -> None:
         self._model = model.eval()
+        narrower = dtype.itemsize < model.dtype.itemsize
+        self._precision = partial(torch.autocast, model.device.type, dtype) if narrower else nullcontext
         self._packable_length = _packable_length(model.config)
         self._head: nn.Module | None = model.get_output_embeddings()
         self.vocab_size, self._head_is_last = self._inspect_head()
@@ -128,7 +135,8 @@ class Scorer:
             inputs["position_ids"] = self._tensor(tree.positions)[None]
             inputs["attention_mask"] = _tree_mask(self._tensor(tree.ends), self._model.dtype)[None, None]
         sources_R, rows_N = self._tensor(sources).unique(return_inverse=True)
-        return States(self._run_to_head(inputs)[sources_R], rows_N, self._tensor(tokens))
+        with self._precision():
+            return States(self._run_to_head(inputs)[sources_R], rows_N, self._tensor(tokens))
 
     def chunks(self, states: States) -> Iterator[Chunk]:
         """Under autograd, call `backward` on each chunk before taking the next, or all of them stay in memory."""
@@ -156,8 +164,9 @@ class Scorer:
         return caught[0]
 
     def _logits(self, hidden_RH: Tensor) -> Tensor:
-        logits_RV = hidden_RH if self._head is None else self._head(hidden_RH)
-        return (logits_RV if self._head_is_last else self._run_from_head(logits_RV)).float()
+        with self._precision():
+            logits_RV = hidden_RH if self._head is None else self._head(hidden_RH)
+            return (logits_RV if self._head_is_last else self._run_from_head(logits_RV)).float()
 
     def _run_from_head(self, raw_RV: Tensor) -> Tensor:
         """Let the model cap, scale or trim logits in its own way, by swapping them into a pass over one token."""

@@ -2,11 +2,13 @@
 
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
 _FINITE = sys.float_info.max  # TOML can spell inf and nan, and an upper bound refuses both
+
+TrainPrecision = Literal["auto", "float32", "bfloat16"]
 
 
 class TrainConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -33,6 +35,10 @@ class TrainConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True)
     micro_batch_tokens: Annotated[
         int, Meta(ge=1, description="Tokens in one forward and backward pass. It sets memory use, not the result.")
     ] = 448
+    precision: Annotated[
+        TrainPrecision,
+        Meta(description="What the trainer computes in; auto is bfloat16 on a GPU that has it. Weights stay float32."),
+    ] = "auto"
     checkpoint_every: Annotated[int, Meta(ge=1, description="Steps between checkpoints.")] = 10
     keep_checkpoints: Annotated[int, Meta(ge=1, description="How many checkpoints are kept.")] = 2
     device: Annotated[str, Meta(min_length=1, description="auto, cpu, mps, cuda or cuda:N.")] = "auto"

@@ -7,12 +7,9 @@ rounding, because every token's loss is divided by the whole batch's count.
 import logging
 import math
 import time
-from collections.abc import Callable
-from contextlib import nullcontext
 from pathlib import Path
 
 import torch
-from torch import Tensor
 from torch.nn.utils import clip_grads_with_norm_, get_total_norm
 from torch.optim import AdamW
 
@@ -20,18 +17,16 @@ from commonweight.errors import CommonweightError
 from commonweight.rollout.devices import is_out_of_memory, pick_device
 from commonweight.rollout.interface import PolicyFiles
 from commonweight.rollout.models import PolicyModel, load_pretrained, write_policy
-from commonweight.rollout.scoring import Batch, Chunk, Passage, Scorer
+from commonweight.rollout.scoring import Scorer
 from commonweight.runtime.terminal import Progress
 from commonweight.runtime.workers import raise_if_interrupted
-from commonweight.trainer.backward import backpropagate, recomputing_layers
 from commonweight.trainer.checkpoint import load_checkpoint, save_checkpoint
 from commonweight.trainer.config import TrainConfig
+from commonweight.trainer.gradients import Gradients, training_dtype
 from commonweight.trainer.interface import StepReport, Trace, TrainedEpisode
-from commonweight.trainer.loss import entropy, grpo_losses
+from commonweight.trainer.objectives import Grpo, Imitation, Objective
 
 log = logging.getLogger(__name__)
-
-_ChunkLoss = Callable[[Chunk], Tensor]  # summed over the chunk's tokens, and already divided by the batch's count
 
 
 class Trainer:
@@ -42,7 +37,8 @@ class Trainer:
         self._config = config
         self._device = pick_device(config.device)
         self.model = load_pretrained(model, self._device)
-        self._scorer = Scorer(self.model)
+        self._precision = training_dtype(self._device, config.precision)
+        self._gradients = Gradients(self.model, self._precision, config.micro_batch_tokens)
         self._reference: Scorer | None = None
         self._optimizer = self._new_optimizer(config.learning_rate)
 
@@ -51,7 +47,7 @@ class Trainer:
         optimizer = self._new_optimizer(learning_rate)
         losses = []
         for number, traces in enumerate(batches, 1):
-            losses.append(self._imitate(traces, optimizer))
+            losses.append(self._descend("Warm-up step", Imitation(traces), optimizer)[0])
             log.info("Warm-up step %d of %d: loss %.3f", number, len(batches), losses[-1])
         return losses
 
@@ -59,43 +55,14 @@ class Trainer:
         """Name the policy that `kl_weight` holds the model near."""
         reference = PolicyModel(self._device, torch.float32)
         reference.load(policy)
-        self._reference = Scorer(reference.model)
+        self._reference = Scorer(reference.model, self._precision)
 
     def step(self, episodes: list[TrainedEpisode]) -> StepReport:
         started = time.monotonic()
-        config = self._config
-        if config.kl_weight and self._reference is None:
-            raise ValueError("kl_weight needs a reference policy")
-        episodes = [episode for episode in episodes if any(turn.logprobs for turn in episode.turns)]
-        passages = [_passage(episode) for episode in episodes]
-        tokens = sum(len(passage.scored) for passage in passages)
-        sums = torch.zeros(3, device=self._device)  # entropy, clipped tokens, KL
-
-        def loss_for(batch: Batch) -> _ChunkLoss:
-            turns = [turn for index in batch.indices for turn in episodes[index].turns]
-            sampled_N = self._tensor([logprob for turn in turns for logprob in turn.logprobs])
-            advantages_N = self._tensor([turn.advantage for turn in turns for _ in turn.logprobs])
-            reference_N = self._reference_logprobs(batch)
-
-            def loss_of(chunk: Chunk) -> Tensor:
-                logprobs_RV = chunk.logprobs_RV(batch.temperature)
-                entropy_N = entropy(logprobs_RV if config.entropy_weight else logprobs_RV.detach())[chunk.rows_N]
-                losses = grpo_losses(
-                    chunk.pick(logprobs_RV),
-                    entropy_N,
-                    sampled_N[chunk.places_N],
-                    None if reference_N is None else reference_N[chunk.places_N],
-                    advantages_N[chunk.places_N],
-                    config,
-                )
-                sums.add_(torch.stack([entropy_N, losses.clipped_N.float(), losses.kl_N]).detach().sum(dim=1))
-                return losses.loss_N.sum() / tokens
-
-            return loss_of
-
-        loss, grad_norm = self._descend("Training step", passages, loss_for, self._optimizer)
-        mean_entropy, clipped_share, kl = (sums / tokens).tolist()
-        return StepReport(loss, grad_norm, mean_entropy, clipped_share, kl, tokens, time.monotonic() - started)
+        grpo = Grpo(episodes, self._config, self._reference, self._device)
+        loss, grad_norm = self._descend("Training step", grpo, self._optimizer)
+        entropy, clipped_share, kl = (grpo.sums / grpo.tokens).tolist()
+        return StepReport(loss, grad_norm, entropy, clipped_share, kl, grpo.tokens, time.monotonic() - started)
 
     def write_policy(self, folder: Path) -> PolicyFiles:
         return write_policy(self.model, folder)
@@ -106,28 +73,17 @@ class Trainer:
     def restore(self, folder: Path) -> None:
         load_checkpoint(folder, self.model, self._optimizer)
 
-    def _imitate(self, traces: list[Trace], optimizer: AdamW) -> float:
-        passages = [_imitated(trace) for trace in traces if trace.completion]
-        tokens = sum(len(passage.scored) for passage in passages)
-
-        def loss_of(chunk: Chunk) -> Tensor:
-            return -chunk.pick(chunk.logprobs_RV()).sum() / tokens
-
-        return self._descend("Warm-up step", passages, lambda _: loss_of, optimizer)[0]
-
-    def _descend(
-        self, job: str, passages: list[Passage], loss_for: Callable[[Batch], _ChunkLoss], optimizer: AdamW
-    ) -> tuple[float, float]:
+    def _descend(self, job: str, objective: Objective, optimizer: AdamW) -> tuple[float, float]:
         """Take one optimizer step. Returns the loss, and the gradient's norm before clipping."""
-        if not passages:
+        if not objective.passages:
             raise CommonweightError("The batch has no tokens to train on, so no step was taken.")
-        batches = self._scorer.batches(passages, self._config.micro_batch_tokens)
+        batches = self._gradients.micro_batches(objective)
         progress = Progress(job, sum(batch.size for batch in batches))
         loss = 0.0
         try:
             for batch in batches:
                 raise_if_interrupted()
-                loss += self._accumulate(batch, loss_for(batch))
+                loss += self._gradients.accumulate(objective, batch)
                 progress.advance(batch.size)
             weights = list(self.model.parameters())
             norm = get_total_norm([weight.grad for weight in weights if weight.grad is not None])
@@ -147,34 +103,5 @@ class Trainer:
             optimizer.zero_grad()
         return loss, float(norm)
 
-    def _accumulate(self, batch: Batch, loss_of: _ChunkLoss) -> float:
-        with recomputing_layers(self.model) if batch.size > self._config.micro_batch_tokens else nullcontext():
-            states = self._scorer.states(batch)
-        return backpropagate(self._scorer, states, loss_of)
-
-    @torch.no_grad()
-    def _reference_logprobs(self, batch: Batch) -> Tensor | None:
-        if self._reference is None:
-            return None
-        states = self._reference.states(batch)
-        logprobs_N = torch.empty(len(states.tokens_N), device=self._device)
-        for chunk in self._reference.chunks(states):
-            logprobs_N[chunk.places_N] = chunk.pick(chunk.logprobs_RV(batch.temperature))
-        return logprobs_N
-
     def _new_optimizer(self, learning_rate: float) -> AdamW:
         return AdamW(self.model.parameters(), lr=learning_rate, weight_decay=0.0, fused=True)
-
-    def _tensor(self, values: list[float]) -> Tensor:
-        return torch.tensor(values, dtype=torch.float32, device=self._device)
-
-
-def _passage(episode: TrainedEpisode) -> Passage:
-    scored = [turn.start + offset for turn in episode.turns for offset in range(len(turn.logprobs))]
-    return Passage(episode.tokens, scored, episode.temperature)
-
-
-def _imitated(trace: Trace) -> Passage:
-    given = {offset for start, end in trace.given for offset in range(start, end)}
-    scored = [len(trace.prompt) + offset for offset in range(len(trace.completion)) if offset not in given]
-    return Passage(trace.prompt + trace.completion, scored, 1.0)

@@ -138,6 +138,18 @@ def test_the_gradient_does_not_depend_on_micro_batching(make):
         torch.testing.assert_close(gradients[-1], gradients[0], atol=1e-6, rtol=1e-4)
 
 
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("micro_batch_tokens", [512, 1])
+def test_mixed_precision_rounds_the_gradient_but_not_the_weights(make, device, micro_batch_tokens):
+    gradients = []
+    for precision in ("float32", "bfloat16"):
+        trainer = make(precision=precision, device=device, micro_batch_tokens=micro_batch_tokens)
+        gradient = step_with_gradient(trainer, episodes_for(tiny_model("llama")))[1]
+        gradients.append(torch.cat([each.flatten() for each in gradient.values()]))
+        assert {weight.dtype for weight in trainer.model.parameters()} == {torch.float32}
+    assert 1e-4 < (gradients[1] - gradients[0]).norm() / gradients[0].norm() < 0.05
+
+
 def sample_and_replay(trainer, folder, temperature=1.0, max_tokens=10, stop=(), device="cpu"):
     policy = trainer.write_policy(folder)
     engine, replayer = TransformersEngine(EngineSettings("float32", device)), Replayer("float32", device, None)
@@ -166,7 +178,7 @@ def sample_and_replay(trainer, folder, temperature=1.0, max_tokens=10, stop=(), 
     ],
 )
 def test_from_sampling_through_replay_to_a_step_the_ratio_is_one(make, tmp_path, architecture, temperature, device):
-    trainer = make(tiny_model(architecture), clip_epsilon=1e-4, device=device)
+    trainer = make(tiny_model(architecture), clip_epsilon=1e-4, device=device, precision="float32")
     episodes = sample_and_replay(trainer, tmp_path, temperature, device=device)
     # With both signs of advantage, any ratio further than epsilon from 1 is clipped.
     mirrored = [replace(e, turns=[replace(t, advantage=-t.advantage / 2) for t in e.turns]) for e in episodes]

@@ -1,0 +1,69 @@
+"""A batch's gradient, a micro-batch at a time and in bounded memory."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from functools import partial
+
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+from transformers import PreTrainedModel
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from commonweight.rollout.devices import compute_precision, dtype_of
+from commonweight.rollout.scoring import Batch, Scorer
+from commonweight.trainer.config import TrainPrecision
+from commonweight.trainer.objectives import Objective
+
+
+def training_dtype(device: torch.device, precision: TrainPrecision) -> torch.dtype:
+    if precision == "auto":
+        return dtype_of(compute_precision(device, "bfloat16")) if device.type == "cuda" else torch.float32
+    return dtype_of(precision)
+
+
+class Gradients:
+    """Computes in `dtype`, whatever the weights are kept in."""
+
+    def __init__(self, model: PreTrainedModel, dtype: torch.dtype, micro_batch_tokens: int) -> None:
+        self._model = model
+        self._scorer = Scorer(model, dtype)
+        self._micro_batch_tokens = micro_batch_tokens
+
+    def micro_batches(self, objective: Objective) -> list[Batch]:
+        return self._scorer.batches(objective.passages, self._micro_batch_tokens)
+
+    def accumulate(self, objective: Objective, batch: Batch) -> float:
+        """Add the gradient of a micro-batch's loss to the model's, and return that loss.
+
+        The graph is cut below the output head, so each chunk's logits are freed by its own backward pass, and the
+        layers are still walked only once.
+        """
+        loss_of = objective.loss_for(batch)
+        with _recomputing_layers(self._model) if batch.size > self._micro_batch_tokens else nullcontext():
+            states = self._scorer.states(batch)
+        cut_RH = states.hidden_RH.detach().requires_grad_()
+        total = cut_RH.new_zeros((), dtype=torch.float32)
+        for chunk in self._scorer.chunks(states._replace(hidden_RH=cut_RH)):
+            loss = loss_of(chunk)
+            del chunk  # the backward pass has no need of the logits
+            loss.backward()
+            total += loss.detach()
+        states.hidden_RH.backward(cut_RH.grad)
+        return float(total)
+
+
+@contextmanager
+def _recomputing_layers(model: nn.Module) -> Iterator[None]:
+    """A forward pass in here keeps only each layer's input, and the backward pass computes the rest again.
+
+    transformers' own switch for this works only in training mode, which would turn dropout on.
+    """
+    layers = [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
+    for layer in layers:
+        vars(layer)["forward"] = partial(checkpoint, layer.forward, use_reentrant=False)
+    try:
+        yield
+    finally:
+        for layer in layers:
+            del vars(layer)["forward"]

@@ -1,0 +1,91 @@
+"""What a step minimises. Each token's loss is divided by the whole batch's count, so micro-batches simply add up."""
+
+from collections.abc import Callable
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from commonweight.rollout.scoring import Batch, Chunk, Passage, Scorer
+from commonweight.trainer.config import TrainConfig
+from commonweight.trainer.interface import Trace, TrainedEpisode
+from commonweight.trainer.loss import entropy, grpo_losses
+
+ChunkLoss = Callable[[Chunk], Tensor]
+
+
+class Objective(Protocol):
+    passages: list[Passage]
+
+    def loss_for(self, batch: Batch) -> ChunkLoss:
+        """`batch` is made of our passages."""
+
+
+class Imitation:
+    """The cross-entropy of the warm-up's traces."""
+
+    def __init__(self, traces: list[Trace]) -> None:
+        self.passages = [_imitated(trace) for trace in traces if trace.completion]
+        self.tokens = sum(len(passage.scored) for passage in self.passages)
+
+    def loss_for(self, batch: Batch) -> ChunkLoss:
+        return lambda chunk: -chunk.pick(chunk.logprobs_RV()).sum() / self.tokens
+
+
+class Grpo:
+    """`sums` gathers the entropy, clipped tokens and KL of the tokens whose loss has been taken."""
+
+    def __init__(
+        self, episodes: list[TrainedEpisode], config: TrainConfig, reference: Scorer | None, device: torch.device
+    ) -> None:
+        if config.kl_weight and reference is None:
+            raise ValueError("kl_weight needs a reference policy")
+        self._episodes = [episode for episode in episodes if any(turn.logprobs for turn in episode.turns)]
+        self._config = config
+        self._reference = reference
+        self.passages = [_passage(episode) for episode in self._episodes]
+        self.tokens = sum(len(passage.scored) for passage in self.passages)
+        self.sums = torch.zeros(3, device=device)
+
+    def loss_for(self, batch: Batch) -> ChunkLoss:
+        turns = [turn for index in batch.indices for turn in self._episodes[index].turns]
+        sampled_N = self.sums.new_tensor([logprob for turn in turns for logprob in turn.logprobs])
+        advantages_N = self.sums.new_tensor([turn.advantage for turn in turns for _ in turn.logprobs])
+        reference_N = self._reference_logprobs(batch)
+
+        def loss_of(chunk: Chunk) -> Tensor:
+            logprobs_RV = chunk.logprobs_RV(batch.temperature)
+            entropy_N = entropy(logprobs_RV if self._config.entropy_weight else logprobs_RV.detach())[chunk.rows_N]
+            losses = grpo_losses(
+                chunk.pick(logprobs_RV),
+                entropy_N,
+                sampled_N[chunk.places_N],
+                None if reference_N is None else reference_N[chunk.places_N],
+                advantages_N[chunk.places_N],
+                self._config,
+            )
+            self.sums += torch.stack([entropy_N, losses.clipped_N.float(), losses.kl_N]).detach().sum(dim=1)
+            return losses.loss_N.sum() / self.tokens
+
+        return loss_of
+
+    @torch.no_grad()
+    def _reference_logprobs(self, batch: Batch) -> Tensor | None:
+        if self._reference is None:
+            return None
+        states = self._reference.states(batch)
+        logprobs_N = self.sums.new_empty(len(states.tokens_N))
+        for chunk in self._reference.chunks(states):
+            logprobs_N[chunk.places_N] = chunk.pick(chunk.logprobs_RV(batch.temperature))
+        return logprobs_N
+
+
+def _passage(episode: TrainedEpisode) -> Passage:
+    scored = [turn.start + offset for turn in episode.turns for offset in range(len(turn.logprobs))]
+    return Passage(episode.tokens, scored, episode.temperature)
+
+
+def _imitated(trace: Trace) -> Passage:
+    given = {offset for start, end in trace.given for offset in range(start, end)}
+    scored = [len(trace.prompt) + offset for offset in range(len(trace.completion)) if offset not in given]
+    return Passage(trace.prompt + trace.completion, scored, 1.0)
