@@ -14,6 +14,7 @@ from commonweight.rollout.sampling import gumbel_noise, margins
 from commonweight.rollout.scoring import Batch, Passage, Scorer
 from commonweight.runtime.workers import raise_if_interrupted
 from commonweight.verification.calibration import calibrate
+from commonweight.verification.checksum import checksum
 from commonweight.verification.drawing import draw
 from commonweight.verification.interface import Replay
 from commonweight.verification.self_test import PROBE_TOKENS
@@ -39,6 +40,10 @@ class Replayer:
         self._scorer = None  # it holds the old model, and two may not fit
         self._policy.load(policy)
         self._files = policy
+
+    def checksum(self) -> bytes:
+        """Of the weights as they are in memory."""
+        return checksum(self._policy.model)
 
     def calibrate(self, requests: list[TurnRequest], precision: Precision) -> Thresholds:
         """Thresholds for nodes that compute in `precision`. Raises `UsageError` if the model overflows in it."""
