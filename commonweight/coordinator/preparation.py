@@ -22,8 +22,8 @@ from commonweight.rollout.policy_worker import PolicyWorker
 from commonweight.runtime.tasks import run_together
 from commonweight.runtime.workers import Worker
 from commonweight.trainer.interface import Trace
+from commonweight.trainer.launch import trainer_worker
 
-_TRAINER = "commonweight.trainer.trainer:Trainer"
 _REPLAYER = "commonweight.verification.replay:Replayer"
 
 log = logging.getLogger(__name__)
@@ -78,7 +78,7 @@ async def start_parts(config: RunConfig, data: Data, tokenizer: str | Path) -> A
 
 
 def new_trainer(config: RunConfig) -> Worker:
-    return Worker("trainer", _TRAINER, config.model, config.train, config.seed)
+    return trainer_worker(config.model, config.train, config.seed, config.devices.trainer)
 
 
 def forcing_fault(config: RunConfig, chat: Chat) -> str | None:
