@@ -39,3 +39,8 @@ class InterruptedCallError(CommonweightError):
 
 class RewardError(CommonweightError):
     """A reward could not be computed. That is never the same as a reward of zero."""
+
+
+def missing_extra(what: str, extra: str) -> UsageError:
+    # By path: the package is not on PyPI, where its name could be a stranger's.
+    return UsageError(f"{what} needs the {extra} extra; in Commonweight's checkout, run `pip install '.[{extra}]'`.")

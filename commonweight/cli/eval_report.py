@@ -6,7 +6,7 @@ from pathlib import Path
 
 from commonweight.cli.output import print_table
 from commonweight.coordinator.config import RunConfig
-from commonweight.errors import UsageError
+from commonweight.errors import UsageError, missing_extra
 from commonweight.ledger.records import Estimate, Scores
 
 _PICTURES = (".png", ".svg", ".pdf")
@@ -50,7 +50,7 @@ def check_can_plot(file: Path, config: RunConfig) -> None:
     try:
         import matplotlib  # noqa: F401
     except ImportError:
-        raise UsageError("--plot needs matplotlib; run `pip install 'commonweight[plot]'`.") from None
+        raise missing_extra("--plot", "plot") from None
 
 
 def plot(results: list[Result], model: str, file: Path) -> None:

@@ -18,7 +18,7 @@ import msgspec
 
 from commonweight.coordinator.dashboard_config import MetricsConfig
 from commonweight.dashboard.history import History, Lineage, Point
-from commonweight.errors import UsageError
+from commonweight.errors import missing_extra
 from commonweight.ledger.reader import read_ledger
 from commonweight.ledger.records import Opening
 from commonweight.protocol.invite import run_id
@@ -77,7 +77,7 @@ def _follow(history: History, sink: Sink, stop: threading.Event) -> bool:
 
 def _require(extra: str, setting: str) -> None:
     if find_spec(extra) is None:
-        raise UsageError(f"`{setting}` needs the {extra} extra; in Commonweight's checkout, pip install '.[{extra}]'.")
+        raise missing_extra(f"`{setting}`", extra)
 
 
 @contextmanager

@@ -65,15 +65,13 @@ async def sample_reply(
     new_tokens: list[int],
     max_tokens: int,
     opened: bool,
-    stop: list[int] | None = None,
 ) -> Reply:
     """Add `new_tokens` to the episode, then a reply of at most `max_tokens`. `opened` says that a thought has begun.
 
     Under forcing the first call stops at the budget. Only if the whole reply is not done by then does a second
     follow. What is put in between them is part of its prompt, and so is neither replayed nor trained on.
     """
-    stop = chat.stop if stop is None else stop
-    cap = max_tokens
+    stop, cap = chat.stop, max_tokens
     if config.force and budget is not None and can_force(config, budget, chat, max_tokens):
         cap = budget + config.grace
     first = await sample(new_tokens, cap, stop) if cap else []

@@ -11,7 +11,7 @@ from commonweight.environments.config import EnvironmentConfig
 from commonweight.environments.data import open_rows, read_problem
 from commonweight.environments.grading import Grader, Reward
 from commonweight.environments.interface import Sampler, Score
-from commonweight.environments.rows import Problem, Row
+from commonweight.environments.rows import Problem, Row, with_system
 
 
 class Questions:
@@ -44,10 +44,7 @@ class Questions:
 
     def pose(self, row: Row, budget: int | None, chat: Chat) -> "Question":
         problem = self.problem(row)
-        messages = problem.messages
-        if self.config.system is not None and messages[0]["role"] != "system":
-            messages = [{"role": "system", "content": self.config.system}, *messages]
-        messages = budgets.with_budget(self.budget, budget, messages)
+        messages = budgets.with_budget(self.budget, budget, with_system(self.config.system, problem.messages))
         text = chat.render(messages) + budgets.prefill(self.budget, budget)
         opened = budgets.opens_thought(self.budget, text, messages[-1]["content"])
         return Question(self, chat, problem, budget, chat.encode(text), opened)

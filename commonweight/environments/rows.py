@@ -49,6 +49,13 @@ class Problem(Struct, frozen=True):
         return [] if self.answer is None else [self.answer, *self.aliases]
 
 
+def with_system(system: str | None, messages: list[Message]) -> list[Message]:
+    """The config's system message serves a prompt that has none."""
+    if system is None or messages[0]["role"] == "system":
+        return messages
+    return [{"role": "system", "content": system}, *messages]
+
+
 def column_key(name: str) -> str:
     return name.strip().casefold()
 

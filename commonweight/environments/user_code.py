@@ -1,11 +1,14 @@
-"""Loads the operator's own Python files, and says where they failed."""
+"""Loads the operator's own Python files, checks what they return, and says where they failed."""
 
 import importlib.util
+import math
 import sys
 import traceback
+from contextlib import suppress
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 from commonweight.errors import UsageError
 
@@ -25,6 +28,14 @@ def load_module(path: Path) -> ModuleType:
     except (Exception, SystemExit) as error:
         raise UsageError(f"Loading {path} raised {describe(error, path)}; mend the file.") from None
     return module
+
+
+def finite(value: Any) -> float | None:
+    """None unless `value` is a finite number, which may be NumPy's or PyTorch's."""
+    with suppress(TypeError, ValueError, OverflowError, RuntimeError):
+        if math.isfinite(value):
+            return float(value)
+    return None
 
 
 def describe(error: BaseException, path: Path) -> str:

@@ -9,7 +9,7 @@ from commonweight.environments.agents.toolbox import CUT_MARK, Tool
 from commonweight.environments.budget_config import BudgetConfig
 from commonweight.environments.chat import Chat
 from commonweight.environments.config import EnvironmentConfig
-from commonweight.environments.rows import Message
+from commonweight.environments.rows import Message, with_system
 
 _MOST_CHARACTERS_PER_TOKEN = 16  # so that a huge result is not tokenized whole
 
@@ -30,8 +30,7 @@ class Cues:
         self.dialect = dialect_of(chat)
 
     def first(self, messages: list[Message], tools: Sequence[Tool], budget: int | None) -> Cue:
-        if self._config.system is not None and messages[0]["role"] != "system":
-            messages = [{"role": "system", "content": self._config.system}, *messages]
+        messages = with_system(self._config.system, messages)
         text = self.dialect.opening(budgets.with_budget(self._budget, budget, messages), tools)
         return Cue(self.chat.encode(text + budgets.prefill(self._budget, budget)), self._opens(text, budget))
 

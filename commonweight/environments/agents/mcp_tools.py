@@ -7,7 +7,7 @@ from contextlib import AsyncExitStack
 from typing import Any, Self
 
 from commonweight.environments.agents.toolbox import MAX_RESULT_CHARACTERS, ToolError
-from commonweight.errors import UsageError
+from commonweight.errors import UsageError, missing_extra
 
 _CONNECT_S = 120.0
 _MAX_PAGES = 100
@@ -25,7 +25,7 @@ class McpTools:
         try:
             from mcp import Client, StdioServerParameters, stdio_client
         except ImportError:
-            raise UsageError("`mcp_server` needs the MCP SDK; run `pip install 'commonweight[mcp]'`.") from None
+            raise missing_extra("`mcp_server`", "mcp") from None
         server = self._server
         if isinstance(server, str):
             client = Client(server)

@@ -3,7 +3,6 @@
 import asyncio
 import inspect
 import logging
-import math
 import reprlib
 from collections.abc import Callable
 from contextlib import suppress
@@ -16,7 +15,7 @@ import msgspec
 from commonweight.environments.agents.environment import Environment
 from commonweight.environments.agents.functions import FunctionTool, Lane, UserCodeError
 from commonweight.environments.agents.toolbox import MAX_RESULT_CHARACTERS
-from commonweight.environments.user_code import describe, load_module
+from commonweight.environments.user_code import describe, finite, load_module
 from commonweight.errors import RewardError, UsageError
 
 log = logging.getLogger(__name__)
@@ -154,10 +153,9 @@ class Episodes:
             ) from None
 
     def _finite(self, method: str, value: Any) -> float:
-        with suppress(TypeError, ValueError, OverflowError, RuntimeError):
-            if math.isfinite(value):
-                return float(value)
-        raise self._returned(method, value, "a finite number")
+        if (number := finite(value)) is None:
+            raise self._returned(method, value, "a finite number")
+        return number
 
     def _returned(self, method: str, value: object, wanted: str) -> RewardError:
         return RewardError(f"{self._name}.{method} returned {reprlib.repr(value)}; it must return {wanted}.")

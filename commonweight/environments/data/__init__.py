@@ -1,6 +1,6 @@
 """Reads an operator's problems, from wherever they are and however they were saved."""
 
 from commonweight.environments.data.problems import read_problem
-from commonweight.environments.data.sources import open_file, open_rows, read_json, write_rows
+from commonweight.environments.data.sources import open_file, open_rows, write_rows
 
-__all__ = ["open_file", "open_rows", "read_json", "read_problem", "write_rows"]
+__all__ = ["open_file", "open_rows", "read_problem", "write_rows"]

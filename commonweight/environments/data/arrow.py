@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 
 from commonweight.environments.rows import Row
-from commonweight.errors import UsageError
+from commonweight.errors import UsageError, missing_extra
 
 MAX_ROW_GROUP_BYTES = 4_000_000_000
 
@@ -36,10 +36,7 @@ def read_data_set(name: str, subset: str | None, split: str) -> Iterator[Row]:
     try:
         import datasets
     except ImportError:
-        raise UsageError(
-            f"{name} is not a file, and reading it as a Hugging Face data set needs an extra; "
-            "check the path, or run `pip install 'commonweight[datasets]'`."
-        ) from None
+        raise missing_extra(f"{name} is not a file, and reading it as a Hugging Face data set", "datasets") from None
     try:
         if any(Path(name, saved).is_file() for saved in ("dataset_dict.json", "state.json")):
             found = datasets.load_from_disk(name)

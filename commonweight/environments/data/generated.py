@@ -7,7 +7,7 @@ from typing import Any
 
 from commonweight.environments.rows import Row
 from commonweight.environments.source_config import SourceConfig
-from commonweight.errors import UsageError
+from commonweight.errors import UsageError, missing_extra
 from commonweight.runtime.terminal import Progress
 
 _DEFAULT_SIZE = 1_000
@@ -19,7 +19,7 @@ def import_tasks() -> Any:
     try:
         from reasoning_gym import factory
     except ImportError:
-        raise UsageError("Generated tasks need an extra; run `pip install 'commonweight[reasoning-gym]'`.") from None
+        raise missing_extra("A generated task", "reasoning-gym") from None
     return factory
 
 

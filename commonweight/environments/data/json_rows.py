@@ -136,16 +136,6 @@ def read_json_rows(pieces: Iterator[str], name: str, may_be_document: bool) -> I
         raise UsageError(f"{scanner.place} ends the file within a list; check that it was saved whole.")
 
 
-def read_document(pieces: Iterator[str], name: str) -> Any:
-    scanner = _Scanner(pieces, name)
-    if scanner.peek() not in ("{", "["):
-        raise UsageError(f"{scanner.place} does not begin a JSON object or list; check that it is the right file.")
-    document = scanner.take(MAX_DOCUMENT_CHARACTERS)
-    if scanner.peek():
-        raise UsageError(f"{scanner.place} goes on after the JSON document has ended; keep one document in the file.")
-    return document
-
-
 def _rows_within(document: dict[str, Any], name: str) -> list[dict[str, Any]] | None:
     """None if the document is itself a row."""
     values = list(document.values())

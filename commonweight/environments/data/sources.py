@@ -10,11 +10,10 @@ import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 from commonweight.environments.data.arrow import read_data_set, read_parquet
 from commonweight.environments.data.generated import generate_rows
-from commonweight.environments.data.json_rows import read_document, read_json_rows
+from commonweight.environments.data.json_rows import read_json_rows
 from commonweight.environments.data.spool import Spool
 from commonweight.environments.data.tables import Columns, read_table
 from commonweight.environments.data.text import detect_encoding, read_pieces
@@ -51,12 +50,6 @@ def open_rows(config: SourceConfig, held_out: bool = False) -> Sequence[Row]:
 def open_file(path: Path, config: SourceConfig | None = None) -> Sequence[Row]:
     """With `config`, a table's header and numbers are read as that environment's own data is."""
     return _spooled(_read_file(path, _columns(config) if config else Columns()), os.fspath(path))
-
-
-def read_json(path: Path) -> Any:
-    """One whole document."""
-    with _opened(path) as file:
-        return read_document(read_pieces(file, detect_encoding(file.peek(4)), path.name), path.name)
 
 
 def write_rows(path: Path, rows: Iterable[Row]) -> int:

@@ -4,16 +4,14 @@ import asyncio
 import faulthandler
 import inspect
 import json
-import math
 import re
 import reprlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from commonweight.environments.user_code import describe, load_module
+from commonweight.environments.user_code import describe, finite, load_module
 from commonweight.errors import RewardError, UsageError
 
 _SIGNATURE = "score(completion: str, row: dict) -> float"
@@ -78,10 +76,9 @@ class FunctionService(_Service):
                 value = self._runner.get_loop().run_until_complete(value)
         except BaseException as error:
             raise RewardError(f"{self._title} raised {describe(error, self._path)}; mend the function.") from None
-        with suppress(TypeError, ValueError, OverflowError, RuntimeError):
-            if math.isfinite(value):
-                return float(value)
-        raise RewardError(f"{self._title} returned {reprlib.repr(value)}; it must return a finite number.")
+        if (number := finite(value)) is None:
+            raise RewardError(f"{self._title} returned {reprlib.repr(value)}; it must return a finite number.")
+        return number
 
 
 def _load_function(path: Path, name: str) -> Callable[[str, dict[str, Any]], Any]:

@@ -28,7 +28,7 @@ from commonweight.environments.verifiers_bridge.moves import (
     Scored,
     Start,
 )
-from commonweight.errors import RewardError, UsageError, WorkerError
+from commonweight.errors import RewardError, UsageError, WorkerError, missing_extra
 from commonweight.runtime.workers import Worker
 
 _SERVICES = f"{__package__}.services"
@@ -182,7 +182,7 @@ class Rollout:
 
 def _check(config: EnvironmentConfig) -> None:
     if not find_spec("verifiers"):
-        raise UsageError("The kind \"verifiers\" needs an extra: pip install 'commonweight[verifiers]'.")
+        raise missing_extra('The kind "verifiers"', "verifiers")
     taskset = config.verifiers.get("taskset")
     if not isinstance(taskset, dict) or not taskset.get("id") or not Path(config.data or ".").is_dir():
         raise UsageError(

@@ -10,7 +10,7 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from commonweight.environments.data import open_file, open_rows, read_json, read_problem, write_rows
+from commonweight.environments.data import open_file, open_rows, read_problem, write_rows
 from commonweight.environments.data.json_rows import MAX_NESTING
 from commonweight.environments.data.text import MAX_ROW_CHARACTERS
 from commonweight.environments.rows import Row
@@ -207,13 +207,6 @@ def test_rows_outlive_an_edit_of_their_file(save):
     rows = open_file(save("a.jsonl", '{"a": 1}'))
     save("a.jsonl", '{"a": 2}')
     assert rows[0].fields == {"a": 1}
-
-
-def test_a_whole_document_is_read(save):
-    document = {"data": [{"paragraphs": FIELDS}]}
-    assert read_json(save("a.json", json.dumps(document, indent=1).encode("utf-16"))) == document
-    with pytest.raises(UsageError, match="line 2 goes on after"):
-        read_json(save("a.json", JSONL))
 
 
 @pytest.mark.parametrize("name", ["a.jsonl", "a.json", "a.csv"])

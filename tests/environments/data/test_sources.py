@@ -80,5 +80,5 @@ def test_a_bad_task_is_explained(settings, message):
 @pytest.mark.parametrize(("extra", "data"), [("datasets", "owner/name"), ("reasoning-gym", "chain_sum")])
 def test_a_missing_extra_is_named(monkeypatch, extra, data):
     monkeypatch.setitem(sys.modules, extra.replace("-", "_"), None)
-    with pytest.raises(UsageError, match=rf"commonweight\[{extra}\]"):
+    with pytest.raises(UsageError, match=rf"pip install '\.\[{extra}]'"):
         open_rows(SourceConfig(kind="reasoning-gym", data=data))
