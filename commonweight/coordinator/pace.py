@@ -1,8 +1,14 @@
-"""How fast each node is, and so how much it is given and for how long. No I/O: the time is handed in."""
+"""How fast each node is, and so how much it is given and for how long. No I/O: the time is handed in.
+
+A node *straggles* if it is slow and has kept the others waiting. Slowness alone proves nothing, as a fast GPU with a
+small load looks slow too. A straggler's load is cut to what it can finish along with the others, and if even one turn
+is too much for that, it rests between leases.
+"""
 
 import math
 import statistics
 from collections import OrderedDict
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from commonweight.protocol.ids import PeerId
@@ -14,6 +20,11 @@ UNKNOWN_TOKENS_PER_SECOND = 10.0
 
 _BRISK_SHARE = 1 / 2
 _SHORTEST_HORIZON_S = 30.0
+_STRAGGLING_LAP = 1.5  # times the usual one
+_HOPELESS_LAP = 3.0
+_LAPS_HELD_BACK = 16  # before it may try a larger load again
+_REST_LAPS = 30
+_LONGEST_REST_S = 3600.0
 _RECENT_NODES = 64
 _MAX_NODES = 100_000
 
@@ -23,6 +34,12 @@ class _Lap(NamedTuple):
     seconds: float
 
 
+@dataclass
+class _Straggler:
+    laps_left: int
+    rests_until: float | None = None
+
+
 class Pace:
     """Tokens are counted at their cap, as that is all that is known when a lease is given."""
 
@@ -30,6 +47,7 @@ class Pace:
         self._laps: OrderedDict[PeerId, _Lap] = OrderedDict()
         self._recent: dict[PeerId, _Lap] = {}
         self._usual = _Lap(0.0, 0.0)
+        self._stragglers: dict[PeerId, _Straggler] = {}
 
     def record(self, node: PeerId, tokens: int, seconds: float, established: bool = True) -> float:
         """Returns the node's speed. One that was late is at most this fast, so it gets longer next time."""
@@ -37,7 +55,7 @@ class Pace:
         self._laps[node] = _Lap(tokens / seconds, seconds)
         self._laps.move_to_end(node)
         if len(self._laps) > _MAX_NODES:
-            self._laps.popitem(last=False)
+            self._stragglers.pop(self._laps.popitem(last=False)[0], None)
         if established:  # or free keys could say what is usual
             self._recent.pop(node, None)
             self._recent[node] = self._laps[node]
@@ -46,6 +64,34 @@ class Pace:
             self._usual = _Lap(*map(statistics.median, zip(*self._recent.values(), strict=True)))
         return tokens / seconds
 
+    def review(self, node: PeerId, turns: int, now: float) -> None:
+        """Decide whether the node straggles, by the lap just recorded, which ended a lease of `turns`."""
+        lap, usual_s = self._laps[node], self._usual.seconds
+        before = self._stragglers.pop(node, None)
+        if self.is_brisk(node):
+            return
+        if before and turns == 1 and lap.seconds > _HOPELESS_LAP * usual_s:
+            self._stragglers[node] = _Straggler(_LAPS_HELD_BACK, now + min(_REST_LAPS * lap.seconds, _LONGEST_REST_S))
+        elif lap.seconds > _STRAGGLING_LAP * usual_s:
+            self._stragglers[node] = _Straggler(_LAPS_HELD_BACK)
+        elif before and before.laps_left > 1:
+            self._stragglers[node] = _Straggler(before.laps_left - 1)
+
+    def is_resting(self, node: PeerId, now: float) -> bool:
+        straggler = self._stragglers.get(node)
+        return bool(straggler and straggler.rests_until and now < straggler.rests_until)
+
+    def warning_for(self, node: PeerId) -> str:
+        """What its owner should know, if anything."""
+        if not (straggler := self._stragglers.get(node)):
+            return ""
+        if straggler.rests_until:
+            return (
+                "This node can't keep up: one turn takes it far longer than others take for a whole lease. "
+                "It gets little work while faster nodes are here."
+            )
+        return "This node is much slower than most in the run, so it gets smaller leases."
+
     def is_brisk(self, node: PeerId) -> bool:
         return self._speed(node) >= _BRISK_SHARE * self._usual.tokens_per_second
 
@@ -53,6 +99,8 @@ class Pace:
         """The tokens that the node can make in twice the time that others take. That lets a load double each time."""
         if node not in self._laps or not self._recent:
             return math.inf  # its quota bounds it
+        if node in self._stragglers:
+            return self._speed(node) * self._usual.seconds
         return self._speed(node) * max(2 * self._usual.seconds, _SHORTEST_HORIZON_S)
 
     def seconds_for(self, node: PeerId, tokens: int, longest_turn: int) -> int:
