@@ -5,6 +5,7 @@ Axes: N positions, V vocabulary, B buckets, S places in a bucket, K = S + B nois
 
 import math
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -15,6 +16,12 @@ from commonweight.protocol.noise import BUCKET_SIZE
 def gumbel_noise(seed: bytes, start: int, count: int, vocab_size: int) -> Tensor:
     """[count, K], on the CPU. A turn's first sampled token is position 0."""
     return torch.from_numpy(noise.gumbel(noise.words(seed, start, count, vocab_size)))
+
+
+def gumbel_noise_at(places: list[tuple[bytes, int]], vocab_size: int) -> Tensor:
+    """[N, K], on the CPU: a row for each seed and position."""
+    words_NK = np.concatenate([noise.words(seed, position, 1, vocab_size) for seed, position in places])
+    return torch.from_numpy(noise.gumbel(words_NK))
 
 
 def sample(logits_NV: Tensor, temperature: float | Tensor, noise_NK: Tensor) -> Tensor:

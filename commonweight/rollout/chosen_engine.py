@@ -1,0 +1,63 @@
+"""The engine that `choice` picks, in the engine's process. If nobody asked for vLLM, transformers stands behind it."""
+
+import logging
+
+from msgspec.structs import replace
+
+from commonweight.rollout.choice import CannotServeError, choose, installed_vllm
+from commonweight.rollout.devices import pick_device
+from commonweight.rollout.interface import Advance, Engine, EngineInfo, EngineSettings, PolicyFiles, TurnRequest
+
+log = logging.getLogger(__name__)
+
+
+class ChosenEngine(Engine):
+    def __init__(self, settings: EngineSettings, wanted: str) -> None:
+        choice = choose(wanted, pick_device(settings.device).type, settings.tensor_parallel, installed_vllm())
+        self._settings = settings
+        self._reason = choice.reason
+        self._may_fall_back = wanted == "auto" and settings.tensor_parallel == 1
+        try:
+            self._engine = _vllm(settings) if choice.engine == "vllm" else _transformers(settings)
+        except CannotServeError as error:
+            if not self._may_fall_back:
+                raise
+            self._engine, self._reason = _transformers(settings), error.reason
+
+    def describe(self) -> EngineInfo:
+        return replace(self._engine.describe(), reason=self._reason)
+
+    def load(self, policy: PolicyFiles) -> None:
+        try:
+            return self._engine.load(policy)
+        except CannotServeError as error:
+            if not self._may_fall_back:
+                raise
+            self._reason = error.reason
+        # Outside the handler, whose traceback holds on to vLLM's share of the GPU.
+        log.warning("Going on with the transformers engine, as %s.", self._reason)
+        self._engine = _transformers(self._settings)
+        self._engine.load(policy)
+
+    def start(self, requests: dict[int, TurnRequest]) -> None:
+        self._engine.start(requests)
+
+    def drop(self, tickets: list[int]) -> None:
+        self._engine.drop(tickets)
+
+    def advance(self, seconds: float) -> Advance:
+        return self._engine.advance(seconds)
+
+
+def _transformers(settings: EngineSettings) -> Engine:
+    from commonweight.rollout.transformers_engine import TransformersEngine
+
+    return TransformersEngine(settings)
+
+
+def _vllm(settings: EngineSettings) -> Engine:
+    try:
+        from commonweight.rollout.vllm_engine.engine import VllmEngine
+    except Exception as error:  # a build for another torch or driver fails in many ways
+        raise CannotServeError("vLLM fails to import", error) from None
+    return VllmEngine(settings)

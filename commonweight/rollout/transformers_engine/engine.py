@@ -1,0 +1,147 @@
+"""Turns wait, run and finish here. A decoder gives their logits, and the sampling rule their tokens.
+
+Only a model's forward pass is called, so no `generation_config` can reach the rule.
+"""
+
+import logging
+import time
+from itertools import islice
+
+import torch
+from torch import Tensor
+
+from commonweight.errors import CommonweightError
+from commonweight.rollout import architecture, attention
+from commonweight.rollout.decoding import Method, choose_method
+from commonweight.rollout.devices import MemoryCap, compute_precision, dtype_of, is_out_of_memory, pick_device
+from commonweight.rollout.interface import (
+    Advance,
+    Engine,
+    EngineInfo,
+    EngineSettings,
+    PolicyFiles,
+    SampledTurn,
+    TurnRequest,
+    check_requests,
+)
+from commonweight.rollout.models import PolicyModel
+from commonweight.rollout.sampling import gumbel_noise_at, sample
+from commonweight.rollout.transformers_engine.cohorts import CohortDecoder
+from commonweight.rollout.transformers_engine.decoder import Decoder, Turn
+from commonweight.rollout.transformers_engine.shelves import ShelfDecoder
+from commonweight.runtime.workers import raise_if_interrupted
+
+log = logging.getLogger(__name__)
+
+_MIN_TURNS = 64
+_MAX_TURNS = 512
+_GPU_BYTES_PER_TURN = 2**27
+_TOKENS_PER_TURN = 2048
+_CHUNK_TOKENS_PER_TURN = 8  # so that reading prompts shrinks with the batch
+_PREFIX_SHARE = 8  # kept prefixes take an eighth of the memory
+_ASSUMED_CPU_BYTES = 2**32
+
+
+class TransformersEngine(Engine):
+    def __init__(self, settings: EngineSettings) -> None:
+        if settings.threads:
+            torch.set_num_threads(settings.threads)
+        self._device = pick_device(settings.device)
+        self._precision = compute_precision(self._device, settings.precision)
+        self._policy = PolicyModel(self._device, dtype_of(self._precision))
+        self._memory = MemoryCap(self._device, settings.max_memory_bytes)
+        self._memory_bytes = self._memory.gpu_bytes or settings.max_memory_bytes or _ASSUMED_CPU_BYTES
+        self._max_turns = min(max((self._memory.gpu_bytes or 0) // _GPU_BYTES_PER_TURN, _MIN_TURNS), _MAX_TURNS)
+        self._max_rows = self._max_turns
+        self._config = ""
+        self._plain_method: Method | None = None
+        self._decoder: Decoder | None = None
+        self._waiting: dict[int, Turn] = {}
+        self._running: dict[int, Turn] = {}
+
+    def describe(self) -> EngineInfo:
+        context_length = architecture.context_length(self._config) if self._config else None
+        tokens = max(self._max_turns * _TOKENS_PER_TURN, context_length or 0)
+        device, gpu_bytes = str(self._device), self._memory.gpu_bytes
+        return EngineInfo("transformers", device, self._precision, self._max_turns, tokens, gpu_bytes)
+
+    def load(self, policy: PolicyFiles) -> None:
+        architecture.vocab_size(policy.config)  # refuses a config without one
+        self._decoder, self._waiting, self._running = None, {}, {}
+        self._policy.load(policy)
+        if attention.take_over(self._policy.model):
+            self._plain_method = None
+        elif policy.config != self._config:
+            self._plain_method = choose_method(self._policy.model)
+        self._config = policy.config
+
+    def start(self, requests: dict[int, TurnRequest]) -> None:
+        check_requests(requests.values(), self._config)
+        if not self._waiting and not self._running:  # these turns may be shorter than those that didn't fit
+            self._max_rows = min(self._max_rows + self._max_rows // 8 + 1, self._max_turns)
+        self._waiting |= {ticket: Turn(ticket, request) for ticket, request in requests.items()}
+
+    def drop(self, tickets: list[int]) -> None:
+        for ticket in tickets:
+            self._waiting.pop(ticket, None)
+            if (turn := self._running.pop(ticket, None)) and self._decoder:
+                self._decoder.remove(turn)
+
+    def advance(self, seconds: float) -> Advance:
+        deadline = time.monotonic() + seconds
+        finished, tokens = {}, 0
+        while self._waiting or self._running:
+            turns = self._step_within_memory()
+            tokens += len(turns)
+            ended = {turn.ticket: SampledTurn(turn.tokens, turn.logprobs) for turn in turns if turn.finished}
+            self.drop(list(ended))
+            finished |= ended
+            if time.monotonic() >= deadline:
+                break
+        return Advance(finished, tokens)
+
+    def _step_within_memory(self) -> list[Turn]:
+        while True:
+            raise_if_interrupted()
+            try:
+                with self._memory.applied():
+                    return self._step()
+            except BaseException as error:
+                rows = len(self._running)
+                # Noise depends only on seed and position, so the turns can go on from where they were.
+                self._decoder, self._waiting, self._running = None, self._running | self._waiting, {}
+                if not is_out_of_memory(error):
+                    raise
+            if self._max_rows == 1:
+                raise CommonweightError(
+                    f"Not even one turn fits in the memory of {self._device}; free some, or raise --max-memory."
+                )
+            self._max_rows = max(rows // 2, 1)
+            log.info("Out of memory; going on with %d turns at a time.", self._max_rows)
+
+    @torch.inference_mode()
+    def _step(self) -> list[Turn]:
+        admitted = list(islice(self._waiting.values(), max(self._max_rows - len(self._running), 0)))
+        self._running |= {turn.ticket: self._waiting.pop(turn.ticket) for turn in admitted}
+        self._decoder = self._decoder or self._new_decoder()
+        self._decoder.add(admitted)
+        turns, logits_NV = self._decoder.next_logits()
+        self._append_tokens(turns, logits_NV)
+        return turns
+
+    def _new_decoder(self) -> Decoder:
+        if self._plain_method:
+            return CohortDecoder(self._policy.model, self._plain_method, architecture.context_length(self._config))
+        prefix_bytes = self._memory_bytes // _PREFIX_SHARE * self._max_rows // self._max_turns
+        return ShelfDecoder(self._policy.model, _CHUNK_TOKENS_PER_TURN * self._max_rows, prefix_bytes)
+
+    def _append_tokens(self, turns: list[Turn], logits_NV: Tensor) -> None:
+        if not torch.stack(logits_NV.aminmax()).isfinite().all():
+            cause = "it overflows in float16, or " if self._precision == "float16" else ""
+            raise CommonweightError(f"The model's logits are not finite: {cause}its weights are broken.")
+        noise_NK = gumbel_noise_at([(turn.request.seed, len(turn.tokens)) for turn in turns], logits_NV.shape[-1])
+        tokens_N = sample(logits_NV, torch.tensor([turn.request.temperature for turn in turns]), noise_NK)
+        logprobs_N = logits_NV.log_softmax(-1).gather(-1, tokens_N[:, None])[:, 0]
+        for turn, token, logprob in zip(turns, tokens_N.tolist(), logprobs_N.tolist(), strict=True):
+            turn.tokens.append(token)
+            turn.logprobs.append(logprob)
