@@ -2,6 +2,7 @@
 
 import asyncio
 import sqlite3
+from functools import cached_property
 
 from commonweight.coordinator.calibrating import Calibrating
 from commonweight.coordinator.folder import Signer
@@ -9,6 +10,7 @@ from commonweight.coordinator.leases import Leases
 from commonweight.coordinator.policies import Policies
 from commonweight.coordinator.waiting_room import WaitingRoom
 from commonweight.errors import VersionError
+from commonweight.ledger.records import Opening
 from commonweight.ledger.writer import Ledger
 from commonweight.protocol import limits
 from commonweight.protocol.envelope import Message, Signed, verify
@@ -66,6 +68,11 @@ class Desk:
         self.finished = False
         self.tracker = Tracker(signer, self.admits, lambda: policies.latest)
         self._failure: Exception | None = None
+
+    @cached_property
+    def _steps(self) -> int:
+        opening = self._ledger.last_record(Opening)
+        return opening.steps if opening else 0
 
     async def run(self) -> None:
         """Give turns to the nodes that are waiting, and tell them all of whatever concerns them all."""
@@ -193,6 +200,9 @@ class Desk:
             consistency=consistency,
             finished=self.finished and complete,
             banned=banned and complete,
+            step=self._policies.latest.message.step if self._policies.latest else 0,
+            steps=self._steps,
+            warning=self._leases.scheduler.pace.warning_for(node),
         )
 
     def _receipts(self, node: PeerId, ask: Ask, parting: bool) -> tuple[list[Receipt], bool]:
@@ -213,6 +223,8 @@ class Desk:
             return "the run to need more rollouts"
         if self._leases.is_cooling_down(node):
             return "a pause to end, as many of its leases came to nothing"
+        if self._leases.scheduler.pace.is_resting(node, now()):
+            return "work that faster nodes can't take"
         if self._wanted_policies()[0] not in ask.policies:
             return "the latest policy"
         if ask.turns and turn.size > ask.tokens:

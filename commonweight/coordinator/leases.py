@@ -132,7 +132,8 @@ class Leases:
             self._ledger.add_result(result)
             lease.result = result
             self.to_verify[lease.signed.id] = lease
-            self._time(lease)
+            if self._ends_backlog(lease):
+                self._time(lease)
             if rejection := check_shape(lease.signed.message, result.message, vocab_size(lease.policy.message.config)):
                 self.settle(lease, rejection)
             self._change.notify()
@@ -216,9 +217,15 @@ class Leases:
             del self._of_node[lease.grant.node]
         self._newcomers.remove(lease.grant.turns[0].job, lease.by_newcomer)
 
+    def _ends_backlog(self, lease: OpenLease) -> bool:
+        """Leases share a batch, so one that ends ahead of those given with it or before it shows no speed."""
+        others = self._of_node[lease.grant.node]
+        return all(other.result or other.grant.granted_at > lease.grant.granted_at for other in others)
+
     def _time(self, lease: OpenLease) -> None:
         grant, seconds = lease.grant, self._clock() - lease.grant.granted_at
         capped_per_second = self.scheduler.pace.record(grant.node, grant.backlog, seconds, not lease.by_newcomer)
+        self.scheduler.pace.review(grant.node, len(grant.turns), self._clock())
         made = sum(len(turn.tokens) // 4 for turn in lease.result.message.turns) if lease.result else 0
         self.roster.note_speed(grant.node, capped_per_second * made / sum(turn.max_tokens for turn in grant.turns))
 

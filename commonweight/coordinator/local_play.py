@@ -3,7 +3,6 @@
 Episodes take the same path as in a run, so every kind of environment works here too.
 """
 
-import asyncio
 import hashlib
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
@@ -15,63 +14,35 @@ from commonweight.coordinator.episodes import Player, VerifiedTurn
 from commonweight.coordinator.scheduler import WantedTurn
 from commonweight.errors import CommonweightError, RewardError, UsageError
 from commonweight.rollout.architecture import longest_turn
-from commonweight.rollout.interface import EngineInfo, EngineSettings, PolicyFiles, SampledTurn, TurnRequest
-from commonweight.rollout.policy_worker import PolicyWorker
-from commonweight.runtime.tasks import Change, in_background, run_together
+from commonweight.rollout.batching import Batching
+from commonweight.rollout.choice import engine_worker
+from commonweight.rollout.interface import EngineInfo, EngineSettings, PolicyFiles, TurnRequest
+from commonweight.runtime.tasks import in_background, run_together
 from commonweight.runtime.terminal import Progress
 
 T = TypeVar("T")
 R = TypeVar("R")
 
-_ENGINE = "commonweight.rollout.transformers_engine:TransformersEngine"
-_GATHER_S = 0.05
 _TASKS_IN_PLAY = 256
 
 log = logging.getLogger(__name__)
-
-
-class _LocalTurns:
-    """Batches the turns that concurrent episodes ask for."""
-
-    def __init__(self, engine: PolicyWorker, policy: PolicyFiles, seed: int) -> None:
-        self._engine = engine
-        self._policy = policy
-        self._seed = seed
-        self._waiting: list[tuple[TurnRequest, asyncio.Future[SampledTurn]]] = []
-        self._change = Change()
-
-    async def request(self, wanted: WantedTurn, prompt: list[int]) -> VerifiedTurn:
-        seed = hashlib.sha256(f"{self._seed} {wanted.job.name} {wanted.member} {wanted.index}".encode()).digest()
-        sampled = asyncio.Future[SampledTurn]()
-        self._waiting.append(
-            (TurnRequest(list(prompt), seed, wanted.job.temperature, wanted.max_tokens, wanted.stop), sampled)
-        )
-        self._change.notify()
-        turn = await sampled
-        return VerifiedTurn(turn.tokens, turn.logprobs, lease="", index=0, node="", step=0)
-
-    async def run(self) -> None:
-        size = (await self._engine.call_on(self._policy, "describe", returns=EngineInfo)).max_turns
-        while True:
-            while not self._waiting:
-                await self._change.wait()
-            await asyncio.sleep(_GATHER_S)
-            batch, self._waiting = self._waiting[:size], self._waiting[size:]
-            requests = [request for request, _ in batch]
-            turns = await self._engine.call_on(self._policy, "generate", requests, returns=list[SampledTurn])
-            for (_, sampled), turn in zip(batch, turns, strict=True):
-                if not sampled.cancelled():
-                    sampled.set_result(turn)
 
 
 @asynccontextmanager
 async def local_player(config: RunConfig, policy: PolicyFiles) -> AsyncIterator[Player]:
     """The engine runs where the trainer would."""
     settings = EngineSettings(config.verification.precision, config.train.device, config.train.threads)
-    async with PolicyWorker("engine", _ENGINE, settings) as engine:
-        turns = _LocalTurns(engine, policy, config.seed)
-        async with in_background(turns.run()):
-            yield Player(turns.request, longest_turn(policy.config))
+    async with engine_worker("transformers", settings) as engine:
+        batching = Batching(engine, await engine.call_on(policy, "describe", returns=EngineInfo))
+
+        async def request(wanted: WantedTurn, prompt: list[int]) -> VerifiedTurn:
+            seed = hashlib.sha256(f"{config.seed} {wanted.job.name} {wanted.member} {wanted.index}".encode()).digest()
+            asked = TurnRequest(list(prompt), seed, wanted.job.temperature, wanted.max_tokens, wanted.stop)
+            [turn] = await batching.sample(policy, [asked])
+            return VerifiedTurn(turn.tokens, turn.logprobs, lease="", index=0, node="", step=0)
+
+        async with in_background(batching.run()):
+            yield Player(request, longest_turn(policy.config))
 
 
 async def play_all(job: str, tasks: Sequence[T], play: Callable[[T], Awaitable[R]]) -> list[R]:

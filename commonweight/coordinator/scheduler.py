@@ -148,6 +148,8 @@ class Scheduler:
         if dependable:
             self._dependable_heard_at = now
         may_retry = dependable or now - self._dependable_heard_at > _DEPENDABLE_PRESENT_S
+        if not may_retry and self.pace.is_resting(applicant.node, now):
+            return []
         chosen = self._choose(applicant, [applicant.node, *[_DEPENDABLE] * may_retry, _ANYONE])
         if not chosen:
             return []
@@ -173,10 +175,11 @@ class Scheduler:
                 continue
             ready = [turn for turn in waiting if turn.attempt == waiting[0].attempt]
             in_time = int(min(load / ready[0].max_tokens, turns))
-            most = min(max(in_time, 0 if chosen else 1), limits.MAX_LEASE_TURNS)
+            has_work = bool(chosen or applicant.backlog)
+            most = min(max(in_time, 0 if has_work else 1), limits.MAX_LEASE_TURNS)
             taken = _first_that_fit(ready, most, min(tokens, limits.MAX_LEASE_TOKENS))
             # A group that is split computes its prompt twice, so that is only for a node too small or slow for any.
-            if chosen and len(taken) < len(ready):
+            if has_work and len(taken) < len(ready):
                 break
             if taken:
                 chosen.append((policy, taken))

@@ -2,8 +2,6 @@
 
 import asyncio
 import logging
-import math
-import time
 from collections.abc import Sequence
 from contextlib import AsyncExitStack, closing
 from dataclasses import dataclass, field
@@ -13,12 +11,15 @@ from commonweight.errors import CommonweightError, UsageError
 from commonweight.ledger.reader import LEDGER_NAME
 from commonweight.ledger.receipts import ForkError, Receipts
 from commonweight.ledger.status import BANNED, FINISHED, FORKED
+from commonweight.node.activity import Activity
 from commonweight.node.allowance import Allowance, Quote, guard_memory
 from commonweight.node.link import Link
 from commonweight.node.session import Session
 from commonweight.protocol.ids import Identity
 from commonweight.protocol.invite import Invite
 from commonweight.protocol.messages import Offer
+from commonweight.rollout.batching import Batching
+from commonweight.rollout.choice import engine_worker
 from commonweight.rollout.interface import EngineInfo, EngineSettings
 from commonweight.rollout.policy_worker import PolicyWorker
 from commonweight.runtime.files import lock_folder
@@ -33,7 +34,6 @@ from commonweight.swarm.scope import is_loopback
 from commonweight.weights.store import Store
 
 KEY_NAME = "node.key"
-_LOG_AFTER_S = {"waiting": 2.0, "idle": 60.0}
 
 log = logging.getLogger(__name__)
 
@@ -43,7 +43,8 @@ class NodeSettings:
     home: Path
     device: str = "auto"
     threads: int | None = None
-    engine: str = "commonweight.rollout.transformers_engine:TransformersEngine"
+    engine: str = "auto"
+    tensor_parallel: int = 1
     test_first: bool = True
     listen: Sequence[str] = ()
     announce: Sequence[str] = ()
@@ -71,18 +72,19 @@ async def volunteer(invite: Invite, settings: NodeSettings) -> None:
         spawn = await stack.enter_async_context(in_background(_report_reachability(swarm, receipts)))
         if settings.allowance.memory_bytes:
             spawn(guard_memory(settings.allowance.memory_bytes))
-        link, reporter = Link(swarm, identity, invite, home), _Reporter(receipts)
-        reporter.report("starting", "the network")
+        link, activity = Link(swarm, identity, invite, home), Activity(settings.name)
+        activity.on_report = receipts.set_activity
+        receipts.set_activity(activity.state, activity.waiting_for)
         try:
-            while not (ending := await _session(link, settings, store, receipts, reporter)):
+            while not (ending := await _session(link, settings, store, receipts, activity)):
                 log.info("The run's precision has changed")
         except ForkError:
-            reporter.report(FORKED, "its owner, as the coordinator has rewritten its log")
+            activity.report(FORKED, "its owner, as the coordinator has rewritten its log")
             raise
         if ending.banned:
-            reporter.report(BANNED, ending.reason)
+            activity.report(BANNED, ending.reason)
             raise CommonweightError(f"The run has banned this node: {ending.reason}.")
-        reporter.report(FINISHED, "nothing")
+        activity.report(FINISHED, "nothing")
         log.info("The run has finished; this node earned %d tokens of credit", receipts.credit)
 
 
@@ -115,47 +117,30 @@ async def _report_reachability(swarm: Swarm, receipts: Receipts) -> None:
         await asyncio.sleep(1)
 
 
-class _Reporter:
-    """Keeps `status` up to date, and logs what the node is waiting for once that has lasted."""
-
-    def __init__(self, receipts: Receipts) -> None:
-        self._receipts = receipts
-        self._last = ("", "")
-        self._log_at = math.inf
-
-    def report(self, state: str, waiting_for: str) -> None:
-        if (state, waiting_for) != self._last:
-            self._last = state, waiting_for
-            self._receipts.set_activity(state, waiting_for)
-            self._log_at = time.monotonic() + _LOG_AFTER_S.get(state, math.inf)
-        if time.monotonic() >= self._log_at:
-            self._log_at = math.inf
-            log.info("Waiting for %s", waiting_for)
-
-
 async def _session(
-    link: Link, settings: NodeSettings, store: Store, receipts: Receipts, reporter: _Reporter
+    link: Link, settings: NodeSettings, store: Store, receipts: Receipts, activity: Activity
 ) -> Offer | None:
-    terms = await link.join(lambda reason: reporter.report("waiting", reason))
-    reporter.report("starting", "its engine")
+    terms = await link.join(lambda reason: activity.report("waiting", reason))
+    activity.report("starting", "its engine")
     log.info("Found a run of %s", terms.message.model)
-    allowance = settings.allowance
-    engine_settings = EngineSettings(terms.message.precision, settings.device, settings.threads, allowance.engine_bytes)
-    async with PolicyWorker("engine", settings.engine, engine_settings) as engine:
-        info = await despite_crashes(lambda: _describe(engine))
-        log.info("Joined, with the %s engine on %s in %s", info.name, info.device, info.precision)
+    activity.model, allowance = terms.message.model, settings.allowance
+    engine_settings = EngineSettings(
+        terms.message.precision, settings.device, settings.threads, allowance.engine_bytes, settings.tensor_parallel
+    )
+    async with engine_worker(settings.engine, engine_settings) as engine:
+        info = activity.engine = await despite_crashes(lambda: _describe(engine))
+        why = f", as {info.reason}" if info.reason else ""
+        log.info("Joined, with the %s engine on %s in %s%s", info.name, info.device, info.precision, why)
         session = Session(
             link,
             terms,
-            engine,
-            info,
+            Batching(engine, info, activity.note_tokens),
             store,
             receipts,
-            reporter.report,
-            settings.test_first,
-            settings.name,
-            Quote(allowance, info).admit,
-            allowance.batch_tokens,
+            activity,
+            test_first=settings.test_first,
+            admit=Quote(allowance, info).admit,
+            batch_tokens=allowance.batch_tokens,
         )
         return await session.run()
 

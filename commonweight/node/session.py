@@ -1,62 +1,35 @@
-"""A node's work in one precision: ask for leases, generate their turns, deliver the results.
+"""A node's work in one precision: ask for leases, hand them to the workload, deliver what comes of them.
 
 Asking is also the heartbeat, so it goes on while the engine generates and while a policy downloads.
 """
 
 import asyncio
 import logging
-import time
-from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
-from itertools import islice
 
-from commonweight.errors import CommonweightError, InterruptedCallError, ProtocolError, UnreachableError, WorkerError
+from commonweight.errors import CommonweightError, ProtocolError, UnreachableError, WorkerError
 from commonweight.ledger.receipts import Receipts
+from commonweight.node.activity import Activity
 from commonweight.node.holdings import Admit, Holdings
 from commonweight.node.link import Link
-from commonweight.node.requests import Requests
+from commonweight.node.workload import Workload
 from commonweight.protocol import limits
 from commonweight.protocol.envelope import Signed
 from commonweight.protocol.ids import Cid
-from commonweight.protocol.messages import (
-    Ask,
-    Context,
-    Decline,
-    Head,
-    Lease,
-    Offer,
-    Outcome,
-    Practice,
-    Probe,
-    Recall,
-    Received,
-    Result,
-    Terms,
-    TurnResult,
-    Verdict,
-)
-from commonweight.protocol.tokens import fingerprint, fingerprint_nats, pack_tokens, unpack_tokens
-from commonweight.rollout.interface import EngineInfo, PolicyFiles, SampledTurn, TurnRequest
-from commonweight.rollout.policy_worker import PolicyWorker
+from commonweight.protocol.messages import Ask, Head, Lease, Offer, Outcome, Practice, Probe, Received, Terms, Verdict
+from commonweight.protocol.tokens import fingerprint_nats, unpack_tokens
+from commonweight.rollout.batching import Batching
+from commonweight.rollout.interface import SampledTurn
 from commonweight.runtime.tasks import Change, in_background
 from commonweight.verification.self_test import self_test
-from commonweight.weights.store import Policy, Store
+from commonweight.weights.store import Store
 
 _HEARTBEAT_S = 5.0
 _RETRY_S = 1.0
 _REFUSALS_TO_WARN = 5
-_MAX_FAILURES_IN_A_ROW = 3
 _LEAVING_S = 3.0
 
 log = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class _Work:
-    lease: Cid
-    policy: Policy
-    requests: list[TurnRequest]
 
 
 class Session:
@@ -64,37 +37,27 @@ class Session:
         self,
         link: Link,
         terms: Signed[Terms],
-        engine: PolicyWorker,
-        info: EngineInfo,
+        batching: Batching,
         store: Store,
         receipts: Receipts,
-        report: Callable[[str, str], None],
+        activity: Activity,
+        *,
         test_first: bool,
-        name: str = "",
-        admit: Admit | None = None,
-        batch_tokens: int = limits.MAX_OFFER_TOKENS,
+        admit: Admit,
+        batch_tokens: int,
     ) -> None:
         self._link = link
         self._terms = terms
-        self._engine = engine
-        self._info = info
-        self._store = store
+        self._batching = batching
         self._receipts = receipts
-        self._report = report
-        self._name = name
+        self._activity = activity
         self._batch_tokens = batch_tokens
         self._tested = not test_first
         self._testing: set[Cid] = set()
         self._change = Change()
-        self._requests = Requests(lambda context: link.call(Recall(context), Context))
         self._holdings = Holdings(link, store, self._change, self._policies_in_use, admit)
+        self._workload = Workload(link, batching, store, receipts, self._change)
         self._offered: list[Cid] = []  # the policies named in the request that is under way
-        self._work: dict[Cid, _Work] = {}
-        # What to send about each lease. Those left from before a restart have a result, or are handed back.
-        self._outbox = {
-            lease: receipts.result_for(lease) or self._decline(lease, "it was restarted")
-            for lease in receipts.unsettled()
-        }
 
     async def run(self) -> Offer | None:
         """Returns the offer that ends the node's part in the run, or None if the run's precision has changed."""
@@ -106,7 +69,7 @@ class Session:
 
     async def _take_part(self) -> Offer | None:
         precision = self._terms.message.precision
-        async with in_background(self._holdings.follow(), self._generate()):
+        async with in_background(self._holdings.follow(), self._workload.run(), self._pass_own_test()):
             while self._terms.message.precision == precision:
                 try:
                     offer = await self._exchange()
@@ -117,61 +80,72 @@ class Session:
                     continue
                 if offer.finished or offer.banned:
                     return offer
-                self._report(*self._activity(offer))
-                if self._is_occupied() and not self._outbox and self._offered == self._holdings.usable():
+                self._report(offer)
+                if self._is_occupied() and not self._workload.outbox and self._offered == self._holdings.usable():
                     await self._change.wait(_HEARTBEAT_S)
         return None
 
     async def _leave(self) -> None:
         """Deliver what is done and hand back the rest, so that nobody waits for us to fall silent."""
-        self._outbox |= {lease: self._decline(lease, "it is leaving") for lease in self._work}
+        self._workload.hand_back("it is leaving")
         with suppress(TimeoutError):
             async with asyncio.timeout(_LEAVING_S):
                 await self._deliver()
 
     async def _join(self) -> None:
-        self._terms = await self._link.join(lambda reason: self._report("waiting", reason))
+        self._terms = await self._link.join(lambda reason: self._activity.report("waiting", reason))
 
     async def _exchange(self) -> Offer:
         await self._deliver()
-        idle = self._tested and not self._work
         self._offered = self._holdings.usable()
+        turns, tokens = self._room()
         offer = await self._link.call(
             Ask(
-                engine=self._info.name,
-                precision=self._info.precision,
-                turns=self._info.max_turns if idle else 0,
-                tokens=min(self._info.max_tokens, self._batch_tokens) if idle else 0,
+                engine=self._batching.info.name,
+                precision=self._batching.info.precision,
+                turns=turns,
+                tokens=tokens,
                 policies=self._offered,
                 unsettled=self._receipts.unsettled(),
                 latest=next(iter(self._holdings.wanted), None),
                 # Only a node that has nothing of its own to wake up for lets the coordinator keep it waiting.
-                wait_s=0 if self._is_occupied() else limits.MAX_WAIT_S,
+                wait_s=0 if self._is_occupied() or self._workload.outbox else limits.MAX_WAIT_S,
                 log_size=self._receipts.log_size,
-                name=self._name,
+                name=self._activity.name,
             ),
             Offer,
         )
+        self._keep_receipts(offer)
+        if offer.terms != self._terms.id and not (offer.finished or offer.banned):
+            await self._join()
+        leases = [self._link.verify(raw, Lease) for raw in offer.leases]
+        await self._workload.accept(leases, {cid: self._holdings.held[cid] for cid in self._offered})
+        self._holdings.wanted = offer.policies
+        self._change.notify()
+        return offer
+
+    def _room(self) -> tuple[int, int]:
+        """In turns and in tokens. A running batch is topped up once it is half empty, unless a swap is due."""
+        info, workload = self._batching.info, self._workload
+        turns, tokens = info.max_turns - workload.turns, min(info.max_tokens, self._batch_tokens) - workload.tokens
+        is_current = workload.policies == set(self._holdings.wanted[:1])
+        has_room = not workload or (is_current and 2 * turns >= info.max_turns and tokens > 0)
+        return (turns, tokens) if self._tested and has_room else (0, 0)
+
+    def _keep_receipts(self, offer: Offer) -> None:
         if offer.head:
             self._receipts.add_head(self._link.verify(offer.head, Head), offer.consistency)
         for receipt in offer.receipts:
             verdict = self._link.verify(receipt.verdict, Verdict)
             self._receipts.add_verdict(verdict, receipt)
-            self._outbox.pop(verdict.message.lease, None)
-            if self._work.pop(verdict.message.lease, None) and not self._work:
-                self._engine.interrupt()  # new leases must not wait behind dead ones
+            self._workload.forget(verdict.message.lease)
             if verdict.message.outcome is not Outcome.ACCEPTED and not offer.banned:  # a ban says it all, once
                 log.warning("A lease ended as %s: %s", verdict.message.outcome, verdict.message.reason)
-        if offer.terms != self._terms.id and not (offer.finished or offer.banned):
-            await self._join()
-        self._work |= await self._accept([self._link.verify(raw, Lease) for raw in offer.leases])
-        self._holdings.wanted = offer.policies
-        self._change.notify()
-        return offer
 
     async def _deliver(self) -> None:
         """What can't be sent now is tried again after the next `Ask`, until its lease has a verdict."""
-        for lease, message in list(self._outbox.items()):
+        outbox = self._workload.outbox
+        for lease, message in list(outbox.items()):
             try:
                 await self._link.call(message, Received)
             except UnreachableError:
@@ -179,28 +153,17 @@ class Session:
                 return
             except ProtocolError as error:
                 log.warning("%s", error)
-            del self._outbox[lease]
+            del outbox[lease]
 
-    async def _accept(self, leases: list[Signed[Lease]]) -> dict[Cid, _Work]:
-        accepted = {}
-        held = [request for work in self._work.values() for request in work.requests]
-        for signed in leases:
-            lease = signed.message
-            self._receipts.add_lease(signed.id)
+    async def _pass_own_test(self) -> None:
+        refused: set[Cid] = set()  # the first may be refused many times, while the verifier calibrates
+        while not self._tested:
+            await self._change.wait(_HEARTBEAT_S)
             try:
-                if lease.node != self._link.node or lease.policy not in self._offered:
-                    raise ProtocolError("The lease is for another node, or a policy that we don't hold.")
-                if len(held) + len(lease.turns) > self._info.max_turns:
-                    raise ProtocolError("The lease has more turns than this node has room for.")
-                policy = self._holdings.held[lease.policy]
-                room = self._info.max_tokens - sum(len(request.prompt) + request.max_tokens for request in held)
-                requests = await self._requests.of(lease, policy.message.config, room)
+                await self._test_itself()
             except (ProtocolError, UnreachableError) as error:
-                self._outbox[signed.id] = self._decline(signed.id, str(error))
-            else:
-                accepted[signed.id] = _Work(signed.id, policy, requests)
-                held += requests
-        return accepted
+                if len(refused) < _REFUSALS_TO_WARN and len(refused := refused | self._testing) == _REFUSALS_TO_WARN:
+                    log.warning("This node may be too slow to keep up with the run's policies. %s", error)
 
     async def _test_itself(self) -> None:
         """Stop, rather than be blamed, if our engine's turns would not pass the terms."""
@@ -208,7 +171,8 @@ class Session:
             return
         self._testing = {policy.id}
         probe = await self._link.call(Practice(policy.id), Probe)
-        own = await self._sample(policy, await self._requests.of(probe, policy.message.config, self._info.max_tokens))
+        requests = await self._workload.requests.of(probe, policy.message.config, self._batching.info.max_tokens)
+        own = await self._workload.sample(policy, requests)
         reference = [
             SampledTurn(unpack_tokens(r.tokens), fingerprint_nats(r.fingerprint).tolist()) for r in probe.results
         ]
@@ -218,74 +182,20 @@ class Session:
         self._tested, self._testing = True, set()
         self._change.notify()
 
-    async def _generate(self) -> None:
-        refused: set[Cid] = set()  # the first may be refused many times, while the verifier calibrates
-        while not self._tested:
-            await self._change.wait(_HEARTBEAT_S)
-            try:
-                await self._test_itself()
-            except (ProtocolError, UnreachableError) as error:
-                if len(refused) < _REFUSALS_TO_WARN and len(refused := refused | self._testing) == _REFUSALS_TO_WARN:
-                    log.warning("This node may be too slow to keep up with the run's policies. %s", error)
-        crashes = 0
-        while True:
-            while not self._work:
-                await self._change.wait()
-            policy = next(iter(self._work.values())).policy
-            batch = [work for work in self._work.values() if work.policy is policy]
-            try:
-                messages = await self._results(policy, batch)
-                crashes = 0
-            except InterruptedCallError:
-                continue
-            except ProtocolError as error:  # the operator's weights don't load
-                log.warning("%s", error)
-                messages = {work.lease: self._decline(work.lease, str(error)) for work in batch}
-            except WorkerError as error:
-                crashes += 1
-                if crashes == _MAX_FAILURES_IN_A_ROW:
-                    raise
-                log.warning("%s Its leases are handed back.", error)
-                messages = {work.lease: self._decline(work.lease, "its engine crashed") for work in batch}
-            for lease, message in messages.items():
-                if self._work.pop(lease, None):
-                    self._outbox[lease] = message
-            self._change.notify()
-
-    async def _sample(self, policy: Policy, requests: list[TurnRequest]) -> list[SampledTurn]:
-        files = PolicyFiles(policy.message.config, self._store.paths(policy.message.shards))
-        self._info = await self._engine.call_on(files, "describe", returns=EngineInfo)  # its room depends on the model
-        return await self._engine.call_on(files, "generate", requests, returns=list[SampledTurn])
-
-    async def _results(self, policy: Policy, batch: list[_Work]) -> dict[Cid, bytes]:
-        started = time.monotonic()
-        sampled = await self._sample(policy, [request for work in batch for request in work.requests])
-        tokens = sum(len(turn.tokens) for turn in sampled)
-        log.info(
-            "Generated %d turns on step %d at %.0f tokens/s; credit so far: %d",
-            *(len(sampled), policy.message.step, tokens / (time.monotonic() - started), self._receipts.credit),
-        )
-        turns = (TurnResult(pack_tokens(turn.tokens), fingerprint(turn.logprobs)) for turn in sampled)
-        results = {}
-        for work in batch:
-            results[work.lease] = self._link.sign(Result(work.lease, list(islice(turns, len(work.requests))))).raw
-            self._receipts.add_result(work.lease, results[work.lease])
-        return results
-
-    def _decline(self, lease: Cid, reason: str) -> bytes:
-        return self._link.sign(Decline(lease, reason[: limits.MAX_TEXT_CHARACTERS])).raw
-
     def _policies_in_use(self) -> set[Cid]:
-        return {*self._offered, *self._testing, *(work.policy.id for work in self._work.values())}
+        return {*self._offered, *self._testing, *self._workload.policies}
 
     def _is_occupied(self) -> bool:
-        return bool(self._work or self._holdings.missing or (self._holdings.held and not self._tested))
+        return bool(self._workload or self._holdings.missing or (self._holdings.held and not self._tested))
 
-    def _activity(self, offer: Offer) -> tuple[str, str]:
-        if self._work:
-            return "generating", "its engine"
-        if self._holdings.missing:
-            return "downloading", self._holdings.problem or "the latest policy"
-        if self._is_occupied():
-            return "testing", "its engine's test against the terms"
-        return "idle" if self._holdings.held else "waiting", offer.reason
+    def _report(self, offer: Offer) -> None:
+        self._activity.note_offer(offer)
+        self._activity.engine = self._batching.info
+        if self._workload:
+            self._activity.report("generating", "its engine")
+        elif self._holdings.missing:
+            self._activity.report("downloading", self._holdings.problem or "the latest policy")
+        elif self._is_occupied():
+            self._activity.report("testing", "its engine's test against the terms")
+        else:
+            self._activity.report("idle" if self._holdings.held else "waiting", offer.reason)

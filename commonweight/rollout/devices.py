@@ -86,7 +86,10 @@ class MemoryCap:
             yield
         finally:
             resource.setrlimit(resource.RLIMIT_DATA, (soft, hard))
-            # glibc keeps what was freed, which would leave no room to load the next policy.
+
+    def release(self) -> None:
+        """glibc keeps what was freed, which would leave no room to load the next policy."""
+        if self._max_bytes:
             getattr(ctypes.CDLL(None), "malloc_trim", lambda _: None)(0)
 
 

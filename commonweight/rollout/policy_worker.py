@@ -12,15 +12,19 @@ class PolicyWorker(Worker):
         self._loaded: PolicyFiles | None = None
         self._no_swap = asyncio.Lock()
 
+    async def hold(self, policy: PolicyFiles) -> None:
+        """Start the process if it has ended, and load `policy` unless it is loaded."""
+        await self.start()
+        if policy != self._loaded:
+            self._loaded = None
+            await self.call("load", policy)
+            self._loaded = policy
+
     async def call_on(self, policy: PolicyFiles, method: str, *arguments: object, returns: type[T]) -> T:
         """Call a method with `policy` loaded, in a new process if this one dies."""
 
         async def attempt() -> T:
-            await self.start()
-            if policy != self._loaded:
-                self._loaded = None
-                await self.call("load", policy)
-                self._loaded = policy
+            await self.hold(policy)
             return await self.call(method, *arguments, returns=returns)
 
         async with self._no_swap:

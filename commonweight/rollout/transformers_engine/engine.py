@@ -68,6 +68,7 @@ class TransformersEngine(Engine):
     def load(self, policy: PolicyFiles) -> None:
         architecture.vocab_size(policy.config)  # refuses a config without one
         self._decoder, self._waiting, self._running = None, {}, {}
+        self._memory.release()
         self._policy.load(policy)
         if attention.take_over(self._policy.model):
             self._plain_method = None
