@@ -22,6 +22,8 @@ def node(options: Namespace) -> None:
         options.home,
         options.device,
         options.threads,
+        options.engine,
+        options.tensor_parallel,
         listen=options.listen,
         announce=options.announce,
         name=options.name,

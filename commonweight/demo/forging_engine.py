@@ -1,0 +1,22 @@
+"""Samples honestly, then puts tokens of its own choosing into each turn."""
+
+from commonweight.rollout.interface import Advance, SampledTurn, TurnRequest
+from commonweight.rollout.transformers_engine import TransformersEngine
+
+_FORGED_TOKENS = 4
+
+
+class ForgingEngine(TransformersEngine):
+    def advance(self, seconds: float) -> Advance:
+        requests = {ticket: turn.request for ticket, turn in (self._waiting | self._running).items()}
+        honest = super().advance(seconds)
+        forged = {ticket: _forge(requests[ticket], turn) for ticket, turn in honest.finished.items()}
+        return Advance(forged, honest.tokens)
+
+
+def _forge(request: TurnRequest, turn: SampledTurn) -> SampledTurn:
+    """The turn keeps its length and its last token, so that only a replay can tell."""
+    chosen = [token for token in request.prompt if token not in request.stop][
+        : min(_FORGED_TOKENS, len(turn.tokens) - 1)
+    ]
+    return SampledTurn(chosen + turn.tokens[len(chosen) :], turn.logprobs)

@@ -16,6 +16,15 @@ def add_commands(commands: Commands) -> None:
     node.add_argument(
         "--device", type=_device, default="auto", help="auto, cpu, mps, cuda or cuda:N (default: %(default)s)"
     )
+    node.add_argument(
+        "--engine",
+        choices=("auto", "transformers", "vllm"),
+        default="auto",
+        help="auto is vLLM on a CUDA GPU, if it is installed (default: %(default)s)",
+    )
+    node.add_argument(
+        "--tensor-parallel", type=at_least(1, 64), default=1, metavar="N", help="GPUs for vLLM to divide the model over"
+    )
     node.add_argument("--threads", type=at_least(1, 1024), metavar="N", help="CPU threads for the engine")
     node.add_argument("--max-upload", type=rate, metavar="RATE", help="such as 5Mbit/s")
     node.add_argument("--max-download", type=rate, metavar="RATE", help="such as 50Mbit/s")
