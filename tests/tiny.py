@@ -26,6 +26,27 @@ _SETTINGS: dict[str, dict[str, Any]] = {
 }
 ARCHITECTURES = tuple(_SETTINGS)
 
+_FEW_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+_WINDOW = {"sliding_window": 5}
+_WINDOW_IN_ONE_LAYER = _WINDOW | {"use_sliding_window": True, "layer_types": ["full_attention", "sliding_attention"]}
+# What sets each apart from plain attention and a plain head.
+QUIRKS: dict[str, dict[str, Any]] = {
+    "cohere": {"logit_scale": 0.3},
+    "gemma2": {"head_dim": 8, "final_logit_softcapping": 1.0},
+    "gpt2": {"scale_attn_by_inverse_layer_idx": True},
+    "granite": {"logits_scaling": 4.0, "attention_multiplier": 0.7},
+    "llama": _WINDOW,  # which it ignores
+    "mistral": _WINDOW,
+    "mixtral": _WINDOW,
+    "olmo3": _WINDOW_IN_ONE_LAYER,
+    "phi3": _WINDOW,
+    "qwen2": _WINDOW_IN_ONE_LAYER,
+    "qwen2_moe": _FEW_EXPERTS | _WINDOW_IN_ONE_LAYER | {"shared_expert_intermediate_size": 16},
+    "qwen3": _WINDOW_IN_ONE_LAYER,
+    "qwen3_moe": _FEW_EXPERTS | _WINDOW | {"use_sliding_window": True},
+    "smollm3": _WINDOW_IN_ONE_LAYER,
+}
+
 
 def tiny_model(
     architecture: str, *, vocab_size: int = 300, seed: int = 0, tied: bool = True, **overrides: Any

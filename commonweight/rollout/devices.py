@@ -13,7 +13,7 @@ from commonweight.errors import UsageError
 from commonweight.protocol.precision import Precision
 
 _DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
-_SIGNS_OF_NO_MEMORY = ("out of memory", "allocate memory", "bad_alloc")
+_SIGNS_OF_NO_MEMORY = ("out of memory", "allocate memory", "bad_alloc", "could not create a primitive")
 _UNCOUNTED_BYTES = 64 << 20  # code that is read in later, and stacks
 
 

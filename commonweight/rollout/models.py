@@ -16,6 +16,7 @@ from commonweight.rollout import checkpoints
 from commonweight.rollout.architecture import portable
 from commonweight.rollout.devices import is_out_of_memory
 from commonweight.rollout.interface import PolicyFiles
+from commonweight.rollout.products import speed_up
 
 
 def load_pretrained(name_or_folder: str, device: torch.device) -> PreTrainedModel:
@@ -45,6 +46,7 @@ def load_pretrained(name_or_folder: str, device: torch.device) -> PreTrainedMode
     if looks_ahead:
         raise UsageError(f"The model {name_or_folder!r} attends to later tokens, so it is not a causal model.")
     torch.nn.Module.to(model, device)
+    speed_up(model)
     return model
 
 
@@ -113,6 +115,7 @@ class PolicyModel:
         if missing := report["missing_keys"]:
             raise ProtocolError(f"The policy lacks {min(missing)!r}, which its config calls for.")
         torch.nn.Module.to(model, self._device)
+        speed_up(model)
         return model.requires_grad_(False)
 
 

@@ -10,20 +10,15 @@ Shapes: N scored tokens, R distinct positions that predict them, T packed tokens
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
-# These mix tokens only through attention, obey a 4D mask, and know positions only from `position_ids`.
-PACKABLE = frozenset(
-    {
-        *("cohere", "gemma", "gemma2", "gemma3_text", "gpt2", "gpt_neox", "granite", "llama", "mistral", "mixtral"),
-        *("olmo2", "olmo3", "phi3", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe", "smollm3"),
-    }
-)
-_MAX_PACKED_TOKENS = 4096  # the mask, and the attention that it throws away, grow with the square of this
+from commonweight.rollout.attention import take_over
+from commonweight.rollout.prefix_tree import PrefixTree, shared_length
+
 _CPU_CHUNK_LOGITS = 2**24
 _ACCELERATOR_CHUNK_LOGITS = 2**27
 
@@ -95,7 +90,7 @@ class Scorer:
         self._model = model.eval()
         narrower = dtype.itemsize < model.dtype.itemsize
         self._precision = partial(torch.autocast, model.device.type, dtype) if narrower else nullcontext
-        self._packable_length = _packable_length(model.config)
+        self._packable_length = _trained_length(model.config) if take_over(model) else 0
         self._head: nn.Module | None = model.get_output_embeddings()
         self.vocab_size, self._head_is_last = self._inspect_head()
 
@@ -108,13 +103,13 @@ class Scorer:
             passage, context = passages[index], contexts[index]
             if passage.scored[0] < 1 or passage.scored[-1] >= len(passage.tokens):
                 raise ValueError("a scored token must lie in its passage, after the first")
-            shared = _shared_length(previous, context)
+            shared = shared_length(previous, context)
             room = max_tokens if len(context) <= max_tokens else 2 * shared  # a long prompt is still worth sharing
             if (
                 batches
                 and batches[-1].temperature == passage.temperature
                 and max(len(previous), len(context)) <= self._packable_length
-                and (size := batches[-1].size + len(context) - shared) <= min(room, _MAX_PACKED_TOKENS)
+                and (size := batches[-1].size + len(context) - shared) <= room
             ):
                 last = batches.pop()
                 batches.append(Batch([*last.passages, passage], [*last.indices, index], size))
@@ -124,16 +119,13 @@ class Scorer:
         return batches
 
     def states(self, batch: Batch) -> States:
-        tree = _PrefixTree()
+        tree = PrefixTree()
         sources, tokens = [], []
         for passage in batch.passages:
             path = tree.add(passage.context)
             sources += [path[index - 1] for index in passage.scored]
             tokens += [passage.tokens[index] for index in passage.scored]
-        inputs = {"input_ids": self._tensor(tree.tokens)[None]}
-        if len(batch.passages) > 1:
-            inputs["position_ids"] = self._tensor(tree.positions)[None]
-            inputs["attention_mask"] = _tree_mask(self._tensor(tree.ends), self._model.dtype)[None, None]
+        inputs = tree.inputs(self._model.device) if self._packable_length else {"input_ids": self._tensor([tree.tokens])}
         sources_R, rows_N = self._tensor(sources).unique(return_inverse=True)
         with self._precision():
             return States(self._run_to_head(inputs)[sources_R], rows_N, self._tensor(tokens))
@@ -149,7 +141,7 @@ class Scorer:
             hidden_RH = states.hidden_RH[first : last + 1]
             yield Chunk(self._logits(hidden_RH), rows_N - first, states.tokens_N[places_N], places_N)
 
-    def _run_to_head(self, inputs: dict[str, Tensor]) -> Tensor:
+    def _run_to_head(self, inputs: dict[str, Any]) -> Tensor:
         if self._head is None:
             logits_TV: Tensor = self._model(**inputs, use_cache=False).logits[0]
             return logits_TV
@@ -191,49 +183,8 @@ class Scorer:
         return torch.tensor(values, device=self._model.device)
 
 
-class _PrefixTree:
-    """Nodes in depth-first order, so that node i's descendants are the nodes after it and before `ends[i]`."""
-
-    def __init__(self) -> None:
-        self.tokens: list[int] = []
-        self.positions: list[int] = []
-        self.ends: list[int] = []
-        self._path: list[int] = []
-
-    def add(self, context: list[int]) -> list[int]:
-        """Branch off the context added last, and return the node of each token."""
-        shared = _shared_length([self.tokens[node] for node in self._path], context)
-        start = len(self.tokens)
-        self.tokens += context[shared:]
-        self.positions += range(shared, len(context))
-        self.ends += [0] * (len(context) - shared)
-        self._path = [*self._path[:shared], *range(start, len(self.tokens))]
-        for node in self._path:
-            self.ends[node] = len(self.tokens)
-        return self._path
-
-
-def _tree_mask(ends_T: Tensor, dtype: torch.dtype) -> Tensor:
-    """An additive mask under which each node sees itself and its ancestors."""
-    nodes_T = torch.arange(len(ends_T), device=ends_T.device)
-    hidden_TT = (nodes_T[:, None] < nodes_T) | (nodes_T[:, None] >= ends_T)
-    return torch.zeros_like(hidden_TT, dtype=dtype).masked_fill_(hidden_TT, -torch.inf)
-
-
-def _shared_length(first: list[int], second: list[int]) -> int:
-    pairs = enumerate(zip(first, second, strict=False))
-    return next((index for index, (a, b) in pairs if a != b), min(len(first), len(second)))
-
-
-def _packable_length(config: PreTrainedConfig) -> int:
-    """The longest context that a tree mask gets right."""
-    if config.model_type not in PACKABLE or config._attn_implementation not in ("sdpa", "eager"):
-        return 0
-    # Our mask has no window, and some rotary schemes rescale a whole row once any position passes the trained length.
+def _trained_length(config: PreTrainedConfig) -> int:
+    """Some rotary schemes rescale a whole row once any position in it passes this."""
     rope = getattr(config, "rope_parameters", None) or {}
-    limits = [
-        getattr(config, "sliding_window", None),
-        getattr(config, "max_position_embeddings", None),
-        rope.get("original_max_position_embeddings") if rope.get("rope_type") == "longrope" else None,
-    ]
-    return min((limit for limit in limits if limit), default=_MAX_PACKED_TOKENS)
+    original = rope.get("original_max_position_embeddings") if rope.get("rope_type") == "longrope" else None
+    return int(original or config.max_position_embeddings)

@@ -19,8 +19,7 @@ from commonweight.verification.drawing import draw
 from commonweight.verification.interface import Replay
 from commonweight.verification.self_test import PROBE_TOKENS
 
-# Attention within a batch costs the square of its size, which only an accelerator can spare.
-_CPU_BATCH_TOKENS = 384
+_CPU_BATCH_TOKENS = 512  # enough to keep its products efficient, and few enough to stay in its caches
 _ACCELERATOR_BATCH_TOKENS = 4096
 
 

@@ -5,13 +5,13 @@ import torch
 from msgspec.structs import replace
 
 from commonweight.errors import CommonweightError, ProtocolError
-from commonweight.rollout import transformers_engine
-from commonweight.rollout.decoding import Method, Sequences, choose_method
+from commonweight.rollout.attention import FAST_ARCHITECTURES
+from commonweight.rollout.decoding import Method, choose_method
 from commonweight.rollout.interface import EngineSettings, SampledTurn, TurnRequest
 from commonweight.rollout.models import load_pretrained, write_policy
 from commonweight.rollout.sampling import gumbel_noise, margins, sample
-from commonweight.rollout.transformers_engine import TransformersEngine
-from tests.tiny import ARCHITECTURES, tiny_model
+from commonweight.rollout.transformers_engine import TransformersEngine, shelves
+from tests.tiny import QUIRKS, tiny_model
 
 PROMPTS = [[9], list(range(20, 31)), list(range(40, 51)), [7, 0, 0, 299]]
 REQUESTS = [
@@ -55,42 +55,82 @@ def assert_naive(turns, model, requests=REQUESTS):
         assert turn.logprobs == pytest.approx(expected.logprobs, abs=1e-4)
 
 
-def record_shapes(monkeypatch, fails=lambda rows, call: False):
+def record_shapes(engine, fails=lambda rows, call: False):
     """The shape of the ids in each forward pass, of which those that `fails` picks run out of memory."""
-    shapes, next_logits = [], Sequences.next_logits
+    shapes = []
 
-    def spy(self):
-        shapes.append(tuple(self._unread_NT.shape))
+    def spy(_, arguments):
+        shapes.append(tuple(arguments[0].shape))
         if fails(shapes[-1][0], len(shapes)):
             raise torch.OutOfMemoryError
-        return next_logits(self)
 
-    monkeypatch.setattr(Sequences, "next_logits", spy)
+    engine._policy.model.get_input_embeddings().register_forward_pre_hook(spy)
     return shapes
 
 
-@pytest.mark.parametrize("architecture", ARCHITECTURES)
-def test_the_engine_equals_a_naive_loop(architecture, engine_for):
-    model = published(architecture)
-    assert choose_method(model) is (Method.UNPADDED if architecture in ("lfm2", "mamba") else Method.PADDED)
+@pytest.mark.parametrize("architecture", sorted(FAST_ARCHITECTURES))
+def test_the_fast_path_equals_a_naive_loop(architecture, engine_for, monkeypatch):
+    monkeypatch.setattr(shelves, "_SHORTEST_SHELF", 4)  # so that turns move up, and several shelves run at once
+    model = published(architecture, **QUIRKS.get(architecture, {}))
+    engine = engine_for(model)
+    assert_naive(engine.generate(REQUESTS), model)
+    assert isinstance(engine._decoder, shelves.ShelfDecoder)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "method"),
+    [("gemma2", Method.PADDED), ("lfm2", Method.UNPADDED), ("mamba", Method.UNPADDED), ("openai-gpt", Method.UNCACHED)],
+)
+def test_the_plain_path_equals_a_naive_loop(architecture, method, engine_for):
+    model = published(architecture, **QUIRKS.get(architecture, {}))
+    assert choose_method(model) is method
     assert_naive(engine_for(model).generate(REQUESTS), model)
 
 
-def test_an_architecture_that_ignores_its_cache_takes_the_plain_path(engine_for):
-    model = published("openai-gpt")
-    assert choose_method(model) is Method.UNCACHED
-    assert_naive(engine_for(model).generate(REQUESTS), model)
+@pytest.mark.parametrize("architecture", ["gemma3_text", "gemma2", "mamba"])
+def test_turns_join_and_leave_a_running_batch_without_disturbing_it(architecture, engine_for):
+    model = published(architecture, **QUIRKS.get(architecture, {}))
+    engine, turns = engine_for(model), {}
+    for ticket, request in enumerate(REQUESTS):
+        engine.start({ticket: request, 100 + ticket: replace(request, max_tokens=50, stop=[])})
+        turns |= engine.advance(0).finished
+        engine.drop([99 + ticket])
+    engine.drop([109])
+    turns |= engine.advance(math.inf).finished
+    assert sorted(turns) == list(range(10))
+    assert_naive([turns[ticket] for ticket in range(10)], model)
 
 
-def test_a_prompt_is_computed_once_and_finished_turns_leave(engine_for, monkeypatch):
-    engine = engine_for(published())
-    shapes = record_shapes(monkeypatch)
+@pytest.mark.parametrize(
+    ("architecture", "expected"),
+    [("llama", [(1, 1), (1, 2), (4, 1), (3, 1), (2, 1), (1, 1)]), ("lfm2", [(1, 3), (3, 1), (2, 1), (1, 1)])],
+)
+def test_a_prompt_is_computed_once_and_finished_turns_leave(architecture, expected, engine_for):
+    engine = engine_for(published(architecture))
+    shapes = record_shapes(engine)
     engine.generate([TurnRequest([1, 2, 3], bytes([cap]) * 32, 1.0, cap, []) for cap in (2, 4, 1, 3)])
-    assert shapes == [(1, 3), (3, 1), (2, 1), (1, 1)]
+    assert shapes == expected
+
+
+def test_an_episodes_next_turn_reads_only_what_is_new(engine_for):
+    model = published()
+    engine, first = engine_for(model), TurnRequest(list(range(40)), bytes(32), 1.0, 9, [])
+    second = replace(first, prompt=first.prompt + engine.generate([first])[0].tokens + [5, 6, 7], max_tokens=2)
+    shapes = record_shapes(engine)
+    assert_naive(engine.generate([second]), model, [second])
+    assert shapes == [(1, 3), (1, 1), (1, 1)]
+
+
+def test_a_long_prompt_is_read_in_chunks(engine_for):
+    model, request = published("gemma3_text", max_position_embeddings=2048), REQUESTS[1]
+    engine, request = engine_for(model), replace(request, prompt=request.prompt * 100)
+    shapes = record_shapes(engine)
+    assert_naive(engine.generate([request]), model, [request])
+    assert max(tokens for _, tokens in shapes) == 512
 
 
 def test_padding_never_takes_a_turn_past_the_context(engine_for):
-    model = published("gpt2", n_positions=16)
+    model = published("opt", max_position_embeddings=16, ffn_dim=16, word_embed_proj_dim=32)
     requests = [TurnRequest([5] * length, bytes(32), 1.0, 16 - length, []) for length in (15, 1, 8)]
     assert_naive(engine_for(model).generate(requests), model, requests)
 
@@ -132,23 +172,24 @@ def test_nothing_of_the_old_policy_survives_a_swap(architecture, engine_for, tmp
     assert_naive(engine.generate(REQUESTS), model)
 
 
-def test_running_out_of_memory_halves_the_batch_and_changes_no_token(engine_for, monkeypatch):
-    engine = engine_for(published())
-    shapes = record_shapes(monkeypatch, fails=lambda rows, call: call > 2 and rows > 2)
-    assert_naive(engine.generate(REQUESTS), published())
-    assert max(rows for rows, _ in shapes[5:]) == 2
+@pytest.mark.parametrize("architecture", ["llama", "opt"])
+def test_running_out_of_memory_halves_the_batch_and_changes_no_token(architecture, engine_for):
+    engine = engine_for(published(architecture))
+    shapes = record_shapes(engine, fails=lambda rows, call: call > 6 and rows > 2)
+    assert_naive(engine.generate(REQUESTS), published(architecture))
+    assert 1 <= sum(rows > 2 for rows, _ in shapes[6:]) <= 2
 
 
-def test_a_turn_that_does_not_fit_alone_is_an_error(engine_for, monkeypatch):
+def test_a_turn_that_does_not_fit_alone_is_an_error(engine_for):
     engine = engine_for(published())
-    record_shapes(monkeypatch, fails=lambda rows, call: True)
+    record_shapes(engine, fails=lambda rows, call: True)
     with pytest.raises(CommonweightError, match="Not even one turn"):
         engine.generate(REQUESTS)
 
 
 def test_an_interruption_is_noticed_between_tokens(engine_for, monkeypatch):
     checks = []
-    monkeypatch.setattr(transformers_engine, "raise_if_interrupted", lambda: checks.append(True))
+    monkeypatch.setattr("commonweight.rollout.transformers_engine.engine.raise_if_interrupted", lambda: checks.append(True))
     engine_for(published()).generate([TurnRequest([1], bytes(32), 1.0, 5, [])])
     assert len(checks) == 5
 

@@ -18,10 +18,10 @@ CAP_BYTES = 1200 * 10**6
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux limits a process's allocations")
 async def test_a_batch_that_would_pass_the_cap_is_shrunk_and_gives_the_same_tokens(tmp_path, capfd):
-    # Reading all 64 prompts at once takes three tensors of 500 MB.
-    sizes = {"hidden_size": 8, "intermediate_size": 20_000, "num_hidden_layers": 1}
+    # A step of all 64 turns at once takes three tensors of 500 MB.
+    sizes = {"hidden_size": 8, "intermediate_size": 2_000_000, "num_hidden_layers": 1}
     policy = write_policy(tiny_model("llama", **sizes), tmp_path)
-    requests = [TurnRequest([number] * 100, bytes([number]) * 32, 1.0, 2, []) for number in range(64)]
+    requests = [TurnRequest([number] * 3, bytes([number]) * 32, 1.0, 2, []) for number in range(64)]
     async with PolicyWorker("engine", ENGINE, EngineSettings("float32", "cpu", 1, CAP_BYTES)) as engine:
         turns = await engine.call_on(policy, "generate", requests, returns=list[SampledTurn])
         peak = re.search(r"VmHWM:\s+(\d+) kB", Path(f"/proc/{engine._process.pid}/status").read_text())

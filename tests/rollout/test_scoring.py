@@ -1,21 +1,13 @@
+import copy
 import random
 
 import pytest
 import torch
 
 from commonweight.rollout import scoring
-from commonweight.rollout.scoring import PACKABLE, Passage, Scorer
-from tests.tiny import ARCHITECTURES, tiny_model
-
-_FEW_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
-_QUIRKS = {
-    "cohere": {"logit_scale": 0.3},
-    "gemma2": {"head_dim": 8, "final_logit_softcapping": 1.0},
-    "gemma3_text": {"sliding_window": 64},
-    "granite": {"logits_scaling": 4.0},
-    "qwen2_moe": _FEW_EXPERTS | {"shared_expert_intermediate_size": 16},
-    "qwen3_moe": _FEW_EXPERTS,
-}
+from commonweight.rollout.attention import FAST_ARCHITECTURES
+from commonweight.rollout.scoring import Passage, Scorer
+from tests.tiny import ARCHITECTURES, QUIRKS, tiny_model
 
 
 def ids(count, seed):
@@ -37,13 +29,14 @@ def passages():
 
 @torch.no_grad()
 def check_against_the_models_own_pass(model, passages, max_tokens=512):
+    untouched = copy.deepcopy(model).eval()
     scorer = Scorer(model)
     batches = scorer.batches(passages, max_tokens)
     assert sorted(index for batch in batches for index in batch.indices) == list(range(len(passages)))
     for batch in batches:
         own = [passages[index] for index in batch.indices]
         expected_NV = torch.cat(
-            [model(torch.tensor([p.tokens]), use_cache=False).logits[0, [i - 1 for i in p.scored]] for p in own]
+            [untouched(torch.tensor([p.tokens])).logits[0, [i - 1 for i in p.scored]] for p in own]
         )
         tokens_N = torch.tensor([p.tokens[i] for p in own for i in p.scored])
         found_NV = torch.full_like(expected_NV, torch.nan)
@@ -54,26 +47,28 @@ def check_against_the_models_own_pass(model, passages, max_tokens=512):
     return batches
 
 
-@pytest.mark.parametrize("architecture", sorted(PACKABLE))
+@pytest.mark.parametrize("architecture", sorted(FAST_ARCHITECTURES))
 def test_every_packable_architecture_agrees_with_its_own_pass(architecture, monkeypatch):
     monkeypatch.setattr(scoring, "_CPU_CHUNK_LOGITS", 300 * 11)
-    model = tiny_model(architecture, **_QUIRKS.get(architecture, {}))
+    model = tiny_model(architecture, **QUIRKS.get(architecture, {}))
     assert len(check_against_the_models_own_pass(model, passages())) == 1
 
 
-@pytest.mark.parametrize("architecture", [*sorted(set(ARCHITECTURES) - PACKABLE), "bloom", "opt"])
+@pytest.mark.parametrize("architecture", [*sorted(set(ARCHITECTURES) - FAST_ARCHITECTURES), "bloom", "gemma2", "opt"])
 def test_other_architectures_take_the_plain_path(architecture):
-    assert len(check_against_the_models_own_pass(tiny_model(architecture), passages())) == len(passages())
+    model = tiny_model(architecture, **QUIRKS.get(architecture, {}))
+    assert len(check_against_the_models_own_pass(model, passages())) == len(passages())
 
 
-def test_only_passages_within_a_sliding_window_are_packed():
+def test_passages_past_the_trained_length_go_alone():
+    model = tiny_model("llama", max_position_embeddings=8, rope_parameters={"rope_type": "dynamic", "factor": 2.0})
     short = [Passage.of_turn([1, 2, 3], ids(4, seed)) for seed in (1, 2)]
-    batches = check_against_the_models_own_pass(tiny_model("gemma3_text", sliding_window=6), [*short, *passages()])
-    assert [sorted(batch.indices) for batch in batches if len(batch.indices) > 1] == [[0, 1]]
+    batches = Scorer(model).batches([*short, Passage.of_turn([1, 2, 3], ids(9, 3))], 512)
+    assert [batch.indices for batch in batches if 2 in batch.indices] == [[2]]
 
 
 def test_a_head_that_cannot_be_split_off_still_gives_the_right_logits(monkeypatch):
-    model = tiny_model("gemma2", **_QUIRKS["gemma2"])
+    model = tiny_model("gemma2", **QUIRKS["gemma2"])
     monkeypatch.setattr(model, "get_output_embeddings", lambda: None)
     check_against_the_models_own_pass(model, passages())
 

@@ -1,0 +1,65 @@
+"""The fastest matrix products for a model's linear layers.
+
+PyTorch gives float32 products on x86 to MKL, which on AMD's processors leaves AVX-512 idle. oneDNN, which PyTorch also
+ships, uses it on all. Everywhere else PyTorch's own choice is as fast as any.
+
+Axes: N rows, I inputs, O outputs.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+_FEW_ROWS = 32  # up to here, the weights are better streamed past the rows than the rows past the weights
+_SMALLEST_WEIGHT = 2**16  # below this, setting up a kernel takes longer than any product
+
+
+def speed_up(model: nn.Module) -> None:
+    for module in model.modules():
+        if type(module) is nn.Linear and module.weight.numel() >= _SMALLEST_WEIGHT and _prefers_onednn(module.weight):
+            module.__class__ = _OneDnnLinear
+
+
+def product(inputs_NI: Tensor, weight_OI: Tensor) -> Tensor:
+    """`inputs @ weight.T`, as the layers of a model that was sped up compute it."""
+    if not _prefers_onednn(weight_OI):
+        return nn.functional.linear(inputs_NI, weight_OI)
+    if len(inputs_NI) <= _FEW_ROWS and weight_OI.is_contiguous():
+        return _onednn(weight_OI, inputs_NI).T.contiguous()
+    return _onednn(inputs_NI, weight_OI)
+
+
+def _prefers_onednn(weight: Tensor) -> bool:
+    has_avx512 = torch.backends.cpu.get_cpu_capability() == "AVX512" and torch.backends.mkldnn.is_available()  # type: ignore[no-untyped-call]
+    return weight.is_cpu and weight.dtype == torch.float32 and has_avx512
+
+
+def _onednn(inputs_NI: Tensor, weight_OI: Tensor) -> Tensor:
+    outputs_NO: Tensor = torch.ops.mkldnn._linear_pointwise(inputs_NI, weight_OI, None, "none", [], "")
+    return outputs_NO
+
+
+class _OneDnnLinear(nn.Linear):
+    def forward(self, input: Tensor) -> Tensor:
+        if torch.is_autocast_enabled("cpu") or not input.numel():
+            return super().forward(input)
+        multiply = _Product.apply if torch.is_grad_enabled() else product
+        outputs: Tensor = multiply(input.flatten(0, -2), self.weight).unflatten(0, input.shape[:-1])
+        return outputs if self.bias is None else outputs + self.bias
+
+
+class _Product(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, inputs_NI: Tensor, weight_OI: Tensor) -> Tensor:
+        context.save_for_backward(inputs_NI if weight_OI.requires_grad else None, weight_OI)
+        return product(inputs_NI, weight_OI)
+
+    @staticmethod
+    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor | None, Tensor | None]:
+        (gradient_NO,), (inputs_NI, weight_OI) = gradients, context.saved_tensors
+        for_inputs, for_weight = context.needs_input_grad
+        return (
+            product(gradient_NO, weight_OI.T) if for_inputs else None,
+            product(gradient_NO.T, inputs_NI.T) if for_weight else None,
+        )
