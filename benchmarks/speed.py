@@ -1,0 +1,165 @@
+"""Our engine, trainer, verifier and whole run against transformers and TRL, on the same cores and the same work."""
+
+import argparse
+import json
+import os
+import random
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from statistics import median
+
+sys.path.insert(0, str(Path(__file__).parents[1]))
+
+from benchmarks.speeds import swarm
+from benchmarks.speeds.work import GROUP_SIZE, Contender, Episode, Setup, Timing
+from commonweight.cli.output import print_table
+
+Figures = dict[str, float]
+
+_GENERATED_TOKENS = 64
+_TRAINED_TOKENS = 32
+_TRL_MICRO_BATCHES = (32, 16, 8, 4)
+_SWARM_STEPS = 6
+# The groups, their size and their turns' length: for a small case, and for a large one.
+_GROWTH = {"ten_times_the_tokens": ((4, 8, 32), (40, 8, 32)), "long_turns": ((1, 2, 128), (1, 2, 2048))}
+
+
+class Speeds:
+    def __init__(self, setup: Setup, bench: Contender, rounds: int, trl_micro_batch: int | None) -> None:
+        self._setup, self._rounds, self._trl_micro_batch = setup, rounds, trl_micro_batch
+        self._policy, self._prompts = bench.call("policy"), bench.call("prompts")
+        self.limit = bench.call("flops_limit")
+        self.rows: list[tuple[str, ...]] = []
+
+    def engine(self) -> Figures:
+        episodes = self._real_prompts(_GENERATED_TOKENS)
+        with self._ours("Engine") as engine, Contender("peers:Generate", self._setup) as peer:
+            engine.call("generate", self._episodes(1, GROUP_SIZE, 2))
+            peer.call("generate", 2)
+            pairs = [
+                (engine.call("generate", episodes), peer.call("generate", _GENERATED_TOKENS))
+                for _ in range(self._rounds)
+            ]
+        return {"engine_vs_generate": self._compare("our engine", "generate", pairs)}
+
+    def trainer(self) -> Figures:
+        """Each round, we verify and train on what TRL has just sampled and trained on."""
+        with self._trl() as trl, self._ours("Trainer") as trainer, self._ours("Verifier") as verifier:
+            rounds = []
+            for _ in range(1 + self._rounds):  # the first makes the optimizers' state
+                _, theirs, episodes = trl.call("step")
+                replay, logprobs = verifier.call("replay", episodes)
+                rounds.append((trainer.call("step", episodes, logprobs), theirs, replay))
+            peaks = trainer.peak_bytes(), trl.peak_bytes()
+        speed = self._compare("our trainer", "TRL's trainer", [(ours, theirs) for ours, theirs, _ in rounds[1:]])
+        self._note("our verifier", [replay for *_, replay in rounds[1:]])
+        print(f"Peak memory: {peaks[0] / 1e9:.2f} GB for our trainer, {peaks[1] / 1e9:.2f} GB for TRL")
+        return {
+            "trainer_vs_trl": speed,
+            "memory_vs_trl": peaks[0] / peaks[1],
+            "replay_vs_train": median(replay.seconds / ours.seconds for ours, _, replay in rounds[1:]),
+        }
+
+    def swarm(self) -> Figures:
+        with self._ours("Verifier") as verifier:
+            forward, _ = verifier.call("replay", self._real_prompts(_TRAINED_TOKENS))
+        flops_per_token = 4 * forward.flops / forward.tokens  # sampled once, and trained on; the replay is our own cost
+        with self._trl() as trl:
+            trl.call("step")
+            pairs = []
+            for _ in range(self._rounds):
+                ours = swarm.steady_steps(self._setup, _TRAINED_TOKENS, _SWARM_STEPS)
+                steps = [trl.call("step")[0] for _ in range(2)]
+                theirs = Timing(sum(step.seconds for step in steps), sum(step.tokens for step in steps))
+                pairs.append((ours._replace(flops=flops_per_token * ours.tokens), theirs))
+        return {"swarm_vs_trl": self._compare("our whole run", "TRL's whole loop", pairs)}
+
+    def growth(self) -> Figures:
+        """The worst of our three parts. At 1, time grows as the products do, and memory as the tokens do."""
+        figures, rows = {}, [("case", "part", "products", "time", "tokens", "peak memory")]
+        for case, sizes in _GROWTH.items():
+            growths = []
+            for part, [(small, small_bytes), (large, large_bytes)] in self._grow(sizes).items():
+                ratios = [large.flops / small.flops, large.seconds / small.seconds, large.tokens / small.tokens]
+                growths.append((ratios[1] / ratios[0], large_bytes / small_bytes / ratios[2]))
+                rows.append((case, part, *(f"{ratio:.2f}x" for ratio in (*ratios, large_bytes / small_bytes))))
+            figures[f"time_at_{case}"], figures[f"memory_at_{case}"] = map(max, zip(*growths, strict=True))
+        print_table(rows)
+        return figures
+
+    def _grow(self, sizes: tuple[tuple[int, int, int], ...]) -> dict[str, list[tuple[Timing, int]]]:
+        found: dict[str, list[tuple[Timing, int]]] = {"engine": [], "verifier": [], "trainer": []}
+        with self._ours("Engine") as engine, self._ours("Verifier") as verifier, self._ours("Trainer") as trainer:
+            for size in ((1, 2, 4), *sizes):  # the first warms up
+                episodes = self._episodes(*size)
+                found["engine"].append((engine.call("generate", episodes), engine.peak_bytes()))
+                replay, logprobs = verifier.call("replay", episodes)
+                found["verifier"].append((replay, verifier.peak_bytes()))
+                found["trainer"].append((trainer.call("step", episodes, logprobs), trainer.peak_bytes()))
+        return {part: each[1:] for part, each in found.items()}
+
+    def _ours(self, part: str) -> Contender:
+        return Contender(f"ours:{part}", self._setup, self._policy)
+
+    @contextmanager
+    def _trl(self) -> Iterator[Contender]:
+        if not self._trl_micro_batch:
+            seconds = {}
+            for size in _TRL_MICRO_BATCHES:
+                with Contender("peers:Trl", self._setup, _TRAINED_TOKENS, size) as trl:
+                    seconds[size] = min(trl.call("step")[1].seconds for _ in range(2))
+                    print(f"TRL with micro-batches of {size}: {seconds[size]:.1f} s, {trl.peak_bytes() / 1e9:.2f} GB")
+            self._trl_micro_batch = min(seconds, key=seconds.__getitem__)
+        with Contender("peers:Trl", self._setup, _TRAINED_TOKENS, self._trl_micro_batch) as trl:
+            yield trl
+
+    def _real_prompts(self, length: int) -> list[Episode]:
+        return [Episode(prompt, [member] * length, 0.0) for prompt in self._prompts for member in range(GROUP_SIZE)]
+
+    def _episodes(self, groups: int, size: int, length: int) -> list[Episode]:
+        """Of random tokens. No two groups have the same prompt, or even the same start."""
+        rng = random.Random(0)
+        prompts = [self._prompts[group % len(self._prompts)] for group in range(groups)]
+        prompts = [[100 + group, *prompt[1:]] for group, prompt in enumerate(prompts)]
+        return [
+            Episode(prompt, rng.choices(range(100, 1000), k=length), rng.gauss(0, 1))
+            for prompt in prompts
+            for _ in range(size)
+        ]
+
+    def _compare(self, our_name: str, their_name: str, pairs: list[tuple[Timing, Timing]]) -> float:
+        """The peer is credited with the same products for each token as we are."""
+        self._note(our_name, [ours for ours, _ in pairs])
+        self._note(their_name, [peer._replace(flops=ours.flops * peer.tokens / ours.tokens) for ours, peer in pairs])
+        return median((ours.tokens / ours.seconds) / (peer.tokens / peer.seconds) for ours, peer in pairs)
+
+    def _note(self, name: str, timings: list[Timing]) -> None:
+        speeds = sorted(each.tokens / each.seconds for each in timings)
+        share = median(each.flops / each.seconds for each in timings) / self.limit
+        self.rows.append((name, f"{median(speeds):.1f}", f"{speeds[0]:.1f} to {speeds[-1]:.1f}", f"{share:.0%}"))
+
+
+def main() -> None:
+    parts = ("engine", "trainer", "swarm", "growth")
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--device", default="cpu", help="cpu or cuda")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--trl-micro-batch", type=int, choices=_TRL_MICRO_BATCHES, help="default: its fastest")
+    parser.add_argument("--only", choices=parts, action="append")
+    options = parser.parse_args()
+    setup = Setup(options.model, options.device, len(os.sched_getaffinity(0)))
+    figures: Figures = {}
+    with Contender("ours:Bench", setup) as bench:
+        speeds = Speeds(setup, bench, options.rounds, options.trl_micro_batch)
+        for part in options.only or parts:
+            figures |= getattr(speeds, part)()
+    print(f"The limit of matrix products, on {options.device} with {setup.threads} cores: {speeds.limit / 1e9:.0f} GFLOP/s")
+    print_table([("", "tokens a second", "range", "share of the limit"), *speeds.rows])
+    print(json.dumps({key: round(value, 2) for key, value in figures.items()}))
+
+
+if __name__ == "__main__":
+    main()
