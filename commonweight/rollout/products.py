@@ -6,6 +6,7 @@ ships, uses it on all. Everywhere else PyTorch's own choice is as fast as any.
 Axes: N rows, I inputs, O outputs.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -23,11 +24,7 @@ def speed_up(model: nn.Module) -> None:
 
 def product(inputs_NI: Tensor, weight_OI: Tensor) -> Tensor:
     """`inputs @ weight.T`, as the layers of a model that was sped up compute it."""
-    if not _prefers_onednn(weight_OI):
-        return nn.functional.linear(inputs_NI, weight_OI)
-    if len(inputs_NI) <= _FEW_ROWS and weight_OI.is_contiguous():
-        return _onednn(weight_OI, inputs_NI).T.contiguous()
-    return _onednn(inputs_NI, weight_OI)
+    return (_onednn_product if _prefers_onednn(weight_OI) else nn.functional.linear)(inputs_NI, weight_OI)
 
 
 def _prefers_onednn(weight: Tensor) -> bool:
@@ -35,17 +32,19 @@ def _prefers_onednn(weight: Tensor) -> bool:
     return weight.is_cpu and weight.dtype == torch.float32 and has_avx512
 
 
-def _onednn(inputs_NI: Tensor, weight_OI: Tensor) -> Tensor:
-    outputs_NO: Tensor = torch.ops.mkldnn._linear_pointwise(inputs_NI, weight_OI, None, "none", [], "")
-    return outputs_NO
+def _onednn_product(inputs_NI: Tensor, weight_OI: Tensor) -> Tensor:
+    linear: Callable[..., Tensor] = torch.ops.mkldnn._linear_pointwise.default
+    if inputs_NI.shape[0] <= _FEW_ROWS and weight_OI.is_contiguous():
+        return linear(weight_OI, inputs_NI, None, "none", [], "").t().contiguous()
+    return linear(inputs_NI, weight_OI, None, "none", [], "")
 
 
 class _OneDnnLinear(nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
         if torch.is_autocast_enabled("cpu") or not input.numel():
             return super().forward(input)
-        multiply = _Product.apply if torch.is_grad_enabled() else product
-        outputs: Tensor = multiply(input.flatten(0, -2), self.weight).unflatten(0, input.shape[:-1])
+        multiply = _Product.apply if torch.is_grad_enabled() else _onednn_product
+        outputs: Tensor = multiply(input.reshape(-1, self.in_features), self.weight).view(*input.shape[:-1], -1)
         return outputs if self.bias is None else outputs + self.bias
 
 
@@ -53,13 +52,13 @@ class _Product(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, inputs_NI: Tensor, weight_OI: Tensor) -> Tensor:
         context.save_for_backward(inputs_NI if weight_OI.requires_grad else None, weight_OI)
-        return product(inputs_NI, weight_OI)
+        return _onednn_product(inputs_NI, weight_OI)
 
     @staticmethod
     def backward(context: Any, *gradients: Tensor) -> tuple[Tensor | None, Tensor | None]:
         (gradient_NO,), (inputs_NI, weight_OI) = gradients, context.saved_tensors
         for_inputs, for_weight = context.needs_input_grad
         return (
-            product(gradient_NO, weight_OI.T) if for_inputs else None,
-            product(gradient_NO.T, inputs_NI.T) if for_weight else None,
+            _onednn_product(gradient_NO, weight_OI.T) if for_inputs else None,
+            _onednn_product(gradient_NO.T, inputs_NI.T) if for_weight else None,
         )
