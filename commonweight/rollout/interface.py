@@ -133,3 +133,8 @@ def check_requests(requests: Iterable[TurnRequest], config: str) -> None:
             raise ProtocolError(f"A seed must take {SEED_BYTES} bytes.")
         if context_length and len(request.prompt) + request.max_tokens > context_length:
             raise ProtocolError(f"A prompt and its token cap exceed the model's context of {context_length}.")
+
+
+def not_finite_error(precision: Precision) -> CommonweightError:
+    cause = "it overflows in float16, or " if precision == "float16" else ""
+    return CommonweightError(f"The model's logits are not finite: {cause}its weights are broken.")

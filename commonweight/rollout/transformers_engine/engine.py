@@ -23,6 +23,7 @@ from commonweight.rollout.interface import (
     SampledTurn,
     TurnRequest,
     check_requests,
+    not_finite_error,
 )
 from commonweight.rollout.models import PolicyModel
 from commonweight.rollout.sampling import gumbel_noise_at, sample
@@ -138,8 +139,7 @@ class TransformersEngine(Engine):
 
     def _append_tokens(self, turns: list[Turn], logits_NV: Tensor) -> None:
         if not torch.stack(logits_NV.aminmax()).isfinite().all():
-            cause = "it overflows in float16, or " if self._precision == "float16" else ""
-            raise CommonweightError(f"The model's logits are not finite: {cause}its weights are broken.")
+            raise not_finite_error(self._precision)
         noise_NK = gumbel_noise_at([(turn.request.seed, len(turn.tokens)) for turn in turns], logits_NV.shape[-1])
         tokens_N = sample(logits_NV, torch.tensor([turn.request.temperature for turn in turns]), noise_NK)
         logprobs_N = logits_NV.log_softmax(-1).gather(-1, tokens_N[:, None])[:, 0]

@@ -1,0 +1,164 @@
+"""Drives vLLM's own scheduler a step at a time, which gives continuous batching and prefix caching."""
+
+import gc
+import math
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from vllm import EngineArgs, LLMEngine
+
+from commonweight.errors import WorkerError
+from commonweight.rollout import architecture, checkpoints
+from commonweight.rollout.choice import CannotServeError
+from commonweight.rollout.devices import compute_precision, pick_device
+from commonweight.rollout.interface import (
+    Advance,
+    Engine,
+    EngineInfo,
+    EngineSettings,
+    PolicyFiles,
+    SampledTurn,
+    TurnRequest,
+    check_requests,
+    not_finite_error,
+)
+from commonweight.rollout.vllm_engine.processor import SeededSampling, sampling_params
+from commonweight.runtime.workers import raise_if_interrupted
+
+_GPU_TURNS = 512
+_CPU_TURNS = 64
+_SHARE_OF_FREE_MEMORY = 0.9
+_STEPS_UNDER_WAY = 8
+_CPU_CACHE_BYTES = 2**28
+_TOKENS_PER_TURN = 256  # its room, until a model is loaded and its cache can be counted
+
+
+class VllmEngine(Engine):
+    def __init__(self, settings: EngineSettings) -> None:
+        self._settings = settings
+        self._device = pick_device(settings.device)
+        self._precision = compute_precision(self._device, settings.precision)
+        self._on_gpu = self._device.type == "cuda"
+        self._max_turns = _GPU_TURNS if self._on_gpu else _CPU_TURNS
+        self._gpu_bytes = 0
+        if self._on_gpu:
+            free = _SHARE_OF_FREE_MEMORY * torch.cuda.mem_get_info(self._device)[0]
+            self._gpu_bytes = int(min(free, settings.max_memory_bytes or free))
+        self._vllm: LLMEngine | None = None
+        self._config = ""
+        self._layout: checkpoints.Layout = {}
+        self._turns: dict[int, SampledTurn] = {}
+
+    def describe(self) -> EngineInfo:
+        tokens = _room_in_tokens(self._vllm, self._config) if self._config else self._max_turns * _TOKENS_PER_TURN
+        gpu_bytes = self._gpu_bytes * self._settings.tensor_parallel or None
+        return EngineInfo("vllm", str(self._device), self._precision, self._max_turns, tokens, gpu_bytes)
+
+    def load(self, policy: PolicyFiles) -> None:
+        layout = checkpoints.layout_of(checkpoints.map_shards(policy.shards))
+        is_alike = (policy.config, layout) == (self._config, self._layout)
+        if not is_alike:  # vLLM would run what a config names, and keep the old value of a tensor that is missing
+            checkpoints.check_layout(layout, checkpoints.build_skeleton(policy.config))
+        self.drop(list(self._turns))
+        self._config = ""  # a failure half-way must not leave a mix of two policies in use
+        with _as_model_folder(policy) as folder:
+            if self._vllm and is_alike:
+                self._vllm.collective_rpc("reload_weights", kwargs={"weights_path": str(folder)})
+                _forget_prefixes(self._vllm)
+            else:
+                self._rebuild(folder)
+        self._config, self._layout = policy.config, layout
+
+    def start(self, requests: dict[int, TurnRequest]) -> None:
+        check_requests(requests.values(), self._config)
+        assert self._vllm
+        for ticket, request in requests.items():
+            params = sampling_params(request, architecture.vocab_size(self._config))
+            self._vllm.add_request(str(ticket), {"type": "token", "prompt_token_ids": request.prompt}, params)
+            self._turns[ticket] = SampledTurn([], [])
+
+    def drop(self, tickets: list[int]) -> None:
+        if self._vllm and (running := [str(ticket) for ticket in tickets if self._turns.pop(ticket, None)]):
+            self._vllm.abort_request(running)
+
+    def advance(self, seconds: float) -> Advance:
+        deadline = time.monotonic() + seconds
+        finished, tokens = {}, 0
+        while self._vllm and self._turns:
+            raise_if_interrupted()
+            for output in self._vllm.step():
+                ticket, [new] = int(output.request_id), output.outputs
+                logprobs = [found[token].logprob for token, found in zip(new.token_ids, new.logprobs, strict=True)]
+                if not all(map(math.isfinite, logprobs)):
+                    raise not_finite_error(self._precision)
+                self._turns[ticket].tokens.extend(new.token_ids)
+                self._turns[ticket].logprobs.extend(logprobs)
+                tokens += len(logprobs)
+                if output.finished:
+                    finished[ticket] = self._turns.pop(ticket)
+            if time.monotonic() >= deadline:
+                break
+        return Advance(finished, tokens)
+
+    def arguments(self) -> dict[str, Any]:
+        """vLLM's, apart from the model."""
+        arguments = {
+            "dtype": self._precision,
+            "tensor_parallel_size": self._settings.tensor_parallel,
+            "max_num_seqs": self._max_turns,
+            "max_model_len": -1,  # the model's own, or as much of it as the cache holds
+            "enable_prefix_caching": True,
+            "logits_processors": [SeededSampling],
+            "logprobs_mode": "raw_logprobs",
+            "generation_config": "vllm",
+            "skip_tokenizer_init": True,
+            "trust_remote_code": False,
+            "load_format": "safetensors",
+            "use_tqdm_on_load": False,
+            "disable_log_stats": True,
+        }
+        if not self._on_gpu:
+            return arguments | {"kv_cache_memory_bytes": _CPU_CACHE_BYTES, "block_size": 32, "enforce_eager": True}
+        first, total = self._device.index, torch.cuda.mem_get_info(self._device)[1]
+        devices = list(range(first, first + self._settings.tensor_parallel))
+        return arguments | {"device_ids": devices, "gpu_memory_utilization": self._gpu_bytes / total}
+
+    def _rebuild(self, folder: Path) -> None:
+        if self._vllm:
+            self._vllm.engine_core.shutdown()
+            self._vllm = None
+            gc.collect()
+        try:
+            self._vllm = LLMEngine.from_engine_args(EngineArgs(str(folder), **self.arguments()))
+        except Exception as error:  # an architecture, a driver and too little memory each fail in their own way
+            raise CannotServeError("vLLM can't start this model", error) from None
+
+
+def _forget_prefixes(vllm: LLMEngine) -> None:
+    """Or the new weights would go on from the old ones' keys and values, and nothing would say so."""
+    for _ in range(_STEPS_UNDER_WAY):
+        if vllm.reset_prefix_cache():
+            return
+        vllm.step()  # one that was under way still holds the blocks of the turns that were dropped
+    raise WorkerError("vLLM would not clear its prefix cache.")
+
+
+def _room_in_tokens(vllm: LLMEngine, config: str) -> int:
+    cache, model = vllm.vllm_config.cache_config, vllm.model_config
+    if model.max_model_len < (architecture.context_length(config) or 0):
+        return int(model.max_model_len)  # it was cut to fit, and no one turn may be longer
+    return int(max(cache.num_gpu_blocks * cache.block_size, model.max_model_len))
+
+
+@contextmanager
+def _as_model_folder(policy: PolicyFiles) -> Iterator[Path]:
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "config.json").write_text(policy.config)
+        for number, shard in enumerate(policy.shards):
+            Path(folder, f"model-{number}.safetensors").symlink_to(shard.absolute())
+        yield Path(folder)

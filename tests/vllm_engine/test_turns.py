@@ -1,0 +1,82 @@
+import math
+
+import pytest
+from msgspec.structs import replace
+from safetensors.torch import load_file, save_file
+
+from commonweight.errors import CommonweightError, ProtocolError
+from commonweight.rollout.choice import engine_worker, installed_vllm
+from commonweight.rollout.interface import Advance, EngineInfo, EngineSettings, SampledTurn, TurnRequest
+from commonweight.rollout.models import write_policy
+from commonweight.verification.replay import Replayer
+from tests.tiny import tiny_model
+
+LONG = list(range(100, 170))  # two whole blocks of the prefix cache
+REQUESTS = [
+    TurnRequest(prompt, bytes([number]) * 32, temperature, cap, stop)
+    for number, (prompt, temperature, cap, stop) in enumerate(
+        [(LONG, 1.0, 5, []), (LONG, 0.6, 3, [9999]), ([7], 1.3, 6, list(range(0, 300, 2))), ([*LONG, 3, 4], 1.0, 1, [])]
+    )
+]
+
+
+def policies(folder):
+    """With tied heads, which a reload must tie again."""
+    sizes = {"hidden_size": 128, "num_attention_heads": 2, "num_key_value_heads": 1}
+    return [write_policy(tiny_model("llama", seed=seed, **sizes), folder / str(seed)) for seed in range(2)]
+
+
+def assert_verified(policy, requests, turns, tolerance=1e-4):
+    replayer = Replayer("float32", "cpu", 1)
+    replayer.load(policy)
+    replays = replayer.replay(requests, [turn.tokens for turn in turns])
+    for request, turn, replay in zip(requests, turns, replays, strict=True):
+        assert max(replay.margins) <= tolerance
+        assert turn.logprobs == pytest.approx(replay.raw_logprobs, abs=tolerance)
+        assert turn.tokens[-1] in request.stop or len(turn.tokens) == request.max_tokens
+        assert not set(turn.tokens[:-1]) & set(request.stop)
+
+
+@pytest.mark.parametrize("runner", ["first", "second"])
+async def test_turns_pass_the_verifier_as_they_join_and_leave_and_after_new_weights(runner, use_vllm, tmp_path):
+    old, new = policies(tmp_path)
+    use_vllm(runner)
+    async with engine_worker("vllm", EngineSettings("float32", "cpu")) as engine:
+        info = await engine.call_on(old, "describe", returns=EngineInfo)
+        assert (info.name, info.reason) == ("vllm", "--engine asks for it")
+        process, turns = engine._process, {}
+        await engine.call("start", {100: replace(REQUESTS[0], max_tokens=400)})
+        for ticket, request in enumerate(REQUESTS):
+            await engine.call("start", {ticket: request})
+            turns |= (await engine.call("advance", 0.0, returns=Advance)).finished
+        await engine.call("drop", [100])
+        turns |= (await engine.call("advance", math.inf, returns=Advance)).finished
+        assert sorted(turns) == [0, 1, 2, 3]
+        assert_verified(old, REQUESTS, [turns[ticket] for ticket in range(4)])
+
+        await engine.call("start", {101: REQUESTS[0]})
+        await engine.call("advance", 0.0)
+        assert_verified(new, REQUESTS, await engine.call_on(new, "generate", REQUESTS, returns=list[SampledTurn]))
+        assert engine._process is process
+
+        tensors = load_file(old.shards[0])
+        save_file(tensors | {"model.norm.weight": tensors["model.norm.weight"] * math.nan}, tmp_path / "broken")
+        with pytest.raises(CommonweightError, match="not finite"):
+            await engine.call_on(replace(old, shards=[tmp_path / "broken"]), "generate", REQUESTS, returns=object)
+        del tensors["model.norm.weight"]
+        save_file(tensors, tmp_path / "partial")
+        with pytest.raises(ProtocolError, match=r"lacks 'model\.norm\.weight'"):
+            await engine.hold(replace(old, shards=[tmp_path / "partial"]))
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not installed_vllm(), reason="needs the extra `vllm`")
+@pytest.mark.parametrize("gpus", [1, 2])
+async def test_a_gpu_chooses_vllm_and_its_turns_replay_on_a_cpu(gpus, tmp_path):
+    if pytest.importorskip("torch").cuda.device_count() < gpus:
+        pytest.skip(f"needs {gpus} GPUs")
+    async with engine_worker("auto", EngineSettings("float16", "cuda", tensor_parallel=gpus)) as engine:
+        for policy in policies(tmp_path):
+            turns = await engine.call_on(policy, "generate", REQUESTS, returns=list[SampledTurn])
+            assert_verified(policy, REQUESTS, turns, tolerance=0.05)
+        assert (await engine.call("describe", returns=EngineInfo)).name == "vllm"
