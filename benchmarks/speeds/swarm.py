@@ -28,7 +28,7 @@ reward = "rewards.py:score"
 eval_rows = 0
 
 [budget]
-mode = "none"
+mode = "off"
 
 [sampling]
 group_size = {group_size}

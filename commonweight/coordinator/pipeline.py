@@ -26,6 +26,7 @@ from commonweight.errors import CommonweightError, InterruptedCallError
 from commonweight.ledger.reader import Presence
 from commonweight.ledger.status import FINISHED
 from commonweight.ledger.writer import Ledger
+from commonweight.protocol.messages import FULL_WEIGHTS, LORA
 from commonweight.rollout.architecture import longest_turn
 from commonweight.runtime.tasks import Change, Spawn, in_background, now
 from commonweight.weights.store import Policy, Store
@@ -46,7 +47,8 @@ class Pipeline:
         self._signer = charter.signer
         self._change = change = Change()
         signer = charter.signer
-        self._policies = policies = Policies(Store(folder), ledger, signer, config.train.max_lag)
+        kind = LORA if config.train.lora else FULL_WEIGHTS
+        self._policies = policies = Policies(Store(folder), ledger, signer, config.train.max_lag, kind)
         self._leases = leases = Leases(ledger, signer, change, now)
         self._calibrating = Calibrating(config, parts, charter, policies, leases, ledger, change)
         self._verifying = Verifying(parts.replayer, leases, policies, change)

@@ -5,15 +5,16 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from itertools import takewhile
+from pathlib import Path
 from typing import Literal
 
 import msgspec
 
 from commonweight.coordinator.folder import Signer
-from commonweight.errors import CommonweightError
+from commonweight.errors import CommonweightError, UsageError
 from commonweight.ledger.reader import LedgerReader
 from commonweight.protocol.ids import Cid
-from commonweight.protocol.messages import FULL_WEIGHTS, Manifest
+from commonweight.protocol.messages import FULL_WEIGHTS, LORA, File, Manifest
 from commonweight.rollout.interface import PolicyFiles
 from commonweight.runtime.files import write_atomically
 from commonweight.runtime.tasks import now
@@ -34,10 +35,11 @@ class _Index(msgspec.Struct):
 
 
 class Policies:
-    def __init__(self, store: Store, ledger: LedgerReader, signer: Signer, max_lag: int) -> None:
+    def __init__(self, store: Store, ledger: LedgerReader, signer: Signer, max_lag: int, kind: str = FULL_WEIGHTS) -> None:
         self._store = store
         self._signer = signer
         self._max_lag = max_lag
+        self._kind = kind
         self._read_at: dict[Cid, float] = {}
         self._pins: Counter[Cid] = Counter()
         self.newest = ledger.last_message(Manifest)  # on a resume, perhaps one that is about to be superseded
@@ -72,9 +74,7 @@ class Policies:
 
     async def prepare(self, trainer: Worker, step: int, trained_from: Cid | None) -> Policy:
         """Put the trainer's weights in the store. Nobody learns of the policy until it is announced."""
-        with self._store.scratch() as scratch:
-            written = await trainer.call("write_policy", scratch, returns=PolicyFiles)
-            shards = [await asyncio.to_thread(self._store.adopt, path) for path in written.shards]
+        config, shards = await self._take_weights(trainer)
         newest = self.newest
         if newest and (newest.message.step, newest.message.shards) == (step, shards):
             return newest
@@ -83,15 +83,29 @@ class Policies:
             version=newest.message.version + 1 if newest else 0,
             step=step,
             trained_from=trained_from,
-            kind=FULL_WEIGHTS,
+            kind=self._kind,
             base=None,
-            config=written.config,
+            config=config,
             shards=shards,
             patches=[patch] if patch else [],
         )
         policy = self._signer.sign(manifest)
         self._store.put(policy.raw)
         return policy
+
+    async def _take_weights(self, trainer: Worker) -> tuple[str, list[File]]:
+        """The config and the shards. A LoRA run's frozen shards are written once for each launch."""
+        with self._store.scratch() as scratch:
+            if self._kind == LORA and self.latest:
+                config, frozen = self.latest.message.config, self.latest.message.shards[:-1]
+                paths = await trainer.call("write_adapter", scratch, returns=list[Path])
+            else:
+                written = await trainer.call("write_policy", scratch, returns=PolicyFiles)
+                config, frozen, paths = written.config, [], written.shards
+            shards = frozen + [await asyncio.to_thread(self._store.adopt, path) for path in paths]
+        if self._kind == LORA and self.newest and self.newest.message.shards[:-1] != shards[:-1]:
+            raise UsageError("`model` no longer has the weights that this run's adapter was trained on; restore them.")
+        return config, shards
 
     def announce(self, policy: Policy) -> None:
         """Call once the ledger holds the policy."""

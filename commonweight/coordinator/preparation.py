@@ -78,7 +78,7 @@ async def start_parts(config: RunConfig, data: Data, tokenizer: str | Path) -> A
 
 
 def new_trainer(config: RunConfig) -> Worker:
-    return trainer_worker(config.model, config.train, config.seed, config.devices.trainer)
+    return trainer_worker(config.model, config.train, config.seed, config.devices.trainer, config.devices.cluster)
 
 
 def forcing_fault(config: RunConfig, chat: Chat) -> str | None:

@@ -1,4 +1,4 @@
-"""What may change when a run resumes. Everything may, but for the model and its tokenizer."""
+"""What may change when a run resumes. Everything may, but for the model, its adapter's shape and its tokenizer."""
 
 import os
 from collections.abc import Iterator
@@ -31,6 +31,8 @@ def has_begun(config: RunConfig, folder: Path) -> bool:
     moved = os.path.isabs(model) and os.path.isabs(config.model) and not os.path.exists(model)
     if config.model != model and not moved:
         raise UsageError(f"This run trains {model}, not {config.model}; restore `model`, or start in another --dir.")
+    if launched.config["train"].get("lora") != config.as_plain_data()["train"]["lora"]:
+        raise UsageError("[train.lora] is not as it was when this run began; restore it, or start in another --dir.")
     return True
 
 

@@ -98,7 +98,8 @@ class Training:
 
     def _require_room(self, policy: Policy) -> None:
         """Stop while there is still room for a checkpoint, so that a disk that fills up costs no step."""
-        needed = _POLICIES_OF_ROOM * sum(shard.size for shard in policy.message.shards) + _SPARE_BYTES
+        changing = policy.message.shards[-1:] if self.config.train.lora else policy.message.shards
+        needed = _POLICIES_OF_ROOM * sum(shard.size for shard in changing) + _SPARE_BYTES
         if (free := shutil.disk_usage(self.folder).free) < needed:
             raise CommonweightError(
                 f"The disk of {self.folder} is nearly full: it has {human_bytes(free)} free, and a step with its "

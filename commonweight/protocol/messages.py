@@ -84,6 +84,8 @@ class Manifest(Message, frozen=True):
 
 
 FULL_WEIGHTS = "full"
+LORA = "lora"  # the last shard is an adapter, and the others never change
+WEIGHT_KINDS = (FULL_WEIGHTS, LORA)
 
 
 class Fetch(Message, frozen=True):

@@ -58,12 +58,19 @@ def checkpoint_tensors(model: PreTrainedModel, skeleton: PreTrainedModel) -> Ite
     The skeleton decides the names, so that they don't depend on how `model` was loaded.
     """
     layers: dict[str, dict[str, Tensor]] = defaultdict(dict)
-    state = model.state_dict()
+    state = {name.replace(".base_layer.", "."): t for name, t in model.state_dict().items()}  # as peft wraps a layer
     for name in own_tensors(skeleton):
         layers[_LAYER_PREFIX.findall(name)[0]][name] = state[name]
-    for layer in layers.values():
+    for parts in layers.values():
+        layer = {name: whole(tensor) for name, tensor in parts.items()}
         for name, tensor in sorted(revert_weight_conversion(skeleton, layer).items()):
             yield name, to_bfloat16(tensor) if tensor.is_floating_point() else tensor
+
+
+def whole(tensor: Tensor) -> Tensor:
+    """Gathers a tensor that is divided between ranks, which must all ask for it."""
+    gathered: Tensor = tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
+    return gathered
 
 
 def write_shards(tensors: Iterable[tuple[str, Tensor]], folder: Path, shard_bytes: int) -> list[Path]:

@@ -13,6 +13,7 @@ from transformers.utils.logging import disable_progress_bar
 
 from commonweight.errors import CommonweightError, ProtocolError, UsageError
 from commonweight.rollout import checkpoints
+from commonweight.rollout.adapters import PolicyWeights
 from commonweight.rollout.architecture import portable
 from commonweight.rollout.devices import is_out_of_memory
 from commonweight.rollout.interface import PolicyFiles
@@ -52,7 +53,7 @@ def load_pretrained(name_or_folder: str, device: torch.device) -> PreTrainedMode
 
 def write_policy(model: PreTrainedModel, folder: Path, shard_bytes: int = checkpoints.SHARD_BYTES) -> PolicyFiles:
     """Write bfloat16 shards into `folder`, one in memory at a time. Equal weights give equal bytes."""
-    config = _config_text(model)
+    config = config_text(model)
     folder.mkdir(parents=True, exist_ok=True)
     tensors = checkpoints.checkpoint_tensors(model, checkpoints.build_skeleton(config))
     return PolicyFiles(config, checkpoints.write_shards(tensors, folder, shard_bytes))
@@ -76,25 +77,25 @@ class PolicyModel:
         return self._model
 
     def load(self, policy: PolicyFiles) -> None:
-        tensors = checkpoints.map_shards(policy.shards)
-        layout = checkpoints.layout_of(tensors)
+        tensors = PolicyWeights(policy.shards, self._device)
+        layout = tensors.layout
         if self._model is not None and (policy.config, layout) == (self._config, self._layout) and self._swap(tensors):
             return
         skeleton = checkpoints.build_skeleton(policy.config)
         checkpoints.check_layout(layout, skeleton)
         self._model = None  # two models may not fit
         try:
-            self._model = self._rebuild(skeleton, tensors)
+            self._model = self._rebuild(skeleton, dict(tensors))
         except (RuntimeError, MemoryError) as error:
             if is_out_of_memory(error):
                 raise CommonweightError(f"The model does not fit in the memory of {self._device}.") from None
             raise
         self._config, self._layout = policy.config, layout
 
-    def _swap(self, tensors: dict[str, Tensor]) -> bool:
+    def _swap(self, tensors: PolicyWeights) -> bool:
         """Copy in place, unless transformers renames or reshapes this architecture's tensors as it loads them."""
         targets = checkpoints.own_tensors(self.model)
-        if {name: t.shape for name, t in targets.items()} != {name: t.shape for name, t in tensors.items()}:
+        if {name: t.shape for name, t in targets.items()} != {name: shape for name, (_, shape) in self._layout.items()}:
             return False
         model, self._model = self._model, None  # a failure half-way must not leave a mix of two policies
         for name, target in targets.items():
@@ -132,7 +133,7 @@ def _looks_ahead(model: PreTrainedModel) -> bool:
     return bool((one_TV - other_TV).abs().max() > 1e-3 * one_TV.std())
 
 
-def _config_text(model: PreTrainedModel) -> str:
+def config_text(model: PreTrainedModel) -> str:
     """Defaults are spelled out, because they may differ in a node's version of transformers."""
 
     def in_bfloat16(settings: dict[str, Any]) -> dict[str, Any]:

@@ -8,7 +8,7 @@ Shapes: N scored tokens, R distinct positions that predict them, T packed tokens
 """
 
 from collections.abc import Iterator, Sequence
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -92,6 +92,7 @@ class Scorer:
         self._precision = partial(torch.autocast, model.device.type, dtype) if narrower else nullcontext
         self._packable_length = _trained_length(model.config) if take_over(model) else 0
         self._head: nn.Module | None = model.get_output_embeddings()
+        self._body_outputs: dict[nn.Module, object] = {}
         self.vocab_size, self._head_is_last = self._inspect_head()
 
     def batches(self, passages: Sequence[Passage], max_tokens: int) -> list[Batch]:
@@ -161,17 +162,29 @@ class Scorer:
             return (logits_RV if self._head_is_last else self._run_from_head(logits_RV)).float()
 
     def _run_from_head(self, raw_RV: Tensor) -> Tensor:
-        """Let the model cap, scale or trim logits in its own way, by swapping them into a pass over one token."""
+        """Let the model cap, scale or trim logits in its own way, by swapping them into a pass over one token.
+
+        Its body only repeats an old output, and its hooks are passed by, so that no rank is asked for its weights.
+        """
         assert self._head is not None
-        with self._head.register_forward_hook(lambda *_: raw_RV[None]):
-            logits_RV: Tensor = self._model(input_ids=self._tensor([[0]]), use_cache=False).logits[0]
+        with ExitStack() as stack:
+            stack.enter_context(self._head.register_forward_hook(lambda *_: raw_RV[None]))
+            for body, output in self._body_outputs.items():
+                vars(body)["forward"] = lambda *_, output=output, **__: output
+                stack.callback(vars(body).pop, "forward")
+            logits_RV: Tensor = self._model.forward(input_ids=self._tensor([[0, 0]]), use_cache=False).logits[0]
         return logits_RV
 
     @torch.no_grad()
     def _inspect_head(self) -> tuple[int, bool]:
         """The width of the logits, and whether the model leaves its head's output as it is."""
         outputs: list[Tensor] = []
-        with (self._head or nn.Identity()).register_forward_hook(lambda _, __, output: outputs.append(output)):
+        with ExitStack() as stack:
+            head = self._head or nn.Identity()
+            stack.enter_context(head.register_forward_hook(lambda _, __, output: outputs.append(output)))
+            for body in {self._model.base_model, self._model.get_decoder()} - {self._model}:
+                keep = body.register_forward_hook(lambda body, _, output: self._body_outputs.update({body: output}))
+                stack.enter_context(keep)
             width: int = self._model(input_ids=self._tensor([[0, 0]]), use_cache=False).logits.shape[-1]
         if [output.shape[:-1] for output in outputs] != [(1, 2)]:
             self._head = None  # it can't be split off, so the logits themselves serve as states

@@ -15,7 +15,7 @@ import struct
 import sys
 import threading
 import traceback
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self, TypeVar, get_type_hints
@@ -40,7 +40,7 @@ class _Call(msgspec.Struct):
     arguments: list[msgspec.Raw]
 
 
-class _Reply(msgspec.Struct):
+class Reply(msgspec.Struct):
     value: msgspec.Raw = msgspec.field(default_factory=lambda: _encode(None))
     error: tuple[str, str] | None = None
 
@@ -86,6 +86,8 @@ class Worker:
         process, self._process = self._process, None
         if process:
             self._writer.close()
+            if process.stdin:
+                process.stdin.close()
             if process.returncode is None:
                 with suppress(ProcessLookupError, PermissionError):
                     os.killpg(process.pid, signal.SIGKILL)  # with whatever a user's reward has started
@@ -93,21 +95,26 @@ class Worker:
 
     async def _spawn(self) -> None:
         await self.stop()
+        process, connection = await self._launch()
+        self._reader, self._writer = await asyncio.open_unix_connection(sock=connection)
+        self._process = process
+        try:
+            await self._exchange("__init__", self._arguments)
+        except CommonweightError:
+            await self.stop()
+            raise
+
+    async def _launch(self) -> tuple[asyncio.subprocess.Process, socket.socket]:
         ours, theirs = socket.socketpair()
         with theirs:
-            self._reader, self._writer = await asyncio.open_unix_connection(sock=ours)
-            self._process = await asyncio.create_subprocess_exec(
+            process = await asyncio.create_subprocess_exec(
                 *(sys.executable, "-P", "-m", __name__, self._target, str(theirs.fileno())),
                 stdin=asyncio.subprocess.PIPE,
                 stdout=2,  # stdout is for reports; a stray print in a user's reward must not end up there
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,
             )
-        try:
-            await self._exchange("__init__", self._arguments)
-        except CommonweightError:
-            await self.stop()
-            raise
+        return process, ours
 
     async def _exchange(self, method: str, arguments: tuple[object, ...]) -> msgspec.Raw:
         request = bytes(_encode(_Call(method, [_encode(argument) for argument in arguments])))
@@ -117,7 +124,7 @@ class Worker:
         try:
             self._writer.write(_LENGTH.pack(len(request)) + request)
             (length,) = _LENGTH.unpack(await self._reader.readexactly(_LENGTH.size))
-            reply = _decode(await self._reader.readexactly(length), _Reply)
+            reply = _decode(await self._reader.readexactly(length), Reply)
         except (asyncio.IncompleteReadError, ConnectionError):
             status = await process.wait()
             await self.stop()
@@ -167,36 +174,57 @@ def _decode(data: bytes | msgspec.Raw, kind: type[T]) -> T:
     return msgspec.msgpack.decode(data, type=Any if kind is object else kind, dec_hook=lambda _, text: Path(text))
 
 
-def _invoke(function: Callable[..., T], arguments: list[msgspec.Raw]) -> T:
+class Service:
+    """The worker's side. The first call constructs `target`, with `extras` beside the caller's arguments."""
+
+    def __init__(self, target: str, **extras: object) -> None:
+        self._target = target
+        self._extras = extras
+        self._object: object = None
+
+    def answer(self, request: bytes) -> Reply:
+        call = _decode(request, _Call)
+        try:
+            if self._object is None:
+                self._object = _invoke(pkgutil.resolve_name(self._target), call.arguments, **self._extras)
+                return Reply()
+            return Reply(_encode(_invoke(getattr(self._object, call.method), call.arguments)))
+        except CommonweightError as error:
+            return Reply(error=(type(error).__name__, str(error)))
+        except OSError as error:
+            return Reply(error=(CommonweightError.__name__, f"{error}."))
+        except Exception as error:
+            traceback.print_exc()
+            return Reply(error=(WorkerError.__name__, f"{self._target} failed with {type(error).__name__}: {error}"))
+        finally:
+            _interrupted.clear()
+
+
+def receive_calls(connection: socket.socket) -> Iterator[bytes]:
+    with connection.makefile("rb") as incoming:
+        while header := incoming.read(_LENGTH.size):
+            yield incoming.read(*_LENGTH.unpack(header))
+
+
+def send_reply(connection: socket.socket, reply: Reply) -> None:
+    data = bytes(_encode(reply))
+    connection.sendall(_LENGTH.pack(len(data)) + data)
+
+
+def _invoke(function: Callable[..., T], arguments: list[msgspec.Raw], **extras: object) -> T:
     hints = get_type_hints(function.__init__ if inspect.isclass(function) else function)
     names = inspect.signature(function).parameters
-    return function(*(_decode(argument, hints[name]) for name, argument in zip(names, arguments, strict=False)))
+    return function(*(_decode(each, hints[name]) for name, each in zip(names, arguments, strict=False)), **extras)
 
 
 def _serve(target: str, descriptor: int) -> None:
     signal.signal(signal.SIGUSR1, lambda *_: _interrupted.set())
     exit_with_parent()
     set_up_process()
-    service = None
-    with socket.socket(fileno=descriptor) as connection, connection.makefile("rb") as incoming:
-        while header := incoming.read(_LENGTH.size):
-            call = _decode(incoming.read(*_LENGTH.unpack(header)), _Call)
-            try:
-                if service is None:
-                    service = _invoke(pkgutil.resolve_name(target), call.arguments)
-                    reply = _Reply()
-                else:
-                    reply = _Reply(_encode(_invoke(getattr(service, call.method), call.arguments)))
-            except CommonweightError as error:
-                reply = _Reply(error=(type(error).__name__, str(error)))
-            except OSError as error:
-                reply = _Reply(error=(CommonweightError.__name__, f"{error}."))
-            except Exception as error:
-                traceback.print_exc()
-                reply = _Reply(error=(WorkerError.__name__, f"{target} failed with {type(error).__name__}: {error}"))
-            _interrupted.clear()
-            data = bytes(_encode(reply))
-            connection.sendall(_LENGTH.pack(len(data)) + data)
+    service = Service(target)
+    with socket.socket(fileno=descriptor) as connection:
+        for request in receive_calls(connection):
+            send_reply(connection, service.answer(request))
 
 
 if __name__ == "__main__":

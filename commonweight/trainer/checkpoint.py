@@ -1,10 +1,18 @@
-"""Master weights and AdamW's moments, as whole tensors named by parameter, beside an index of their checksums."""
+"""Master weights and AdamW's moments, named by parameter, beside an index of their checksums.
+
+One rank writes format 1: whole tensors, in safetensors. Several write format 2: PyTorch's distributed checkpoint, in
+which each writes its own part. Any number of ranks reads either.
+"""
 
 import hashlib
+import warnings
+from collections.abc import Iterable
 from pathlib import Path
+from typing import TypeVar
 
 import msgspec
 import torch
+import torch.distributed as dist
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor, nn
@@ -12,11 +20,16 @@ from torch.optim import Optimizer
 
 from commonweight.errors import CommonweightError, DamageError
 
-FORMAT = 1
+T = TypeVar("T")
+
+WHOLE, DISTRIBUTED = 1, 2
 
 _INDEX = "trainer.json"
 _WEIGHTS = "weights"
-_OPTIMIZER_PARTS = ("step", "exp_avg", "exp_avg_sq")
+_STEP = "step"
+_PARTS = (_WEIGHTS, _STEP, "exp_avg", "exp_avg_sq")
+
+_State = dict[str, dict[str, Tensor]]  # by part, and then by parameter
 
 
 class _Versioned(msgspec.Struct):
@@ -24,19 +37,23 @@ class _Versioned(msgspec.Struct):
 
 
 class _Index(_Versioned):
+    """In format 1 it names parts, and in format 2 files."""
+
     sha256: dict[str, str]
+
+    def path(self, folder: Path, name: str) -> Path:
+        return folder / (f"{name}.safetensors" if self.format == WHOLE else Path(name).name)
 
 
 def save_checkpoint(folder: Path, model: nn.Module, optimizer: Optimizer) -> None:
-    states = {name: optimizer.state[weight] for name, weight in model.named_parameters() if weight in optimizer.state}
-    parts = {part: {name: state[part] for name, state in states.items()} for part in _OPTIMIZER_PARTS}
-    parts[_WEIGHTS] = _weights(model)
+    moments = {name: optimizer.state[weight] for name, weight in model.named_parameters() if weight in optimizer.state}
+    state = {part: {name: own[part] for name, own in moments.items()} for part in _PARTS[1:]}
+    state[_WEIGHTS] = {name: weight.detach() for name, weight in _weights(model).items()}
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        for part, tensors in parts.items():
-            save_file({name: tensor.detach().contiguous() for name, tensor in tensors.items()}, _path(folder, part))
-        index = _Index(FORMAT, {part: _sha256(_path(folder, part)) for part in parts})
-        (folder / _INDEX).write_bytes(msgspec.json.encode(index))
+        index = _save_distributed(folder, state) if dist.is_initialized() else _save_whole(folder, state)
+        if index:
+            (folder / _INDEX).write_bytes(msgspec.json.encode(index))
     except (OSError, SafetensorError) as error:
         raise CommonweightError(f"Can't write a checkpoint to {folder} ({error}); check that disk's space.") from None
 
@@ -44,50 +61,125 @@ def save_checkpoint(folder: Path, model: nn.Module, optimizer: Optimizer) -> Non
 @torch.no_grad()
 def load_checkpoint(folder: Path, model: nn.Module, optimizer: Optimizer) -> None:
     """Nothing changes unless the whole checkpoint is sound. The optimizer keeps its own hyperparameters."""
-    _check_files(folder)
-    weights = _weights(model)
-    with safe_open(_path(folder, _WEIGHTS), "pt") as file:
-        shapes = {name: file.get_slice(name).get_shape() for name in file.keys()}  # noqa: SIM118 (not a dict)
-        if shapes != {name: list(weight.shape) for name, weight in weights.items()}:
-            raise CommonweightError(f"The checkpoint in {folder} is of another model; resume with the run's own.")
-        for name, weight in weights.items():
-            weight.copy_(file.get_tensor(name))
+    index, weights = _sound_index(folder), _weights(model)
+    shapes = _shapes(folder, index)
+    if shapes[_WEIGHTS] != {name: tuple(weight.shape) for name, weight in weights.items()}:
+        raise CommonweightError(f"The checkpoint in {folder} is of another model; resume with the run's own.")
     optimizer.state.clear()
-    for part in _OPTIMIZER_PARTS:
-        with safe_open(_path(folder, part), "pt") as file:
-            for name in file.keys():  # noqa: SIM118
-                # Copied, since the file is mapped and may be pruned while we run.
-                optimizer.state[weights[name]][part] = file.get_tensor(name).to(weights[name].device, copy=True)
+    state: _State = {part: {} for part in _PARTS} | {_WEIGHTS: {name: w.detach() for name, w in weights.items()}}
+    for part in _PARTS[1:]:
+        for name in shapes[part]:
+            weight = weights[name]
+            empty = torch.zeros((), device=weight.device) if part == _STEP else torch.zeros_like(weight)
+            optimizer.state[weight][part] = state[part][name] = empty
+    if index.format == WHOLE:
+        _load_whole(folder, index, state)
+    else:
+        _load_distributed(folder, state)
 
 
-def _check_files(folder: Path) -> None:
-    def damaged(why: str) -> DamageError:
-        return DamageError(f"The checkpoint in {folder} is damaged ({why}).")
+def _save_whole(folder: Path, state: _State) -> _Index:
+    index = _Index(WHOLE, {})
+    for part, tensors in state.items():
+        save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, path := index.path(folder, part))
+        index.sha256[part] = _sha256(path)
+    return index
+
+
+def _save_distributed(folder: Path, state: _State) -> _Index | None:
+    """Only the first rank returns the index."""
+    from torch.distributed.checkpoint import CheckpointException, state_dict_saver
 
     try:
+        state_dict_saver.save(_flat(state), checkpoint_id=folder)
+    except CheckpointException as error:
+        raise OSError(next(iter(error.failures.values()))[0]) from None
+    names = sorted(path.name for path in folder.iterdir())
+    if not all(_gathered(".metadata" in names and len(names) > dist.get_world_size())):
+        raise CommonweightError(f"The trainer's machines don't all see the same {folder}; put it on a shared disk.")
+    shares = _gathered({name: _sha256(folder / name) for name in _own_share(names)})
+    return None if dist.get_rank() else _Index(DISTRIBUTED, {k: v for share in shares for k, v in share.items()})
+
+
+def _load_whole(folder: Path, index: _Index, state: _State) -> None:
+    from torch.distributed.tensor import DTensor, distribute_tensor
+
+    for part, targets in state.items():
+        with safe_open(index.path(folder, part), "pt") as file:
+            for name, target in targets.items():
+                values = file.get_tensor(name)
+                if isinstance(target, DTensor):
+                    values = distribute_tensor(values, target.device_mesh, target.placements, src_data_rank=None)
+                target.copy_(values)
+
+
+def _load_distributed(folder: Path, state: _State) -> None:
+    from torch.distributed.checkpoint import state_dict_loader
+
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "torch.distributed is disabled")
+        state_dict_loader.load(_flat(state), checkpoint_id=folder)
+
+
+def _shapes(folder: Path, index: _Index) -> dict[str, dict[str, tuple[int, ...]]]:
+    shapes: dict[str, dict[str, tuple[int, ...]]] = {part: {} for part in _PARTS}
+    if index.format == WHOLE:
+        for part in _PARTS:
+            with safe_open(index.path(folder, part), "pt") as file:
+                names = file.keys()
+                shapes[part] = {name: tuple(file.get_slice(name).get_shape()) for name in names}
+    else:
+        from torch.distributed.checkpoint import FileSystemReader
+
+        for key, entry in FileSystemReader(folder).read_metadata().state_dict_metadata.items():
+            part, _, name = key.partition("/")
+            shapes[part][name] = tuple(getattr(entry, "size", ()))
+    return shapes
+
+
+def _sound_index(folder: Path) -> _Index:
+    """The ranks share out the checking, and all come to one verdict."""
+    fault = None
+    try:
         text = (folder / _INDEX).read_bytes()
-        if (found := msgspec.json.decode(text, type=_Versioned).format) > FORMAT:
+        if (found := msgspec.json.decode(text, type=_Versioned).format) > DISTRIBUTED:
             raise CommonweightError(
-                f"The checkpoint in {folder} has format {found}, newer than our {FORMAT}; upgrade Commonweight."
+                f"The checkpoint in {folder} has format {found}, newer than our {DISTRIBUTED}; upgrade Commonweight."
             )
         index = msgspec.json.decode(text, type=_Index)
-        for part in (_WEIGHTS, *_OPTIMIZER_PARTS):
-            if _sha256(path := _path(folder, part)) != index.sha256.get(part):
-                raise damaged(f"{path.name} fails its checksum")
+        for name in _own_share(_PARTS if index.format == WHOLE else sorted({".metadata", *index.sha256})):
+            if _sha256(path := index.path(folder, name)) != index.sha256.get(name):
+                fault = f"{path.name} fails its checksum"
+                break
     except FileNotFoundError as error:
-        raise damaged(str(error)) from None
+        fault = str(error)
     except (msgspec.DecodeError, UnicodeDecodeError):
-        raise damaged(f"{_INDEX} is malformed") from None
+        fault = f"{_INDEX} is malformed"
+    if fault := next(filter(None, _gathered(fault)), None):
+        raise DamageError(f"The checkpoint in {folder} is damaged ({fault}).")
+    return index
 
 
 def _weights(model: nn.Module) -> dict[str, Tensor]:
-    """Parameters and persistent buffers, with a tied one under its first name only."""
+    """Trained parameters and persistent buffers, with a tied one under its first name only."""
     persistent = model.state_dict().keys()
-    return {name: tensor for name, tensor in (*model.named_parameters(), *model.named_buffers()) if name in persistent}
+    trained = [(name, weight) for name, weight in model.named_parameters() if weight.requires_grad]
+    return {name: tensor for name, tensor in (*trained, *model.named_buffers()) if name in persistent}
 
 
-def _path(folder: Path, part: str) -> Path:
-    return folder / f"{part}.safetensors"
+def _flat(state: _State) -> dict[str, Tensor]:
+    return {f"{part}/{name}": tensor for part, tensors in state.items() for name, tensor in tensors.items()}
+
+
+def _own_share(names: Iterable[str]) -> list[str]:
+    return list(names)[dist.get_rank() :: dist.get_world_size()] if dist.is_initialized() else list(names)
+
+
+def _gathered(value: T) -> list[T]:
+    values = [value] * (dist.get_world_size() if dist.is_initialized() else 1)
+    if dist.is_initialized():
+        dist.all_gather_object(values, value)
+    return values
 
 
 def _sha256(path: Path) -> str:

@@ -6,9 +6,19 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
+from commonweight.protocol.limits import MAX_LORA_RANK
+
 _FINITE = sys.float_info.max  # TOML can spell inf and nan, and an upper bound refuses both
 
 TrainPrecision = Literal["auto", "float32", "bfloat16"]
+
+
+class LoraConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    rank: Annotated[int, Meta(ge=1, le=MAX_LORA_RANK, description="The adapter's rank.")] = 16
+    alpha: Annotated[float, Meta(gt=0, le=1e6, description="The adapter is scaled by alpha / rank.")] = 32.0
+    targets: Annotated[
+        list[str], Meta(max_length=64, description="Linear layers to adapt, such as q_proj; none means all but the head.")
+    ] = []
 
 
 class TrainConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -39,6 +49,7 @@ class TrainConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True)
         TrainPrecision,
         Meta(description="What the trainer computes in; auto is bfloat16 on a GPU that has it. Weights stay float32."),
     ] = "auto"
+    lora: LoraConfig | None = None
     checkpoint_every: Annotated[int, Meta(ge=1, description="Steps between checkpoints.")] = 10
     keep_checkpoints: Annotated[int, Meta(ge=1, description="How many checkpoints are kept.")] = 2
     device: Annotated[str, Meta(min_length=1, description="auto, cpu, mps, cuda or cuda:N.")] = "auto"

@@ -5,15 +5,16 @@ from contextlib import contextmanager, nullcontext
 from functools import partial
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
 from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from commonweight.rollout.devices import compute_precision, dtype_of
-from commonweight.rollout.scoring import Batch, Scorer
+from commonweight.rollout.scoring import Batch, Passage, Scorer
 from commonweight.trainer.config import TrainPrecision
-from commonweight.trainer.objectives import Objective
+from commonweight.trainer.objectives import ChunkLoss, Objective
 
 
 def training_dtype(device: torch.device, precision: TrainPrecision) -> torch.dtype:
@@ -29,17 +30,26 @@ class Gradients:
         self._model = model
         self._scorer = Scorer(model, dtype)
         self._micro_batch_tokens = micro_batch_tokens
+        if isinstance(model, FSDPModule):
+            model.reshard()  # the scorer's look at the head has left it gathered
 
     def micro_batches(self, objective: Objective) -> list[Batch]:
-        return self._scorer.batches(objective.passages, self._micro_batch_tokens)
+        """The largest first, so that ranks that take them in turn wait little for each other."""
+        return sorted(self._scorer.batches(objective.passages, self._micro_batch_tokens), key=lambda b: -b.size)
 
-    def accumulate(self, objective: Objective, batch: Batch) -> float:
-        """Add the gradient of a micro-batch's loss to the model's, and return that loss.
+    def idle(self) -> Tensor:
+        """A pass that adds nothing, for a rank that has no micro-batch while others have."""
+        [batch] = self._scorer.batches([Passage([0, 0], [1])], 1)
+        return self._backward(batch, lambda chunk: 0 * chunk.pick(chunk.logprobs_RV()).sum())
 
-        The graph is cut below the output head, so each chunk's logits are freed by its own backward pass, and the
+    def accumulate(self, objective: Objective, batch: Batch) -> Tensor:
+        """Add the gradient of a micro-batch's loss to the model's, and return that loss."""
+        return self._backward(batch, objective.loss_for(batch))
+
+    def _backward(self, batch: Batch, loss_of: ChunkLoss) -> Tensor:
+        """The graph is cut below the output head, so each chunk's logits are freed by its own backward pass, and the
         layers are still walked only once.
         """
-        loss_of = objective.loss_for(batch)
         with _recomputing_layers(self._model) if batch.size > self._micro_batch_tokens else nullcontext():
             states = self._scorer.states(batch)
         cut_RH = states.hidden_RH.detach().requires_grad_()
@@ -50,7 +60,7 @@ class Gradients:
             loss.backward()
             total += loss.detach()
         states.hidden_RH.backward(cut_RH.grad)
-        return float(total)
+        return total
 
 
 @contextmanager

@@ -1,18 +1,116 @@
-"""Chooses the processes that a trainer runs in. Importing this does not import torch."""
+"""Starts a trainer: in one process, or as ranks under torchrun. Importing this does not import torch."""
 
+import asyncio
+import logging
+import os
+import signal
+import socket
+import sys
+import tempfile
 from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from commonweight.errors import UsageError
+from commonweight.errors import CrashError
 from commonweight.runtime.workers import Worker
 from commonweight.trainer.config import TrainConfig
 
 _TRAINER = "commonweight.trainer.trainer:Trainer"
+_RETRY_S = 2.0
+
+log = logging.getLogger(__name__)
 
 
-def trainer_worker(model: str, config: TrainConfig, seed: int, devices: Sequence[str] = ()) -> Worker:
+class Cluster(NamedTuple):
+    """`meeting` is the "host:port" at which the first machine waits for the others."""
+
+    machines: int = 1
+    meeting: str | None = None
+
+
+def trainer_worker(
+    model: str, config: TrainConfig, seed: int, devices: Sequence[str] = (), cluster: Cluster | None = None
+) -> Worker:
     """With no `devices`, the trainer runs on `config.device`."""
-    if len(devices) > 1:
-        raise UsageError("The trainer runs on one device; name only one.")
+    cluster = cluster or Cluster()
+    if len(devices) > 1 or cluster.machines > 1:
+        return _TorchrunWorker(devices or [config.device], cluster, model, config, seed)
     return Worker("trainer", _TRAINER, model, replace(config, device=devices[0]) if devices else config, seed)
+
+
+async def lend_ranks(devices: Sequence[str], cluster: Cluster, machine: int) -> None:
+    """On each further machine: be part of the trainer, and of the next one whenever the run starts another."""
+    while True:
+        log.info("Waiting for the trainer at %s", cluster.meeting)
+        process = await _torchrun(devices, cluster, machine, socket_path="")
+        try:
+            await process.wait()
+        finally:
+            await _end(process)
+        await asyncio.sleep(_RETRY_S)
+
+
+class _TorchrunWorker(Worker):
+    def __init__(self, devices: Sequence[str], cluster: Cluster, *arguments: object) -> None:
+        super().__init__("trainer", _TRAINER, *arguments)
+        self._devices = devices
+        self._cluster = cluster
+
+    def interrupt(self) -> None:
+        """A step goes on to its end: a rank that left it would leave the others waiting."""
+
+    async def _launch(self) -> tuple[asyncio.subprocess.Process, socket.socket]:
+        if self._cluster.machines > 1:
+            log.info("Waiting at %s for the trainer's other machines", self._cluster.meeting)
+        with tempfile.TemporaryDirectory() as folder, socket.socket(socket.AF_UNIX) as listener:
+            listener.bind(path := str(Path(folder, "trainer")))
+            listener.listen()
+            listener.setblocking(False)
+            process = await _torchrun(self._devices, self._cluster, 0, path)
+            connecting = asyncio.ensure_future(asyncio.get_running_loop().sock_accept(listener))
+            ending = asyncio.ensure_future(process.wait())
+            try:
+                await asyncio.wait([connecting, ending], return_when=asyncio.FIRST_COMPLETED)
+                if not connecting.done():
+                    raise CrashError("The trainer's ranks failed to start.")
+            except BaseException:
+                await _end(process)
+                raise
+            finally:
+                connecting.cancel()
+                ending.cancel()
+            return process, connecting.result()[0]
+
+
+async def _torchrun(
+    devices: Sequence[str], cluster: Cluster, machine: int, socket_path: str
+) -> asyncio.subprocess.Process:
+    if cluster.machines > 1:
+        host, _, port = str(cluster.meeting).rpartition(":")
+        meeting = [f"--node-rank={machine}", f"--master-addr={host.strip('[]')}", f"--master-port={port}"]
+        settings = {}
+    else:
+        meeting = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+        loopback = "lo" if sys.platform == "linux" else "lo0"
+        settings = {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
+    threads = {"OMP_NUM_THREADS": str(max((os.cpu_count() or 1) // len(devices), 1))}
+    return await asyncio.create_subprocess_exec(
+        *(sys.executable, "-m", "torch.distributed.run", "--max-restarts=0", *meeting),
+        *(f"--nnodes={cluster.machines}", f"--nproc-per-node={len(devices)}"),
+        *("--module", "commonweight.trainer.rank", socket_path, *devices),
+        stdin=asyncio.subprocess.PIPE,  # the ranks inherit it, and end when it closes
+        stdout=2,
+        env=threads | os.environ | settings | {"PYTHONSAFEPATH": "1"},
+        start_new_session=True,
+    )
+
+
+async def _end(process: asyncio.subprocess.Process) -> None:
+    assert process.stdin
+    process.stdin.close()
+    with suppress(ProcessLookupError):
+        process.send_signal(signal.SIGKILL)
+    await process.wait()

@@ -6,17 +6,23 @@ rounding, because every token's loss is divided by the whole batch's count.
 
 import logging
 import math
+import sys
 import time
+from collections import deque
+from collections.abc import Iterable
 from pathlib import Path
 
 import torch
+from torch import Tensor
 from torch.nn.utils import clip_grads_with_norm_, get_total_norm
 from torch.optim import AdamW
+from transformers import PreTrainedModel
 
 from commonweight.errors import CommonweightError
+from commonweight.rollout.checkpoints import SHARD_BYTES, build_skeleton, checkpoint_tensors, whole, write_shards
 from commonweight.rollout.devices import is_out_of_memory, pick_device
 from commonweight.rollout.interface import PolicyFiles
-from commonweight.rollout.models import PolicyModel, load_pretrained, write_policy
+from commonweight.rollout.models import PolicyModel, config_text
 from commonweight.rollout.scoring import Scorer
 from commonweight.runtime.terminal import Progress
 from commonweight.runtime.workers import raise_if_interrupted
@@ -24,20 +30,23 @@ from commonweight.trainer.checkpoint import load_checkpoint, save_checkpoint
 from commonweight.trainer.config import TrainConfig
 from commonweight.trainer.gradients import Gradients, training_dtype
 from commonweight.trainer.interface import StepReport, Trace, TrainedEpisode
+from commonweight.trainer.lora import adapter_tensors, add_adapter
 from commonweight.trainer.objectives import Grpo, Imitation, Objective
+from commonweight.trainer.ranks import OneRank
 
 log = logging.getLogger(__name__)
 
 
 class Trainer:
-    def __init__(self, model: str, config: TrainConfig, seed: int) -> None:
+    def __init__(self, model: str, config: TrainConfig, seed: int, ranks: OneRank | None = None) -> None:
         if config.threads:
             torch.set_num_threads(config.threads)
         torch.manual_seed(seed % 2**64)
         self._config = config
-        self._device = pick_device(config.device)
-        self.model = load_pretrained(model, self._device)
+        self._ranks = ranks or OneRank(pick_device(config.device))
+        self._device = self._ranks.device
         self._precision = training_dtype(self._device, config.precision)
+        self.model = self._ranks.load(model, self._adapt, self._precision)
         self._gradients = Gradients(self.model, self._precision, config.micro_batch_tokens)
         self._reference: Scorer | None = None
         self._optimizer = self._new_optimizer(config.learning_rate)
@@ -61,11 +70,18 @@ class Trainer:
         started = time.monotonic()
         grpo = Grpo(episodes, self._config, self._reference, self._device)
         loss, grad_norm = self._descend("Training step", grpo, self._optimizer)
-        entropy, clipped_share, kl = (grpo.sums / grpo.tokens).tolist()
+        entropy, clipped_share, kl = (self._ranks.total(grpo.sums) / grpo.tokens).tolist()
         return StepReport(loss, grad_norm, entropy, clipped_share, kl, grpo.tokens, time.monotonic() - started)
 
     def write_policy(self, folder: Path) -> PolicyFiles:
-        return write_policy(self.model, folder)
+        """With LoRA, the last shard is the adapter."""
+        config = config_text(self.model)
+        shards = self._write(checkpoint_tensors(self.model, build_skeleton(config)), folder, SHARD_BYTES)
+        return PolicyFiles(config, shards + (self.write_adapter(folder) if self._config.lora else []))
+
+    def write_adapter(self, folder: Path) -> list[Path]:
+        """One shard, which is all of a LoRA policy that changes."""
+        return self._write(adapter_tensors(self.model), folder / "adapter", sys.maxsize)
 
     def save(self, folder: Path) -> None:
         save_checkpoint(folder, self.model, self._optimizer)
@@ -73,20 +89,31 @@ class Trainer:
     def restore(self, folder: Path) -> None:
         load_checkpoint(folder, self.model, self._optimizer)
 
+    def _adapt(self, model: PreTrainedModel) -> None:
+        if self._config.lora:
+            add_adapter(model, self._config.lora, self._precision)
+
+    def _write(self, tensors: Iterable[tuple[str, Tensor]], folder: Path, shard_bytes: int) -> list[Path]:
+        if not self._ranks.is_first:
+            deque(tensors, maxlen=0)  # each is gathered from all ranks
+            return []
+        folder.mkdir(parents=True, exist_ok=True)
+        return write_shards(tensors, folder, shard_bytes)
+
     def _descend(self, job: str, objective: Objective, optimizer: AdamW) -> tuple[float, float]:
         """Take one optimizer step. Returns the loss, and the gradient's norm before clipping."""
         if not objective.passages:
             raise CommonweightError("The batch has no tokens to train on, so no step was taken.")
-        batches = self._gradients.micro_batches(objective)
-        progress = Progress(job, sum(batch.size for batch in batches))
-        loss = 0.0
+        batches = self._ranks.share_of(self._gradients.micro_batches(objective))
+        progress = Progress(job, len(batches))
+        own_loss = torch.zeros((), dtype=torch.float32, device=self._device)
         try:
             for batch in batches:
                 raise_if_interrupted()
-                loss += self._gradients.accumulate(objective, batch)
-                progress.advance(batch.size)
-            weights = list(self.model.parameters())
-            norm = get_total_norm([weight.grad for weight in weights if weight.grad is not None])
+                own_loss += self._gradients.accumulate(objective, batch) if batch else self._gradients.idle()
+                progress.advance()
+            loss, weights = float(self._ranks.total(own_loss)), self._trained_weights()
+            norm = whole(get_total_norm([weight.grad for weight in weights if weight.grad is not None]))
             if not (math.isfinite(loss) and norm.isfinite()):
                 raise CommonweightError(
                     "The loss or its gradient is not finite, so the step was not taken and the weights are unchanged; "
@@ -104,4 +131,7 @@ class Trainer:
         return loss, float(norm)
 
     def _new_optimizer(self, learning_rate: float) -> AdamW:
-        return AdamW(self.model.parameters(), lr=learning_rate, weight_decay=0.0, fused=True)
+        return AdamW(self._trained_weights(), lr=learning_rate, weight_decay=0.0, fused=True)
+
+    def _trained_weights(self) -> list[Tensor]:
+        return [weight for weight in self.model.parameters() if weight.requires_grad]

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from commonweight.errors import CommonweightError, ProtocolError
 from commonweight.protocol import limits
 from commonweight.protocol.ids import Cid
-from commonweight.protocol.messages import FULL_WEIGHTS, Check, Outcome, Verdict
+from commonweight.protocol.messages import WEIGHT_KINDS, Check, Outcome, Verdict
 from commonweight.protocol.precision import Precision
 from commonweight.protocol.tokens import unpack_tokens
 from commonweight.rollout.architecture import longest_turn, vocab_size
@@ -82,7 +82,7 @@ class Judge:
 def _requests(evidence: Evidence) -> list[TurnRequest]:
     """Raises `ProtocolError` for a lease or a model that a node would have refused."""
     lease, manifest = evidence.lease, evidence.policy.message
-    if manifest.kind != FULL_WEIGHTS:
+    if manifest.kind not in WEIGHT_KINDS:
         raise CommonweightError(f"The weights are of kind {manifest.kind!r}; upgrade Commonweight.")
     requests = [
         TurnRequest(evidence.prompts[turn.prompt], turn.seed, lease.temperature, turn.max_tokens, turn.stop)

@@ -12,7 +12,7 @@ from commonweight.errors import CommonweightError, ProtocolError
 from commonweight.protocol.envelope import verify
 from commonweight.protocol.ids import Cid, content_id
 from commonweight.protocol.limits import BLOCK_BYTES
-from commonweight.protocol.messages import FULL_WEIGHTS, Manifest
+from commonweight.protocol.messages import WEIGHT_KINDS, Manifest
 from commonweight.runtime.tasks import now
 from commonweight.runtime.terminal import human_bytes
 from commonweight.weights.cost import SPARE_SHARE, total_size
@@ -63,7 +63,7 @@ class Follower:
         if content_id(raw) != cid:
             raise ProtocolError(f"The manifest sent as {cid} has another id.")
         policy = verify(raw, self._line.run, self._line.coordinator, Manifest)
-        if policy.message.kind != FULL_WEIGHTS:
+        if policy.message.kind not in WEIGHT_KINDS:
             raise CommonweightError(f"This run's weights are of kind {policy.message.kind!r}; upgrade Commonweight.")
         return policy
 

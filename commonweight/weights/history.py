@@ -6,7 +6,7 @@ from pathlib import Path
 
 from commonweight.errors import CommonweightError
 from commonweight.protocol.messages import File, Manifest, Patch
-from commonweight.weights.patches import apply_chain, make_patch
+from commonweight.weights.patches import apply_chain, make_empty_patch, make_patch
 from commonweight.weights.store import Policy, Store, file_id
 
 
@@ -16,9 +16,12 @@ def patch_from(base: Policy, shards: list[File], store: Store) -> Patch | None:
     with store.scratch() as scratch:
         try:
             for old, new in zip(base.message.shards, shards, strict=True):
-                if file_id(store.path(old.id)) != old.id:
+                if old == new:
+                    make_empty_patch(old.size, scratch / "patch")
+                elif file_id(store.path(old.id)) == old.id:
+                    make_patch(store.path(old.id), store.path(new.id), scratch / "patch")
+                else:
                     return None
-                make_patch(store.path(old.id), store.path(new.id), scratch / "patch")
                 files.append(store.adopt(scratch / "patch"))
         except (ValueError, FileNotFoundError):
             return None

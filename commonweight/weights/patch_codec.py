@@ -24,6 +24,7 @@ Words = NDArray[np.uint16]
 _Integers = NDArray[np.int32]
 
 _RECORD = struct.Struct("<BII")
+NO_CHANGE = _RECORD.pack(0, 0, 0)
 _BLOCK = 64
 _MAX_SHIFT = 22
 _SORTED_SHARE = 1 / 8  # sorting is the slow part, and the larger weights all change about equally seldom
@@ -34,7 +35,7 @@ _ZSTD = zstandard.ZstdCompressionParameters.from_level(1, min_match=7, write_con
 def encode(old: Words, new: Words) -> bytes:
     changed = old != new
     if not changed.any():
-        return _RECORD.pack(0, 0, 0)
+        return NO_CHANGE
     cutoff = int(np.quantile(_exponents(old[::61]), _SORTED_SHARE, method="lower"))
     small = _small_words(old, cutoff)
     small_slots = np.flatnonzero(changed[small])

@@ -9,7 +9,7 @@ A patch does not name its base: the caller checks the result against its content
 
 import json
 import os
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import BinaryIO
@@ -33,16 +33,26 @@ def make_patch(old: Path, new: Path, patch: Path) -> None:
     with old.open("rb") as old_file, new.open("rb") as new_file, _whole_or_absent(patch) as output:
         if read_header(old_file, f"Shard {old.name}").raw != read_header(new_file, f"Shard {new.name}").raw:
             raise ValueError(f"{old} and {new} are laid out differently.")
-        output.seek(8 + _HEADER_BYTES)
         pairs = zip(_blocks(old_file), _blocks(new_file), strict=True)
-        size = sum(output.write(patch_codec.encode(*pair)) for pair in pairs)
-        entries = {
-            "__metadata__": {"format": FORMAT, "version": VERSION, "shard_bytes": str(_size(old_file))},
-            "records": {"dtype": "U8", "shape": [size], "data_offsets": [0, size]},
-        }
-        output.seek(0)
-        output.write(_HEADER_BYTES.to_bytes(8, "little"))
-        output.write(json.dumps(entries, separators=(",", ":")).encode().ljust(_HEADER_BYTES))
+        _write(output, (patch_codec.encode(*pair) for pair in pairs), _size(old_file))
+
+
+def make_empty_patch(shard_bytes: int, patch: Path) -> None:
+    """What `make_patch` makes of a shard and itself, without reading it."""
+    with _whole_or_absent(patch) as output:
+        _write(output, (patch_codec.NO_CHANGE for _ in range(0, shard_bytes, BLOCK_BYTES)), shard_bytes)
+
+
+def _write(output: BinaryIO, records: Iterable[bytes], shard_bytes: int) -> None:
+    output.seek(8 + _HEADER_BYTES)
+    size = sum(map(output.write, records))
+    entries = {
+        "__metadata__": {"format": FORMAT, "version": VERSION, "shard_bytes": str(shard_bytes)},
+        "records": {"dtype": "U8", "shape": [size], "data_offsets": [0, size]},
+    }
+    output.seek(0)
+    output.write(_HEADER_BYTES.to_bytes(8, "little"))
+    output.write(json.dumps(entries, separators=(",", ":")).encode().ljust(_HEADER_BYTES))
 
 
 def apply_patch(old: Path, patch: Path, new: Path) -> None:

@@ -67,7 +67,7 @@ def swarm(tmp_path_factory):
         garbage = asyncio.run(send_garbage(Invite.parse(invite)))
         # Alone at first, so that it surely gets work.
         forger = start("forger", invite, folder / "forger", module="commonweight.demo.forger")
-        forger.wait_for_log("Generated")
+        forger.wait_for_log("Generating")
         nodes = [start(home.name, "node", invite, "--home", home, "--device", "cpu") for home in homes]
         statuses = [each.wait() for each in (operator, *nodes, forger)]
         yield SimpleNamespace(

@@ -11,11 +11,10 @@ from tests import commands
 _ON_A_CPU = {
     "VLLM_TARGET_DEVICE": "cpu",
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
-    "CUDA_VISIBLE_DEVICES": "",
     "TORCHDYNAMO_DISABLE": "1",
     "OMP_NUM_THREADS": "1",
 }
-_RUNNERS = {"first": {"VLLM_USE_V2_MODEL_RUNNER": "0"}, "second": {"VLLM_USE_V2_MODEL_RUNNER": "1", "TRITON_INTERPRET": "1"}}
+_RUNNERS = {"first": {"VLLM_USE_V2_MODEL_RUNNER": "0"}, "second": {"VLLM_USE_V2_MODEL_RUNNER": "1", "TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""},}
 
 
 @pytest.fixture

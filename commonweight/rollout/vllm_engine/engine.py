@@ -14,6 +14,7 @@ from vllm import EngineArgs, LLMEngine
 
 from commonweight.errors import WorkerError
 from commonweight.rollout import architecture, checkpoints
+from commonweight.rollout.adapters import PolicyWeights
 from commonweight.rollout.choice import CannotServeError
 from commonweight.rollout.devices import compute_precision, pick_device
 from commonweight.rollout.interface import (
@@ -60,13 +61,14 @@ class VllmEngine(Engine):
         return EngineInfo("vllm", str(self._device), self._precision, self._max_turns, tokens, gpu_bytes)
 
     def load(self, policy: PolicyFiles) -> None:
-        layout = checkpoints.layout_of(checkpoints.map_shards(policy.shards))
+        weights = PolicyWeights(policy.shards)
+        layout = weights.layout
         is_alike = (policy.config, layout) == (self._config, self._layout)
         if not is_alike:  # vLLM would run what a config names, and keep the old value of a tensor that is missing
             checkpoints.check_layout(layout, checkpoints.build_skeleton(policy.config))
         self.drop(list(self._turns))
         self._config = ""  # a failure half-way must not leave a mix of two policies in use
-        with _as_model_folder(policy) as folder:
+        with _as_model_folder(policy, weights) as folder:
             if self._vllm and is_alike:
                 self._vllm.collective_rpc("reload_weights", kwargs={"weights_path": str(folder)})
                 _forget_prefixes(self._vllm)
@@ -156,9 +158,12 @@ def _room_in_tokens(vllm: LLMEngine, config: str) -> int:
 
 
 @contextmanager
-def _as_model_folder(policy: PolicyFiles) -> Iterator[Path]:
+def _as_model_folder(policy: PolicyFiles, weights: PolicyWeights) -> Iterator[Path]:
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(policy.config)
-        for number, shard in enumerate(policy.shards):
-            Path(folder, f"model-{number}.safetensors").symlink_to(shard.absolute())
+        if weights.has_adapter:
+            weights.write(Path(folder))
+        else:
+            for number, shard in enumerate(policy.shards):
+                Path(folder, f"model-{number}.safetensors").symlink_to(shard.absolute())
         yield Path(folder)

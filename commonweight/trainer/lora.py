@@ -1,0 +1,71 @@
+"""LoRA through peft: the model is frozen as nodes will hold it, and only an adapter is trained and published."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from commonweight.errors import UsageError, missing_extra
+from commonweight.rollout import checkpoints
+from commonweight.rollout.adapters import LEFT, RIGHT
+from commonweight.rollout.models import config_text
+from commonweight.rollout.rounding import to_bfloat16
+from commonweight.trainer.config import LoraConfig
+
+_NAME = "default"
+
+
+def add_adapter(model: PreTrainedModel, config: LoraConfig, frozen_dtype: torch.dtype) -> None:
+    try:
+        import peft
+    except ImportError:
+        raise missing_extra("[train.lora]", "lora") from None
+    skeleton = checkpoints.build_skeleton(config_text(model))
+    published = {name: tensor.shape for name, tensor in checkpoints.checkpoint_tensors(skeleton, skeleton)}
+    for weight in model.parameters():
+        weight.data = to_bfloat16(weight.data).to(frozen_dtype)
+    is_transposed = any(type(module).__name__ == "Conv1D" for module in model.modules())
+    settings = peft.LoraConfig(
+        r=config.rank,
+        lora_alpha=config.alpha,
+        target_modules=config.targets or _linear_layers(model, set(published)),
+        fan_in_fan_out=is_transposed,
+    )
+    try:
+        peft.inject_adapter_in_model(settings, model, _NAME)
+    except ValueError as error:
+        raise UsageError(f"`train.lora.targets` doesn't fit this model: {str(error).splitlines()[0]}") from None
+    for name, layer in _adapted_layers(model):
+        if not isinstance(layer, peft.tuners.lora.Linear) or published.get(name) != layer.weight.shape:
+            raise UsageError(f"LoRA can't be merged into {name}; leave it out of `train.lora.targets`.")
+    for weight in model.parameters():
+        if weight.requires_grad:
+            weight.data = weight.data.float()
+
+
+def adapter_tensors(model: PreTrainedModel) -> Iterator[tuple[str, Tensor]]:
+    """Two factors for each weight, with peft's scale and layout folded in, so that nodes need no peft."""
+    for name, layer in _adapted_layers(model):
+        left = checkpoints.whole(layer.lora_B[_NAME].weight.detach()) * layer.scaling[_NAME]
+        right = checkpoints.whole(layer.lora_A[_NAME].weight.detach())
+        if layer.fan_in_fan_out:
+            left, right = right.T, left.T
+        yield name + LEFT, to_bfloat16(left.contiguous())
+        yield name + RIGHT, to_bfloat16(right.contiguous())
+
+
+def _linear_layers(model: PreTrainedModel, published: set[str]) -> list[str]:
+    """All but the head, and any that checkpoints keep under another name."""
+    return [
+        name
+        for name, module in model.named_modules()
+        if (isinstance(module, torch.nn.Linear) or type(module).__name__ == "Conv1D")
+        and module is not model.get_output_embeddings()
+        and f"{name}.weight" in published
+    ]
+
+
+def _adapted_layers(model: PreTrainedModel) -> Iterator[tuple[str, Any]]:
+    return ((f"{name}.weight", module) for name, module in model.named_modules() if hasattr(module, "lora_A"))
