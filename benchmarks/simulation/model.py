@@ -68,7 +68,13 @@ class Replayer:
     def __init__(self, tokens_per_second: float) -> None:
         self._tokens_per_second = tokens_per_second
 
-    async def call_on(self, _: PolicyFiles, method: str, requests: list[TurnRequest], given: Any, returns: type) -> Any:
+    async def forget_policy(self) -> None:
+        pass
+
+    async def call_on(self, _: PolicyFiles, method: str, *arguments: Any, returns: type) -> Any:
+        if method == "checksum":
+            return b"sound"
+        requests, given = arguments
         if method == "calibrate":
             return THRESHOLDS[given]
         await asyncio.sleep(sum(map(len, given)) / self._tokens_per_second)

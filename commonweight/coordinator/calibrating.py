@@ -45,7 +45,7 @@ class Calibrating:
     ) -> None:
         self._config = config
         self._curriculum = parts.curriculum
-        self._replayer = parts.replayer
+        self._replayer = parts.replayers[-1]
         self._signer = charter.signer
         self._policies = policies
         self._leases = leases

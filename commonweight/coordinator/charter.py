@@ -59,7 +59,7 @@ def terms_for(config: RunConfig, signer: Signer, earlier: Signed[Terms] | None) 
         replay_precision="float32",
         thresholds=earlier.message.thresholds if earlier and calibrated else THRESHOLDS[precision],
         max_lag=config.train.max_lag,
-        verifiers=[signer.identity.peer_id],
+        verifiers=[signer.identity.peer_id, *config.verification.verifiers],
     )
     if earlier is None:
         return signer.sign(terms)

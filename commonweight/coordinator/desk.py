@@ -8,6 +8,7 @@ from commonweight.coordinator.calibrating import Calibrating
 from commonweight.coordinator.folder import Signer
 from commonweight.coordinator.leases import Leases
 from commonweight.coordinator.policies import Policies
+from commonweight.coordinator.reviews import Reviews
 from commonweight.coordinator.waiting_room import WaitingRoom
 from commonweight.errors import VersionError
 from commonweight.ledger.records import Opening
@@ -33,6 +34,7 @@ from commonweight.protocol.messages import (
     Welcome,
 )
 from commonweight.protocol.precision import admits
+from commonweight.protocol.reviews import Review
 from commonweight.runtime.tasks import Change, now
 from commonweight.verification.checks import Finding
 from commonweight.weights.fanout.tracker import Tracker
@@ -48,6 +50,7 @@ class Desk:
         signer: Signer,
         delegation: Signed[Delegation],
         calibrating: Calibrating,
+        reviews: Reviews,
         ledger: Ledger,
         leases: Leases,
         policies: Policies,
@@ -57,8 +60,9 @@ class Desk:
         self._signer = signer
         self._delegation = delegation
         self._calibrating = calibrating
+        self._reviews = reviews
         self._invite_only = invite_only
-        self._allowed = ledger.allowed()
+        self._allowed = {*ledger.allowed(), *reviews.verifiers}
         self._ledger = ledger
         self._leases = leases
         self._policies = policies
@@ -90,7 +94,7 @@ class Desk:
 
     def follow_operator(self) -> None:
         """Take up what `peers` has put in the ledger."""
-        self._allowed = self._ledger.allowed()
+        self._allowed = {*self._ledger.allowed(), *self._reviews.verifiers}
         self._leases.follow_operator(self._ledger.bans())
         self._waiting_room.wake_all()
 
@@ -107,7 +111,7 @@ class Desk:
     async def answer(self, peer: PeerId, request: bytes) -> bytes:
         try:
             signed: Signed[Message] = verify(
-                request, self._signer.run, peer, Hello, Ask, Result, Decline, Recall, Practice
+                request, self._signer.run, peer, Hello, Ask, Result, Decline, Recall, Practice, Review
             )
         except VersionError:
             # The first byte of any reply tells the node which version to get.
@@ -129,13 +133,15 @@ class Desk:
             case Decline() as decline:
                 self._take_back(node, decline)
                 return Received(signed.id)
+            case Review() as review:
+                return await self._reviews.answer(node, review)
             case Recall() | Practice() if not self.admits(node):
                 return Refusal("This node may not take part.")
             case Practice(policy=policy):
                 return await self._calibrating.probe(policy) or Refusal("There is no probe for that policy.")
             case Recall(context=context):
                 return self._ledger.context(context) or Refusal("That context is unknown.")
-        if self.admits(node):
+        if self.admits(node) and node not in self._reviews.verifiers:
             self._leases.roster.expect(node, now())
         return Welcome(self._delegation.raw, self._calibrating.terms.raw)
 

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from msgspec import Meta, Struct
 
-from commonweight.trainer.launch import Cluster
+from commonweight.trainer.launch import Cluster, is_meeting
 
 _MAX_PROCESSES = 64
 
@@ -31,7 +31,7 @@ class DevicesConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
         for name in (*self.trainer, *self.verifiers, *([] if self.judge is None else [self.judge])):
             if not re.fullmatch(r"cpu|mps|cuda(:(0|[1-9][0-9]{0,3}))?", name):
                 raise ValueError(f"{name[:40]!r} is not a device; use cpu, mps, cuda or cuda:N")
-        if self.trainer_machines > 1 and not re.fullmatch(r"[\w.:\[\]-]+:[0-9]{1,5}", self.trainer_meeting or ""):
+        if self.trainer_machines > 1 and not is_meeting(self.trainer_meeting or ""):
             raise ValueError("`trainer_machines` needs a `trainer_meeting`, such as 10.0.0.1:29500")
         if "mps" in self.trainer and len(self.trainer) * self.trainer_machines > 1:
             raise ValueError("the trainer can't be divided on mps; give it one device")

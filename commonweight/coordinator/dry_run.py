@@ -96,6 +96,7 @@ async def dry_run(config: RunConfig, data: Data, warm_up: bool) -> AsyncIterator
             policy = await parts.trainer.call("write_policy", Path(scratch, "before"), returns=PolicyFiles)
             requests = sample_requests(parts.curriculum, config, longest_turn(policy.config), step=0)
             precision = config.verification.precision
-            thresholds = await parts.replayer.call_on(policy, "calibrate", requests, precision, returns=Thresholds)
-            await parts.replayer.stop()  # the engine takes its place in memory
+            thresholds = await parts.replayers[0].call_on(policy, "calibrate", requests, precision, returns=Thresholds)
+            for replayer in parts.replayers:
+                await replayer.stop()  # the engine takes its place in memory
             yield DryRun(config, parts, policy, thresholds, Path(scratch))

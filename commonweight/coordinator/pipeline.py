@@ -20,6 +20,7 @@ from commonweight.coordinator.evaluating import Evaluating
 from commonweight.coordinator.leases import Leases
 from commonweight.coordinator.policies import Policies
 from commonweight.coordinator.preparation import Parts
+from commonweight.coordinator.reviews import Reviews
 from commonweight.coordinator.training import Training
 from commonweight.coordinator.verifying import Verifying
 from commonweight.errors import CommonweightError, InterruptedCallError
@@ -51,7 +52,8 @@ class Pipeline:
         self._policies = policies = Policies(Store(folder), ledger, signer, config.train.max_lag, kind)
         self._leases = leases = Leases(ledger, signer, change, now)
         self._calibrating = Calibrating(config, parts, charter, policies, leases, ledger, change)
-        self._verifying = Verifying(parts.replayer, leases, policies, change)
+        self._verifying = Verifying(parts.replayers, leases, policies, change)
+        self._reviews = Reviews(config.verification.verifiers, self._verifying, leases, policies, change)
         self._training = Training(config, parts.trainer, folder, Checkpoints(folder), ledger, policies)
         self._batcher = Batcher(config.train, 0, config.steps, leases.tasks_at_risk)
         self._collecting: Collecting | None = None
@@ -59,6 +61,7 @@ class Pipeline:
             signer,
             charter.delegation,
             self._calibrating,
+            self._reviews,
             ledger,
             leases,
             policies,
@@ -176,7 +179,7 @@ class Pipeline:
     async def _say_farewell(self) -> None:
         """Let nodes collect their last verdicts, and learn that the run is over."""
         self._leases.close_all()
-        self.desk.finished = True
+        self.desk.finished = self._reviews.finished = True
         self._change.notify()
         with suppress(TimeoutError):
             async with asyncio.timeout(_FAREWELL_S):

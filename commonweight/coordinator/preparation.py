@@ -23,8 +23,7 @@ from commonweight.runtime.tasks import run_together
 from commonweight.runtime.workers import Worker
 from commonweight.trainer.interface import Trace
 from commonweight.trainer.launch import trainer_worker
-
-_REPLAYER = "commonweight.verification.replay:Replayer"
+from commonweight.verification.interface import REPLAYER
 
 log = logging.getLogger(__name__)
 
@@ -42,7 +41,7 @@ class Parts:
     survey: Survey
     warm_up: list[list[Trace]]
     trainer: Worker
-    replayer: PolicyWorker
+    replayers: list[PolicyWorker]
 
 
 def open_environments(config: RunConfig) -> list[TaskSource]:
@@ -68,13 +67,12 @@ async def start_parts(config: RunConfig, data: Data, tokenizer: str | Path) -> A
         warm_up = _warm_up_batches(config, data.traces, chat)
 
         trainer = new_trainer(config)
-        replayer = PolicyWorker(
-            "verifier", _REPLAYER, "float32", config.verification.device, config.verification.threads
-        )
-        for worker in (trainer, replayer):
+        threads = config.verification.threads
+        replayers = [PolicyWorker("verifier", REPLAYER, "float32", each, threads) for each in config.verifier_devices]
+        for worker in (trainer, *replayers):
             stack.push_async_callback(worker.stop)
-        await run_together(trainer.start(), replayer.start())
-        yield Parts(chat, curriculum, found, warm_up, trainer, replayer)
+        await run_together(*(worker.start() for worker in (trainer, *replayers)))
+        yield Parts(chat, curriculum, found, warm_up, trainer, replayers)
 
 
 def new_trainer(config: RunConfig) -> Worker:

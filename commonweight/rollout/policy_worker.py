@@ -30,6 +30,11 @@ class PolicyWorker(Worker):
         async with self._no_swap:
             return await despite_crashes(attempt)
 
+    async def forget_policy(self) -> None:
+        """The next call reads its shards again."""
+        async with self._no_swap:
+            self._loaded = None
+
     async def stop(self) -> None:
         self._loaded = None
         await super().stop()

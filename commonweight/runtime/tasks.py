@@ -1,6 +1,7 @@
 """Structured concurrency that raises plain exceptions, and a signal that any number of tasks can wait for."""
 
 import asyncio
+import math
 from collections.abc import AsyncIterator, Callable, Coroutine
 from contextlib import asynccontextmanager, suppress
 from typing import Any, TypeVar
@@ -61,5 +62,5 @@ class Change:
 
     async def wait(self, timeout_s: float | None = None) -> None:
         with suppress(TimeoutError):
-            async with asyncio.timeout(timeout_s):
+            async with asyncio.timeout(None if timeout_s == math.inf else timeout_s):
                 await self._event.wait()

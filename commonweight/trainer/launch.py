@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import os
+import re
 import signal
 import socket
 import sys
@@ -31,6 +32,11 @@ class Cluster(NamedTuple):
     meeting: str | None = None
 
 
+def is_meeting(text: str) -> bool:
+    found = re.fullmatch(r"([\w.-]+|\[[0-9a-fA-F:]+]):([0-9]{1,5})", text)
+    return bool(found and 0 < int(found[2]) < 1 << 16)
+
+
 def trainer_worker(
     model: str, config: TrainConfig, seed: int, devices: Sequence[str] = (), cluster: Cluster | None = None
 ) -> Worker:
@@ -45,7 +51,7 @@ async def lend_ranks(devices: Sequence[str], cluster: Cluster, machine: int) -> 
     """On each further machine: be part of the trainer, and of the next one whenever the run starts another."""
     while True:
         log.info("Waiting for the trainer at %s", cluster.meeting)
-        process = await _torchrun(devices, cluster, machine, socket_path="")
+        process = await _torchrun(devices, cluster, machine, folder="")
         try:
             await process.wait()
         finally:
@@ -65,11 +71,12 @@ class _TorchrunWorker(Worker):
     async def _launch(self) -> tuple[asyncio.subprocess.Process, socket.socket]:
         if self._cluster.machines > 1:
             log.info("Waiting at %s for the trainer's other machines", self._cluster.meeting)
-        with tempfile.TemporaryDirectory() as folder, socket.socket(socket.AF_UNIX) as listener:
-            listener.bind(path := str(Path(folder, "trainer")))
+        self._folder = tempfile.TemporaryDirectory()  # it goes when the next takes its place, or when we end
+        with socket.socket(socket.AF_UNIX) as listener:
+            listener.bind(str(Path(self._folder.name, "calls")))
             listener.listen()
             listener.setblocking(False)
-            process = await _torchrun(self._devices, self._cluster, 0, path)
+            process = await _torchrun(self._devices, self._cluster, 0, self._folder.name)
             connecting = asyncio.ensure_future(asyncio.get_running_loop().sock_accept(listener))
             ending = asyncio.ensure_future(process.wait())
             try:
@@ -86,21 +93,23 @@ class _TorchrunWorker(Worker):
 
 
 async def _torchrun(
-    devices: Sequence[str], cluster: Cluster, machine: int, socket_path: str
+    devices: Sequence[str], cluster: Cluster, machine: int, folder: str
 ) -> asyncio.subprocess.Process:
+    """`folder` holds the socket for calls. On one machine, ranks meet in it too, and so open no port but on loopback."""
     if cluster.machines > 1:
         host, _, port = str(cluster.meeting).rpartition(":")
         meeting = [f"--node-rank={machine}", f"--master-addr={host.strip('[]')}", f"--master-port={port}"]
         settings = {}
     else:
-        meeting = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+        meeting = ["--rdzv-backend=c10d", "--rdzv-conf=store_type=file", f"--rdzv-endpoint={folder}/agents"]
+        meeting += ["--local-addr=127.0.0.1", f"--log-dir={folder}"]
         loopback = "lo" if sys.platform == "linux" else "lo0"
-        settings = {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
+        settings = {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback, "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
     threads = {"OMP_NUM_THREADS": str(max((os.cpu_count() or 1) // len(devices), 1))}
     return await asyncio.create_subprocess_exec(
         *(sys.executable, "-m", "torch.distributed.run", "--max-restarts=0", *meeting),
         *(f"--nnodes={cluster.machines}", f"--nproc-per-node={len(devices)}"),
-        *("--module", "commonweight.trainer.rank", socket_path, *devices),
+        *("--module", "commonweight.trainer.rank", folder, *devices),
         stdin=asyncio.subprocess.PIPE,  # the ranks inherit it, and end when it closes
         stdout=2,
         env=threads | os.environ | settings | {"PYTHONSAFEPATH": "1"},

@@ -20,7 +20,7 @@ _ALONE_S = 30.0
 log = logging.getLogger("commonweight")
 
 
-def main(socket_path: str, *devices: str) -> None:
+def main(folder: str, *devices: str) -> None:
     exit_with_parent()
     set_up_process()
     import torch
@@ -32,14 +32,20 @@ def main(socket_path: str, *devices: str) -> None:
     device = pick_device(devices[int(os.environ["LOCAL_RANK"])])
     if device.type == "cuda":
         torch.cuda.set_device(device)
-    dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo", timeout=_COLLECTIVE_TIMEOUT)
+    dist.init_process_group(
+        "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo",
+        init_method=f"file://{folder}/ranks" if os.environ["GROUP_WORLD_SIZE"] == "1" else "env://",
+        timeout=_COLLECTIVE_TIMEOUT,
+        world_size=int(os.environ["WORLD_SIZE"]),
+        rank=int(os.environ["RANK"]),
+    )
     control = dist.new_group(backend="gloo", timeout=_FOR_EVER)
     service = Service("commonweight.trainer.trainer:Trainer", ranks=Ranks(device))
 
     with socket.socket(socket.AF_UNIX) as connection:
         calls: Iterator[bytes] = iter(())
         if is_first := dist.get_rank() == 0:
-            connection.connect(socket_path)
+            connection.connect(f"{folder}/calls")
             calls = receive_calls(connection)
         else:
             log.setLevel(logging.WARNING)

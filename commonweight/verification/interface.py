@@ -2,6 +2,8 @@
 
 from msgspec import Struct
 
+REPLAYER = "commonweight.verification.replay:Replayer"
+
 
 class Replay(Struct, frozen=True):
     """One value for each token of a turn. Any of them is NaN where the model's own output was.

@@ -176,14 +176,18 @@ async def test_a_ban_needs_a_second_replay(bench):
     """The verifier's first pass goes wrong, as failing hardware might make it."""
     passes = []
 
-    async def call_on(_files, _method, requests, tokens, returns):
+    async def call_on(_files, method, *arguments, returns):
+        if method == "checksum":
+            return bench.replayer.checksum()
+        requests, tokens = arguments
         passes.append(requests if passes else [replace(request, seed=bytes(32)) for request in requests])
         return bench.replayer.replay(passes[-1], tokens)
 
     _, result = await bench.work(Identity.generate())
     bench.leases.receive(result)
     policies = SimpleNamespace(pinned=lambda _: nullcontext(SimpleNamespace(shards=[])))
-    async with in_background(Verifying(SimpleNamespace(call_on=call_on), bench.leases, policies, Change()).run()):
+    replayer = SimpleNamespace(call_on=call_on, forget_policy=lambda: asyncio.sleep(0))
+    async with in_background(Verifying([replayer], bench.leases, policies, Change()).run()):
         while bench.leases.open:
             await asyncio.sleep(0)
     assert len(passes) == 2

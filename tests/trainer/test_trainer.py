@@ -20,6 +20,7 @@ from commonweight.trainer.interface import StepReport, Trace, TrainedEpisode, Tr
 from commonweight.trainer.trainer import Trainer
 from commonweight.verification.replay import Replayer
 from tests.tiny import ARCHITECTURES, tiny_model
+from tests.trainer.episodes import episodes_for, logprobs_of
 
 UNCLIPPED = 1e9
 
@@ -34,27 +35,6 @@ def make(tmp_path_factory):
         return Trainer(str(folder), TrainConfig(**{"device": "cpu", "learning_rate": 1e-3} | settings), 0)
 
     return make
-
-
-def logprobs_of(model, episode):
-    return (model(torch.tensor([episode.tokens]), use_cache=False).logits[0] / episode.temperature).log_softmax(-1)
-
-
-@torch.no_grad()
-def episodes_for(model, drift=0.0, seed=0):
-    """Seven episodes on two prompts; some have a second turn. Their log ratios are spread as widely as `drift`."""
-    rng = random.Random(seed)
-    prompts = [rng.choices(range(300), k=length) for length in (4, 6)]
-    episodes = []
-    for number in range(7):
-        prompt = prompts[number % 2]
-        episode = TrainedEpisode([*prompt, number, *rng.choices(range(300), k=15 - len(prompt))], [], 0.8)
-        logprobs_TV = logprobs_of(model, episode)
-        for start, end in [(len(prompt), 16)] if number % 3 else [(len(prompt), 8), (11, 16)]:
-            logprobs = [float(logprobs_TV[i - 1, episode.tokens[i]]) + rng.gauss(0, drift) for i in range(start, end)]
-            episode.turns.append(TrainedTurn(start, logprobs, rng.uniform(0.2, 1) * (-1) ** number))
-        episodes.append(episode)
-    return episodes
 
 
 def naive_loss(model, reference, episodes, kl_weight=0.0, entropy_weight=0.0):
@@ -329,7 +309,7 @@ def flip_a_bit(path):
         ("exp_avg_sq.safetensors", lambda path: path.write_bytes(b""), "damaged"),
         ("exp_avg.safetensors", lambda path: path.unlink(), "damaged"),
         ("trainer.json", lambda path: path.write_text("{"), "damaged"),
-        ("trainer.json", lambda path: path.write_text(json.dumps({"format": 2})), "upgrade"),
+        ("trainer.json", lambda path: path.write_text(json.dumps({"format": 3})), "upgrade"),
     ],
 )
 def test_a_bad_checkpoint_is_refused_and_changes_nothing(make, tmp_path, name, harm, message):

@@ -1,6 +1,6 @@
 """Commands for the operator of a run."""
 
-from commonweight.cli.parser.options import Commands, at_least, command, command_group, config_argument, path
+from commonweight.cli.parser.options import (Commands, at_least, command, command_group, config_argument, device, device_options, home_option, path,)
 
 
 def add_commands(commands: Commands) -> None:
@@ -13,6 +13,17 @@ def add_commands(commands: Commands) -> None:
     run.add_argument("--dir", type=path, required=True, metavar="RUN", help="the run's folder")
     run.add_argument("--local-nodes", type=at_least(0, 256), default=0, metavar="N", help="also start N nodes here")
     run.add_argument("--from-step", type=at_least(0), metavar="N", help="go back to the checkpoint of step N")
+
+    verifier = command(commands, "verifier", "scaling:verifier", "add a verifier to your run, on another machine")
+    verifier.add_argument("invite", metavar="INVITE")
+    home_option(verifier, "verifier")
+    device_options(verifier, "replay")
+
+    trainer = command(commands, "trainer", "scaling:trainer", "add this machine to your run's trainer")
+    trainer.add_argument("meeting", metavar="HOST:PORT", help="the run's devices.trainer_meeting")
+    trainer.add_argument("--machine", type=at_least(2, 1024), required=True, metavar="N", help="the run's own is 1")
+    trainer.add_argument("--of", type=at_least(2, 1024), required=True, metavar="N", help="devices.trainer_machines")
+    trainer.add_argument("--devices", type=device, nargs="+", required=True, metavar="DEVICE", help="one rank on each")
 
     status = command(commands, "status", "status:status", "where a run or a node stands", reports=True)
     status.add_argument("folder", type=path, metavar="RUN_OR_HOME")

@@ -1,0 +1,77 @@
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from commonweight.errors import ProtocolError, UsageError
+from commonweight.rollout.adapters import LEFT, RIGHT
+from commonweight.rollout.models import PolicyModel
+from commonweight.trainer.config import LoraConfig, TrainConfig
+from commonweight.trainer.trainer import Trainer
+from tests.tiny import tiny_model
+from tests.trainer.episodes import episodes_for
+
+TOKENS = torch.arange(40)[None]
+
+
+def lora_trainer(folder, architecture="llama", **settings):
+    tiny_model(architecture).save_pretrained(folder / "model")
+    config = TrainConfig(device="cpu", learning_rate=1e-2, lora=LoraConfig(rank=4, **settings))
+    return Trainer(str(folder / "model"), config, 0)
+
+
+def loaded(policy):
+    holder = PolicyModel(torch.device("cpu"), torch.float32)
+    holder.load(policy)
+    return holder
+
+
+@pytest.mark.parametrize("architecture", ["llama", "gpt2", "mixtral"])
+def test_only_the_adapter_changes_and_merging_it_gives_the_trainers_model(architecture, tmp_path):
+    trainer = lora_trainer(tmp_path, architecture)
+    before = trainer.write_policy(tmp_path / "before")
+    holder = loaded(before)
+    start = holder.model(TOKENS).logits
+    torch.testing.assert_close(start, trainer.model(TOKENS).logits)
+    trainer.step(episodes_for(trainer.model))
+    after = trainer.write_policy(tmp_path / "after")
+    assert [a.read_bytes() == b.read_bytes() for a, b in zip(before.shards, after.shards, strict=True)] == [True, False]
+    holder.load(after)
+    trained = trainer.model(TOKENS).logits
+    assert (holder.model(TOKENS).logits - trained).abs().mean() < 0.05 * (trained - start).abs().mean()
+
+
+def test_a_checkpoint_holds_the_adapter_alone_and_resumes(tmp_path):
+    first, second = lora_trainer(tmp_path), lora_trainer(tmp_path)
+    episodes = episodes_for(first.model)
+    first.step(episodes)
+    first.save(tmp_path / "checkpoint")
+    assert all("lora_" in name for name in load_file(tmp_path / "checkpoint" / "weights.safetensors"))
+    second.restore(tmp_path / "checkpoint")
+    first.step(episodes), second.step(episodes)
+    torch.testing.assert_close(second.model.state_dict(), first.model.state_dict(), atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("target", ["no_such_layer", "embed_tokens", "lm_head"])
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_target_that_cannot_be_merged_is_refused(target, tmp_path):
+    with pytest.raises(UsageError, match=r"train\.lora\.targets"):
+        lora_trainer(tmp_path, targets=[target])
+
+
+@pytest.mark.parametrize(
+    "factors",
+    [
+        {LEFT: (32, 4)},
+        {LEFT: (32, 4), RIGHT: (5, 32)},
+        {LEFT: (31, 4), RIGHT: (4, 32)},
+        {LEFT: (32, 2000), RIGHT: (2000, 32)},
+        {"x" + LEFT: (32, 4), "x" + RIGHT: (4, 32)},
+    ],
+)
+def test_an_adapter_that_does_not_fit_is_refused(factors, tmp_path):
+    policy = lora_trainer(tmp_path).write_policy(tmp_path / "policy")
+    name = "model.layers.0.self_attn.q_proj.weight"
+    tensors = {name + part: torch.zeros(shape, dtype=torch.bfloat16) for part, shape in factors.items()}
+    save_file(tensors, policy.shards[-1])
+    with pytest.raises(ProtocolError, match="adapter"):
+        loaded(policy)

@@ -1,0 +1,99 @@
+"""Real ranks under torchrun, over gloo, against one trainer in this process."""
+
+import math
+import socket
+
+import psutil
+import pytest
+import torch
+from msgspec.structs import asdict, replace
+
+from commonweight.errors import CommonweightError, CrashError, DamageError
+from commonweight.rollout.adapters import PolicyWeights
+from commonweight.rollout.interface import PolicyFiles
+from commonweight.trainer.config import LoraConfig, TrainConfig
+from commonweight.trainer.interface import StepReport
+from commonweight.trainer.launch import Cluster, trainer_worker
+from commonweight.trainer.trainer import Trainer
+from tests.commands import Daemon, is_alive, wait_until
+from tests.tiny import tiny_model
+from tests.trainer.episodes import episodes_for
+
+CONFIG = TrainConfig(device="cpu", learning_rate=1e-3, micro_batch_tokens=30, threads=1)
+
+
+def saved(model, folder):
+    model.bfloat16().save_pretrained(folder / "model")
+    return str(folder / "model"), episodes_for(model.float(), drift=0.1)
+
+
+def assert_same_report(report, expected, tolerance=1e-4):
+    assert asdict(replace(report, seconds=0)) == pytest.approx(asdict(replace(expected, seconds=0)), abs=tolerance)
+
+
+def state_of(trainer):
+    return trainer.model.state_dict(), trainer._optimizer.state_dict()["state"]
+
+
+async def test_two_ranks_make_one_ranks_update_and_either_resumes_from_the_other(tmp_path):
+    # Granite scales its logits, which takes the scorer's longer way round the head.
+    model, episodes = saved(tiny_model("granite", logits_scaling=2.0, vocab_size=301), tmp_path)
+    one, resumed = Trainer(model, CONFIG, 0), Trainer(model, CONFIG, 0)
+    async with trainer_worker(model, CONFIG, 0, ["cpu", "cpu"]) as two:
+        processes = psutil.Process(two._process.pid).children(recursive=True)
+        ports = [port for each in (*processes, processes[0].parent()) for port in each.net_connections()]
+        assert {port.laddr.ip for port in ports if port.status == psutil.CONN_LISTEN} <= {"127.0.0.1", "::1"}
+        for batch in (episodes, episodes[:1]):  # the second leaves a rank idle
+            assert_same_report(await two.call("step", batch, returns=StepReport), one.step(batch))
+        await two.call("save", tmp_path / "of two")
+        resumed.restore(tmp_path / "of two")
+        torch.testing.assert_close(state_of(resumed), state_of(one), atol=2e-5, rtol=1e-3)
+        policy = await two.call("write_policy", tmp_path / "policy of two", returns=PolicyFiles)
+        own = resumed.write_policy(tmp_path / "policy of one")
+        assert (policy.config, policy.shards[0].read_bytes()) == (own.config, own.shards[0].read_bytes())
+
+        one.step(episodes[2:])
+        one.save(tmp_path / "of one")
+        await two.call("restore", tmp_path / "of one")
+        for _ in range(2):
+            assert_same_report(await two.call("step", episodes, returns=StepReport), one.step(episodes))
+
+        broken = replace(episodes[0], turns=[replace(episodes[0].turns[0], advantage=math.nan)])
+        with pytest.raises(CommonweightError, match="not finite"):
+            await two.call("step", [broken])
+        await two.call("restore", tmp_path / "of two")
+        assert_same_report(await two.call("step", episodes, returns=StepReport), resumed.step(episodes))
+        (tmp_path / "of two" / "__0_0.distcp").write_bytes(b"damaged")
+        with pytest.raises(DamageError, match="fails its checksum"):
+            await two.call("restore", tmp_path / "of two")
+
+        processes[-1].kill()
+        with pytest.raises(CrashError):
+            await two.call("step", episodes)
+    wait_until(lambda: not any(map(is_alive, processes)))
+
+
+async def test_a_second_machine_joins_and_trains_the_same_adapter_in_mixed_precision(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    model, episodes = saved(tiny_model("llama"), tmp_path)
+    config = replace(CONFIG, lora=LoraConfig(rank=4), precision="bfloat16")
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        meeting = f"127.0.0.1:{free.getsockname()[1]}"
+    one = Trainer(model, config, 0)
+    with Daemon(tmp_path / "log", "trainer", meeting, "--machine", 2, "--of", 2, "--devices", "cpu"):
+        async with trainer_worker(model, config, 0, ["cpu"], Cluster(2, meeting)) as two:
+            assert_same_report(await two.call("step", episodes, returns=StepReport), one.step(episodes), 0.02)
+            policy = await two.call("write_policy", tmp_path / "two", returns=PolicyFiles)
+    own = one.write_policy(tmp_path / "one")
+    assert policy.shards[0].read_bytes() == own.shards[0].read_bytes()
+    torch.testing.assert_close(dict(PolicyWeights(policy.shards)), dict(PolicyWeights(own.shards)), atol=0.02, rtol=0)
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs 2 GPUs")
+async def test_two_gpus_make_a_cpus_update(tmp_path):
+    model, episodes = saved(tiny_model("llama"), tmp_path)
+    one, config = Trainer(model, CONFIG, 0), replace(CONFIG, precision="float32")
+    async with trainer_worker(model, config, 0, ["cuda:0", "cuda:1"]) as two:
+        for _ in range(2):
+            assert_same_report(await two.call("step", episodes, returns=StepReport), one.step(episodes))
