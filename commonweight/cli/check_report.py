@@ -1,5 +1,6 @@
 """What `check` found, and how it is printed."""
 
+from itertools import groupby
 from statistics import fmean
 
 from msgspec import Struct
@@ -9,6 +10,7 @@ from commonweight.cli.output import print_table
 from commonweight.coordinator.batcher import QueuedGroup
 from commonweight.coordinator.config import RunConfig
 from commonweight.coordinator.dry_run import DryRun, TrialStep
+from commonweight.coordinator.placement import Placed, parameters_in, placement, trainer_bytes
 from commonweight.environments.chat import Chat
 from commonweight.environments.curriculum import Deck
 from commonweight.environments.survey import Survey
@@ -56,6 +58,7 @@ class Report(Survey, frozen=True):
     thresholds: Thresholds
     weights_bytes: int
     memory_bytes: dict[str, int]
+    placement: list[Placed]
     step: TrialStep | None
     result_bytes_per_step: int | None
     filtered: list[Filtered]
@@ -68,8 +71,10 @@ def build_report(
     config, chat, curriculum = run.config, run.parts.chat, run.parts.curriculum
     samples = [_sample(curriculum.decks.index(deck) + 1, group, chat) for deck, group in groups]
     size = sum(shard.stat().st_size for shard in run.policy.shards)  # 2 bytes for each parameter
+    frozen = run.policy.shards[:-1] if config.train.lora else run.policy.shards
+    parameters = parameters_in(frozen), parameters_in(run.policy.shards[len(frozen) :])
     memory = {
-        "trainer": size * (10 if config.train.kl_weight else 8),  # float32 weights, gradients, two moments, reference
+        "trainer": trainer_bytes(config, *parameters),
         "verifier": size * 2,
         "node": size * (2 if config.verification.precision == "float32" else 1),
     }
@@ -90,6 +95,7 @@ def build_report(
         thresholds=run.thresholds,
         weights_bytes=size,
         memory_bytes=memory,
+        placement=placement(config, *parameters),
         step=step,
         result_bytes_per_step=result_bytes,
         filtered=filtered,
@@ -119,6 +125,7 @@ def print_report(report: Report, config: RunConfig) -> None:
     rows += [
         ("precision", f"{config.verification.precision}; rounding explains margins up to {report.thresholds.margin:g}"),
         ("memory", f"{memory}, before activations and caches"),
+        *((f"on {device}", _describe_parts(list(parts))) for device, parts in groupby(report.placement, lambda p: p.device)),
         ("download", f"{human_bytes(report.weights_bytes)} for each node, once"),
     ]
     if report.step and report.result_bytes_per_step:
@@ -156,6 +163,11 @@ def _fault(samples: list[Sample]) -> str | None:
     if not any(sample.signal for sample in samples):
         return "no group has unequal rewards, so it can't learn; use harder problems, or a higher temperature."
     return None
+
+
+def _describe_parts(parts: list[Placed]) -> str:
+    each = ", ".join(f"{p.part} {human_bytes(p.memory_bytes)}" if p.memory_bytes else p.part for p in parts)
+    return f"{each}; {human_bytes(sum(p.memory_bytes or 0 for p in parts))} in all" if parts[1:] else each
 
 
 def _describe_data(report: Report) -> str:

@@ -27,10 +27,6 @@ def print_checks(checks: Sequence[Check]) -> None:
         print_table([("check", "value", "threshold", ""), *rows])
 
 
-def outcome_counts(outcomes: dict[str, int]) -> str:
-    return ", ".join(f"{count} {outcome}" for outcome, count in outcomes.items() if count) or "none yet"
-
-
 def print_evaluations(evaluations: Iterable[tuple[str, Evaluation]]) -> None:
     rows: list[Sequence[object]] = [("held out", "budget", "samples", "reward", "accuracy", "thinking tokens")]
     for label, evaluation in evaluations:

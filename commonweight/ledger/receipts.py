@@ -38,7 +38,7 @@ class Receipts:
         kept = self._db.execute("SELECT head FROM heads WHERE run = ?", (run,)).fetchone()
         self._head = reopen(kept[0], Head) if kept else None
         self._write("UPDATE activity SET node = ?, run = ?", node, run)
-        self.credit = totals(self._db, run)[1]
+        self.outcomes, self.credit = totals(self._db, run)
 
     @property
     def log_size(self) -> int:
@@ -88,6 +88,7 @@ class Receipts:
             message.lease,
         )
         if is_news:
+            self.outcomes[message.outcome.value] += 1
             self.credit += message.credit
 
     def unsettled(self) -> list[Cid]:
@@ -118,3 +119,7 @@ def totals(connection: sqlite3.Connection, run: Cid) -> tuple[dict[str, int], in
         outcomes[outcome] = count
         credit += int(earned)
     return outcomes, credit
+
+
+def outcome_counts(outcomes: dict[str, int]) -> str:
+    return ", ".join(f"{count} {outcome}" for outcome, count in outcomes.items() if count) or "none yet"

@@ -1,7 +1,4 @@
-"""What a node is doing, and how that is going. Its session reports here, and `status`, the log and the view follow.
-
-Everything that a view shows is a plain attribute, so another thread may read it.
-"""
+"""What a node is doing, and how that is going. Its session reports here, and `status`, the log and the view follow."""
 
 import logging
 import math
@@ -50,10 +47,12 @@ class Activity:
         self.step, self.steps, self.warning = offer.step, offer.steps, offer.warning
 
     def note_tokens(self, count: int) -> None:
+        if count and not self.tokens:
+            log.info("Generating turns")
         self.tokens += count
 
     def measure_speed(self) -> None:
-        """Over the last few seconds, idle ones included. Call it about once a second."""
+        """Over the last few seconds, idle ones included. Call it at least once a second."""
         now, counts = self._clock(), self._counts
         counts.append((now, self.tokens))
         while len(counts) > 2 and now - counts[1][0] >= _SPEED_WINDOW_S:

@@ -15,6 +15,7 @@ from commonweight.node.activity import Activity
 from commonweight.node.allowance import Allowance, Quote, guard_memory
 from commonweight.node.link import Link
 from commonweight.node.session import Session
+from commonweight.node.view import View
 from commonweight.protocol.ids import Identity
 from commonweight.protocol.invite import Invite
 from commonweight.protocol.messages import Offer
@@ -75,6 +76,7 @@ async def volunteer(invite: Invite, settings: NodeSettings) -> None:
         link, activity = Link(swarm, identity, invite, home), Activity(settings.name)
         activity.on_report = receipts.set_activity
         receipts.set_activity(activity.state, activity.waiting_for)
+        spawn(View(activity, receipts, store).run())
         try:
             while not (ending := await _session(link, settings, store, receipts, activity)):
                 log.info("The run's precision has changed")

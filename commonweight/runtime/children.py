@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 class Children:
     def __init__(self) -> None:
         self._processes: list[asyncio.subprocess.Process] = []
-        self._keepers: list[asyncio.Task[None]] = []
+        self._keepers: list[asyncio.Task[int]] = []
 
     async def __aenter__(self) -> Self:
         return self
@@ -43,17 +43,19 @@ class Children:
         self._processes.append(process)
         return process
 
-    async def keep_running(self, label: str, module: str, *arguments: str) -> None:
-        """As `start`, and again whenever a signal kills it. One that exits by itself has said why."""
+    async def keep_running(self, label: str, module: str, *arguments: str) -> asyncio.Task[int]:
+        """As `start`, and again whenever a signal kills it. The task gives the status of one that exits by itself."""
 
-        async def keep(process: asyncio.subprocess.Process) -> None:
-            while await process.wait() < 0:
+        async def keep(process: asyncio.subprocess.Process) -> int:
+            while (status := await process.wait()) < 0:
                 log.warning("The process of %s was killed; starting another.", label)
                 self._processes.remove(process)
                 await asyncio.sleep(_RESTART_S)
                 process = await self.start(label, module, *arguments)
+            return status
 
         self._keepers.append(asyncio.create_task(keep(await self.start(label, module, *arguments))))
+        return self._keepers[-1]
 
 
 def stop_with_parent_if_child() -> None:

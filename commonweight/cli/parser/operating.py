@@ -1,6 +1,6 @@
 """Commands for the operator of a run."""
 
-from commonweight.cli.parser.options import (Commands, at_least, command, command_group, config_argument, device, device_options, home_option, path,)
+from commonweight.cli.parser.options import (Commands, at_least, command, command_group, config_argument, device, home_option, path,)
 
 
 def add_commands(commands: Commands) -> None:
@@ -17,7 +17,8 @@ def add_commands(commands: Commands) -> None:
     verifier = command(commands, "verifier", "scaling:verifier", "add a verifier to your run, on another machine")
     verifier.add_argument("invite", metavar="INVITE")
     home_option(verifier, "verifier")
-    device_options(verifier, "replay")
+    verifier.add_argument("--device", type=device, default="auto", help="auto, cpu, mps, cuda or cuda:N")
+    verifier.add_argument("--threads", type=at_least(1, 1024), metavar="N", help="CPU threads for the replay")
 
     trainer = command(commands, "trainer", "scaling:trainer", "add this machine to your run's trainer")
     trainer.add_argument("meeting", metavar="HOST:PORT", help="the run's devices.trainer_meeting")

@@ -44,11 +44,6 @@ def home_option(parser: Parser, name: str) -> None:
     parser.add_argument("--home", type=path, default=str(_HOMES / name), metavar="FOLDER", help="default: %(default)s")
 
 
-def device_options(parser: Parser, part: str) -> None:
-    parser.add_argument("--device", type=device, default="auto", help="auto, cpu, mps, cuda or cuda:N")
-    parser.add_argument("--threads", type=at_least(1, 1024), metavar="N", help=f"CPU threads for the {part}")
-
-
 def device(text: str) -> str:
     if not re.fullmatch(r"auto|(cpu|mps|cuda)(:[0-9]{1,4})?", text):
         raise argparse.ArgumentTypeError(f"{text!r} is not a device; use auto, cpu, mps, cuda or cuda:N")

@@ -1,20 +1,22 @@
 """Commands for those who lend a machine."""
 
-import re
 from argparse import ArgumentTypeError
 
-from commonweight.cli.parser.options import Commands, Parser, at_least, command, home_option
+from commonweight.cli.parser.options import Commands, Parser, at_least, command, device, home_option
 from commonweight.cli.parser.units import rate, size
 from commonweight.protocol.limits import MAX_NAME_CHARACTERS
 
 
 def add_commands(commands: Commands) -> None:
-    node = command(commands, "node", "serving:node", "lend this machine to a run")
+    node = command(commands, "node", "volunteering:node", "lend this machine to a run")
     node.add_argument("invite", metavar="INVITE")
     home_option(node, "node")
     node.add_argument("--name", type=_name, default="", help="what the run's status and dashboard call this node")
     node.add_argument(
-        "--device", type=_device, default="auto", help="auto, cpu, mps, cuda or cuda:N (default: %(default)s)"
+        "--device",
+        type=_devices,
+        default="auto",
+        help="auto, cpu, mps, cuda or cuda:N; all for a node on each GPU; or several, with commas (default: auto)",
     )
     node.add_argument(
         "--engine",
@@ -32,7 +34,14 @@ def add_commands(commands: Commands) -> None:
     node.add_argument("--max-memory", type=size, metavar="SIZE", help="of RAM, and as much of a GPU's, such as 8GB")
     _address_options(node, "let other nodes connect directly, as on /ip4/0.0.0.0/tcp/4001 (default: open no port)")
 
-    bootstrap = command(commands, "bootstrap", "serving:bootstrap", "serve as an entry peer and relay")
+    doctor = command(commands, "doctor", "doctor:doctor", "check that this machine can be a node", reports=True)
+    doctor.add_argument("invite", nargs="?", metavar="INVITE", help="also try to reach this run")
+    home_option(doctor, "node")
+    doctor.add_argument("--device", type=device, default="auto", help="auto, cpu, mps, cuda or cuda:N")
+
+    home_option(command(commands, "clear-cache", "volunteering:clear_cache", "delete a stopped node's weights"), "node")
+
+    bootstrap = command(commands, "bootstrap", "bootstrap:bootstrap", "serve as an entry peer and relay")
     home_option(bootstrap, "bootstrap")
     _address_options(bootstrap, "default: /ip4/127.0.0.1/tcp/0")
     bootstrap.add_argument("--seed", metavar="INVITE", help="also keep this run's latest policy, and serve it to nodes")
@@ -49,7 +58,5 @@ def _name(text: str) -> str:
     return text
 
 
-def _device(text: str) -> str:
-    if not re.fullmatch(r"auto|(cpu|mps|cuda)(:[0-9]{1,4})?", text):
-        raise ArgumentTypeError(f"{text!r} is not a device; use auto, cpu, mps, cuda or cuda:N")
-    return text
+def _devices(text: str) -> str:
+    return text if text == "all" else ",".join(map(device, text.split(",")))

@@ -1,4 +1,4 @@
-"""The commands that lend a machine: `node` and `bootstrap`."""
+"""`bootstrap`: an entry peer, which may also seed a run's weights."""
 
 import logging
 from argparse import Namespace
@@ -10,26 +10,6 @@ from commonweight.runtime.children import stop_with_parent_if_child
 from commonweight.runtime.signals import run_until_stopped
 
 log = logging.getLogger(__name__)
-
-
-def node(options: Namespace) -> None:
-    from commonweight.node.allowance import Allowance
-    from commonweight.node.daemon import NodeSettings, volunteer
-
-    invite = Invite.parse(options.invite)
-    stop_with_parent_if_child()
-    settings = NodeSettings(
-        options.home,
-        options.device,
-        options.threads,
-        options.engine,
-        options.tensor_parallel,
-        listen=options.listen,
-        announce=options.announce,
-        name=options.name,
-        allowance=Allowance(options.max_upload, options.max_download, options.max_disk, options.max_memory),
-    )
-    run_until_stopped(lambda _: volunteer(invite, settings))
 
 
 def bootstrap(options: Namespace) -> None:

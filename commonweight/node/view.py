@@ -1,0 +1,109 @@
+"""Shows a volunteer how the node is doing: a panel that redraws on a terminal, and a line now and then elsewhere."""
+
+import asyncio
+import logging
+import os
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from rich.console import Console
+from rich.live import Live
+from rich.panel import Panel
+from rich.progress_bar import ProgressBar
+from rich.table import Table
+from rich.text import Text
+
+from commonweight.ledger.receipts import Receipts, outcome_counts
+from commonweight.node.activity import Activity
+from commonweight.runtime.terminal import LABEL_VARIABLE, human_bytes, printable
+from commonweight.weights.store import Store
+
+_REDRAW_S = 0.5
+_SUMMARY_S = 30.0
+_COLOURS = {"generating": "green", "finished": "green", "banned": "red", "forked": "red"}
+
+log = logging.getLogger(__name__)
+
+
+class View:
+    def __init__(self, activity: Activity, receipts: Receipts, store: Store) -> None:
+        self._activity = activity
+        self._receipts = receipts
+        self._store = store
+
+    async def run(self) -> None:
+        console = Console(stderr=True)
+        # Children of one command share a terminal, and would draw over each other.
+        if sys.stderr.isatty() and not console.is_dumb_terminal and LABEL_VARIABLE not in os.environ:
+            await self._draw(console)
+        await self._log()
+
+    def panel(self) -> Panel:
+        activity, engine = self._activity, self._activity.engine
+        rows = Table.grid(padding=(0, 2))
+        rows.add_column(style="dim", no_wrap=True)
+        rows.add_column()
+        state = Text(activity.state, _COLOURS.get(activity.state, "yellow"))
+        if activity.state not in _COLOURS:
+            waited = f" for {time.monotonic() - activity.since:.0f} s, on {printable(activity.waiting_for)}"
+            state.append(waited, "default")
+        rows.add_row("state", state)
+        arrived, total = self._store.progress()
+        if total:
+            rows.add_row("download", _bar(arrived, total, f"{human_bytes(arrived)} of {human_bytes(total)}"))
+        if engine:
+            rows.add_row("engine", Text(f"{engine.name} on {engine.device}, in {engine.precision}"))
+        rows.add_row("speed", f"{activity.tokens_per_second:,.0f} tokens/s")
+        rows.add_row("leases", outcome_counts(self._receipts.outcomes))
+        rows.add_row("credit", f"{self._receipts.credit:,} tokens")
+        if activity.steps:
+            rows.add_row("run", _bar(activity.step, activity.steps, f"step {activity.step} of {activity.steps}"))
+        if activity.warning:
+            rows.add_row("warning", Text(printable(activity.warning), "yellow"))
+        title = " · ".join(filter(None, [activity.name or "Commonweight node", activity.model]))
+        return Panel(rows, title=Text(printable(title)), subtitle="Ctrl-C to leave", width=80)
+
+    async def _draw(self, console: Console) -> None:
+        with Live(self.panel(), console=console, auto_refresh=False) as live, _log_to_current_stderr():
+            try:
+                while True:
+                    self._activity.measure_speed()
+                    live.update(self.panel(), refresh=True)
+                    await asyncio.sleep(_REDRAW_S)
+            finally:
+                live.update(self.panel())
+
+    async def _log(self) -> None:
+        activity, tokens = self._activity, 0
+        while True:
+            await asyncio.sleep(_SUMMARY_S)
+            arrived, total = self._store.progress()
+            if total and activity.state == "downloading":
+                log.info("Downloaded %s of %s", human_bytes(arrived), human_bytes(total))
+            if activity.tokens > tokens:
+                log.info(
+                    "%.0f tokens/s; leases: %s; credit: %d; the run is at step %d of %d",
+                    *((activity.tokens - tokens) / _SUMMARY_S, outcome_counts(self._receipts.outcomes)),
+                    *(self._receipts.credit, activity.step, activity.steps),
+                )
+            tokens = activity.tokens
+
+
+def _bar(done: int, total: int, label: str) -> Table:
+    row = Table.grid(padding=(0, 1))
+    row.add_row(ProgressBar(total, done, width=24), label)
+    return row
+
+
+@contextmanager
+def _log_to_current_stderr() -> Iterator[None]:
+    """While the panel is up, that is a stand-in which prints above it."""
+    handlers = [each for each in logging.getLogger("commonweight").handlers if isinstance(each, logging.StreamHandler)]
+    streams = [handler.setStream(sys.stderr) for handler in handlers]
+    try:
+        yield
+    finally:
+        for handler, stream in zip(handlers, streams, strict=True):
+            handler.setStream(stream or sys.stderr)
