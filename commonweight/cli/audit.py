@@ -6,10 +6,11 @@ import tempfile
 from argparse import Namespace
 from pathlib import Path
 
-from commonweight.cli.output import outcome_counts, print_json, print_table
+from commonweight.cli.output import print_json, print_table
 from commonweight.coordinator.folder import RunFolder
 from commonweight.errors import CommonweightError, UsageError
 from commonweight.ledger.reader import LEDGER_NAME, LedgerReader, read_ledger
+from commonweight.ledger.receipts import outcome_counts
 from commonweight.ledger.sharing import copy_public_ledger
 from commonweight.protocol.invite import Invite
 from commonweight.protocol.messages import Manifest

@@ -125,7 +125,10 @@ def print_report(report: Report, config: RunConfig) -> None:
     rows += [
         ("precision", f"{config.verification.precision}; rounding explains margins up to {report.thresholds.margin:g}"),
         ("memory", f"{memory}, before activations and caches"),
-        *((f"on {device}", _describe_parts(list(parts))) for device, parts in groupby(report.placement, lambda p: p.device)),
+        *(
+            (f"on {device}", _describe_parts(list(parts)))
+            for device, parts in groupby(report.placement, lambda p: p.device)
+        ),
         ("download", f"{human_bytes(report.weights_bytes)} for each node, once"),
     ]
     if report.step and report.result_bytes_per_step:

@@ -10,11 +10,12 @@ from argparse import Namespace
 from itertools import count
 from pathlib import Path
 
-from commonweight.cli.output import outcome_counts, print_evaluations, print_json, print_table
+from commonweight.cli.output import print_evaluations, print_json, print_table
 from commonweight.cli.proofs import SHORT_ID_CHARACTERS
 from commonweight.demo.swarm import run_swarm, write_inputs
 from commonweight.errors import CommonweightError
 from commonweight.ledger.reader import read_ledger
+from commonweight.ledger.receipts import outcome_counts
 from commonweight.ledger.records import Evaluation, Scores
 from commonweight.ledger.status import RunStatus, run_status
 from commonweight.protocol.messages import Outcome

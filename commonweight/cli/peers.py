@@ -3,9 +3,10 @@
 import logging
 from argparse import Namespace
 
-from commonweight.cli.output import outcome_counts, print_json, print_table
+from commonweight.cli.output import print_json, print_table
 from commonweight.coordinator import membership
 from commonweight.ledger.reader import read_ledger
+from commonweight.ledger.receipts import outcome_counts
 
 log = logging.getLogger(__name__)
 

@@ -3,10 +3,10 @@
 from argparse import Namespace
 from itertools import islice
 
-from commonweight.cli.output import outcome_counts, print_evaluations, print_json, print_table
+from commonweight.cli.output import print_evaluations, print_json, print_table
 from commonweight.errors import UsageError
 from commonweight.ledger.reader import LEDGER_NAME
-from commonweight.ledger.receipts import RECEIPTS_NAME
+from commonweight.ledger.receipts import RECEIPTS_NAME, outcome_counts
 from commonweight.ledger.status import NodeStatus, RunStatus, node_status, run_status
 
 _NODES_SHOWN = 20

@@ -36,7 +36,11 @@ def placement(config: RunConfig, parameters: int, adapter_parameters: int = 0) -
     """On the run's own machine, by device."""
     trainers, verifiers = config.trainer_devices, config.verifier_devices
     placed = [
-        Placed(full_name(device), _numbered("trainer", rank, trainers), trainer_bytes(config, parameters, adapter_parameters))
+        Placed(
+            full_name(device),
+            _numbered("trainer", rank, trainers),
+            trainer_bytes(config, parameters, adapter_parameters),
+        )
         for rank, device in enumerate(trainers)
     ]
     for number, device in enumerate(verifiers):

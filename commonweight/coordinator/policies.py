@@ -35,7 +35,9 @@ class _Index(msgspec.Struct):
 
 
 class Policies:
-    def __init__(self, store: Store, ledger: LedgerReader, signer: Signer, max_lag: int, kind: str = FULL_WEIGHTS) -> None:
+    def __init__(
+        self, store: Store, ledger: LedgerReader, signer: Signer, max_lag: int, kind: str = FULL_WEIGHTS
+    ) -> None:
         self._store = store
         self._signer = signer
         self._max_lag = max_lag

@@ -58,6 +58,8 @@ async def verify_for(invite: Invite, home: Path, device: str, threads: int | Non
                 change.notify()
                 if case.policy in offered:
                     found = await _replay(replayer, case, holdings.held[case.policy], store)
+                    if not turns:
+                        log.info("Verifying results")
                     turns += len(found)
                 activity.report("verifying" if found else "idle", "results to verify")
             except (ProtocolError, UnreachableError) as error:

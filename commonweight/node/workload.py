@@ -59,7 +59,9 @@ class Workload:
 
     @property
     def tokens(self) -> int:
-        return sum(len(request.prompt) + request.max_tokens for work in self._work.values() for request in work.requests)
+        return sum(
+            len(request.prompt) + request.max_tokens for work in self._work.values() for request in work.requests
+        )
 
     async def run(self) -> None:
         async with in_background(self._batching.run()) as spawn:

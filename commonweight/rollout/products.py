@@ -42,7 +42,9 @@ def _onednn_product(inputs_NI: Tensor, weight_OI: Tensor) -> Tensor:
 class _OneDnnLinear(nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
         # The layer may have been moved or narrowed since it was sped up.
-        if not (input.is_cpu and input.numel() and self.weight.dtype == torch.float32) or torch.is_autocast_enabled("cpu"):
+        if not (input.is_cpu and input.numel() and self.weight.dtype == torch.float32) or torch.is_autocast_enabled(
+            "cpu"
+        ):
             return super().forward(input)
         multiply = _Product.apply if torch.is_grad_enabled() else _onednn_product
         outputs: Tensor = multiply(input.reshape(-1, self.in_features), self.weight).view(*input.shape[:-1], -1)

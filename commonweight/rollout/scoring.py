@@ -126,7 +126,9 @@ class Scorer:
             path = tree.add(passage.context)
             sources += [path[index - 1] for index in passage.scored]
             tokens += [passage.tokens[index] for index in passage.scored]
-        inputs = tree.inputs(self._model.device) if self._packable_length else {"input_ids": self._tensor([tree.tokens])}
+        inputs = (
+            tree.inputs(self._model.device) if self._packable_length else {"input_ids": self._tensor([tree.tokens])}
+        )
         sources_R, rows_N = self._tensor(sources).unique(return_inverse=True)
         with self._precision():
             return States(self._run_to_head(inputs)[sources_R], rows_N, self._tensor(tokens))

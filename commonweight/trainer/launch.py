@@ -92,9 +92,7 @@ class _TorchrunWorker(Worker):
             return process, connecting.result()[0]
 
 
-async def _torchrun(
-    devices: Sequence[str], cluster: Cluster, machine: int, folder: str
-) -> asyncio.subprocess.Process:
+async def _torchrun(devices: Sequence[str], cluster: Cluster, machine: int, folder: str) -> asyncio.subprocess.Process:
     """`folder` holds the socket for calls. On one machine, ranks meet in it too, and so open no port but on loopback."""
     if cluster.machines > 1:
         host, _, port = str(cluster.meeting).rpartition(":")
@@ -104,7 +102,11 @@ async def _torchrun(
         meeting = ["--rdzv-backend=c10d", "--rdzv-conf=store_type=file", f"--rdzv-endpoint={folder}/agents"]
         meeting += ["--local-addr=127.0.0.1", f"--log-dir={folder}"]
         loopback = "lo" if sys.platform == "linux" else "lo0"
-        settings = {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback, "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
+        settings = {
+            "GLOO_SOCKET_IFNAME": loopback,
+            "NCCL_SOCKET_IFNAME": loopback,
+            "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1",
+        }
     threads = {"OMP_NUM_THREADS": str(max((os.cpu_count() or 1) // len(devices), 1))}
     return await asyncio.create_subprocess_exec(
         *(sys.executable, "-m", "torch.distributed.run", "--max-restarts=0", *meeting),

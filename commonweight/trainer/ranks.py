@@ -87,7 +87,7 @@ class Ranks(OneRank):
                 config_and_fault[0] = config_text(model)
             except UsageError as error:
                 config_and_fault[1] = str(error)
-        dist.broadcast_object_list(config_and_fault)
+        dist.broadcast_object_list(config_and_fault, src=0)
         config, fault = config_and_fault
         if fault:
             raise UsageError(fault)
@@ -98,8 +98,12 @@ class Ranks(OneRank):
         for tensor in chain(module.parameters(), module.buffers()):
             if isinstance(tensor, DTensor) or id(tensor) in received:
                 continue
-            values = tensor.detach().to(self.device, copy=True) if self.is_first else torch.empty_like(tensor, device=self.device)
-            dist.broadcast(values)
+            values = (
+                tensor.detach().to(self.device, copy=True)
+                if self.is_first
+                else torch.empty_like(tensor, device=self.device)
+            )
+            dist.broadcast(values, src=0)
             if isinstance(tensor, nn.Parameter):
                 values = nn.Parameter(values, tensor.requires_grad)
             else:

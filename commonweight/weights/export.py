@@ -13,7 +13,6 @@ from commonweight.protocol.messages import Manifest
 from commonweight.weights.history import rebuild_in
 from commonweight.weights.store import Store
 
-
 Merge = Callable[[list[Path], Path], list[Path]]  # from a LoRA policy's shards and a folder, to plain shards in it
 
 

@@ -13,7 +13,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from commonweight.cli import serving
+from commonweight.cli import volunteering
 from commonweight.cli.parser import build_parser
 from commonweight.cli.parser.units import rate, size
 from commonweight.errors import CommonweightError, UsageError
@@ -76,9 +76,9 @@ def test_bad_flags_are_refused_at_once(flag):
 def test_each_flag_reaches_what_it_caps(monkeypatch, tmp_path):
     given, invite = [], invite_to([f"/ip4/127.0.0.1/tcp/1/p2p/{ROOT.peer_id}"])
     monkeypatch.setattr(daemon, "volunteer", lambda _, settings: given.append(settings))
-    monkeypatch.setattr(serving, "run_until_stopped", lambda job: job(None))
+    monkeypatch.setattr(volunteering, "run_until_stopped", lambda job: job(None))
     flags = ["--max-upload=1.2MB/s", "--max-download=2MB/s", "--max-disk=3GB", "--max-memory=4GB", f"--home={tmp_path}"]
-    serving.node(build_parser().parse_args(["node", str(invite), *flags]))
+    volunteering.node(build_parser().parse_args(["node", str(invite), *flags]))
     bandwidth, caps = daemon._swarm(ROOT, invite, given[0])._bandwidth, given[0].allowance
     assert (bandwidth._up._bytes_per_s, bandwidth._down._bytes_per_s) == (1.2e6, 2e6)
     assert (caps.disk_bytes, caps.engine_bytes, caps.batch_tokens) == (3 * GB, 3.7 * GB, 2_000_000)

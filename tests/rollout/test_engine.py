@@ -189,7 +189,9 @@ def test_a_turn_that_does_not_fit_alone_is_an_error(engine_for):
 
 def test_an_interruption_is_noticed_between_tokens(engine_for, monkeypatch):
     checks = []
-    monkeypatch.setattr("commonweight.rollout.transformers_engine.engine.raise_if_interrupted", lambda: checks.append(True))
+    monkeypatch.setattr(
+        "commonweight.rollout.transformers_engine.engine.raise_if_interrupted", lambda: checks.append(True)
+    )
     engine_for(published()).generate([TurnRequest([1], bytes(32), 1.0, 5, [])])
     assert len(checks) == 5
 

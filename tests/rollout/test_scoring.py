@@ -35,9 +35,7 @@ def check_against_the_models_own_pass(model, passages, max_tokens=512):
     assert sorted(index for batch in batches for index in batch.indices) == list(range(len(passages)))
     for batch in batches:
         own = [passages[index] for index in batch.indices]
-        expected_NV = torch.cat(
-            [untouched(torch.tensor([p.tokens])).logits[0, [i - 1 for i in p.scored]] for p in own]
-        )
+        expected_NV = torch.cat([untouched(torch.tensor([p.tokens])).logits[0, [i - 1 for i in p.scored]] for p in own])
         tokens_N = torch.tensor([p.tokens[i] for p in own for i in p.scored])
         found_NV = torch.full_like(expected_NV, torch.nan)
         for chunk in scorer.chunks(scorer.states(batch)):

@@ -1,7 +1,6 @@
 import copy
 import json
 import math
-import random
 import shutil
 
 import pytest

@@ -14,7 +14,10 @@ _ON_A_CPU = {
     "TORCHDYNAMO_DISABLE": "1",
     "OMP_NUM_THREADS": "1",
 }
-_RUNNERS = {"first": {"VLLM_USE_V2_MODEL_RUNNER": "0"}, "second": {"VLLM_USE_V2_MODEL_RUNNER": "1", "TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""},}
+_RUNNERS = {
+    "first": {"VLLM_USE_V2_MODEL_RUNNER": "0"},
+    "second": {"VLLM_USE_V2_MODEL_RUNNER": "1", "TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""},
+}
 
 
 @pytest.fixture

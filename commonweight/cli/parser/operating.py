@@ -1,6 +1,15 @@
 """Commands for the operator of a run."""
 
-from commonweight.cli.parser.options import (Commands, at_least, command, command_group, config_argument, device, home_option, path,)
+from commonweight.cli.parser.options import (
+    Commands,
+    at_least,
+    command,
+    command_group,
+    config_argument,
+    device,
+    home_option,
+    path,
+)
 
 
 def add_commands(commands: Commands) -> None:
