@@ -2,10 +2,11 @@ PYTHON ?= python3
 BIN := .venv/bin
 
 PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
-# Crashes, NAT, hostile peers, simulated swarms and other projects' libraries.
+# Crashes, NAT, hostile peers, simulated swarms and other projects' libraries, and several devices.
 SLOW := tests/conformance tests/hostile/test_peers.py tests/simulation tests/verifiers_bridge \
 	tests/environments/grading/test_model_judges.py tests/stored \
-	tests/system/test_agents.py tests/system/test_crashes.py tests/system/test_home_routers.py
+	tests/system/test_agents.py tests/system/test_crashes.py tests/system/test_home_routers.py \
+	tests/system/test_scaling.py tests/trainer/test_ranks.py tests/manual/test_guides.py tests/vllm_engine
 
 .PHONY: setup demo test test-slow lint
 
@@ -24,7 +25,7 @@ test: setup
 	$(PYTEST) $(addprefix --ignore=,$(SLOW))
 
 test-slow: setup
-	$(PYTEST) $(SLOW)
+	python=$$(.ci/vllm-environment $(BIN)/python) && VLLM_PYTHON=$$python $(PYTEST) $(SLOW)
 
 lint: setup
 	$(BIN)/ruff check .

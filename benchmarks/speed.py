@@ -156,9 +156,7 @@ def main() -> None:
         speeds = Speeds(setup, bench, options.rounds, options.trl_micro_batch)
         for part in options.only or parts:
             figures |= getattr(speeds, part)()
-    print(
-        f"The limit of matrix products, on {options.device} with {setup.threads} cores: {speeds.limit / 1e9:.0f} GFLOP/s"
-    )
+    print(f"The limit of matrix products on {options.device}, {setup.threads} cores: {speeds.limit / 1e9:.0f} GFLOP/s")
     print_table([("", "tokens a second", "range", "share of the limit"), *speeds.rows])
     print(json.dumps({key: round(value, 2) for key, value in figures.items()}))
 

@@ -2,7 +2,7 @@
 
 from typing import Annotated
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, field
 
 from commonweight.protocol import limits
 from commonweight.protocol.envelope import Message
@@ -33,7 +33,7 @@ class Review(Message, frozen=True):
     policies: Annotated[list[Cid], Meta(max_length=limits.MAX_POLICIES)]
     latest: Cid | None
     case: Count = 0
-    found: Annotated[list[bytes], Meta(max_length=MAX_CASE_TURNS)] = []
+    found: Annotated[list[bytes], Meta(max_length=MAX_CASE_TURNS)] = field(default_factory=list)
 
 
 class Case(Message, frozen=True):
@@ -43,5 +43,5 @@ class Case(Message, frozen=True):
     policies: Annotated[list[Cid], Meta(max_length=limits.MAX_POLICIES)]
     number: Count = 0
     policy: Cid | None = None
-    exhibits: Annotated[list[Exhibit], Meta(max_length=MAX_CASE_TURNS)] = []
+    exhibits: Annotated[list[Exhibit], Meta(max_length=MAX_CASE_TURNS)] = field(default_factory=list)
     finished: bool = False

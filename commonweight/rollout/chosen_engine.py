@@ -29,7 +29,8 @@ class ChosenEngine(Engine):
 
     def load(self, policy: PolicyFiles) -> None:
         try:
-            return self._engine.load(policy)
+            self._engine.load(policy)
+            return
         except CannotServeError as error:
             if not self._may_fall_back:
                 raise

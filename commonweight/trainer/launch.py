@@ -93,7 +93,7 @@ class _TorchrunWorker(Worker):
 
 
 async def _torchrun(devices: Sequence[str], cluster: Cluster, machine: int, folder: str) -> asyncio.subprocess.Process:
-    """`folder` holds the socket for calls. On one machine, ranks meet in it too, and so open no port but on loopback."""
+    """`folder` holds the socket for calls. On one machine, ranks meet in it too, and so listen only on loopback."""
     if cluster.machines > 1:
         host, _, port = str(cluster.meeting).rpartition(":")
         meeting = [f"--node-rank={machine}", f"--master-addr={host.strip('[]')}", f"--master-port={port}"]

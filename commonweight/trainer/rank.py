@@ -1,4 +1,4 @@
-"""What torchrun starts on each device. The first rank takes the coordinator's calls, and every rank carries them out."""
+"""What torchrun starts on each device. The first rank takes the coordinator's calls, and all carry them out."""
 
 import logging
 import os

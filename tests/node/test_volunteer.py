@@ -75,7 +75,7 @@ def test_bad_flags_are_refused_at_once(flag):
 
 def test_each_flag_reaches_what_it_caps(monkeypatch, tmp_path):
     given, invite = [], invite_to([f"/ip4/127.0.0.1/tcp/1/p2p/{ROOT.peer_id}"])
-    monkeypatch.setattr(daemon, "volunteer", lambda _, settings: given.append(settings))
+    monkeypatch.setattr(volunteering, "volunteer", lambda _, settings: given.append(settings))
     monkeypatch.setattr(volunteering, "run_until_stopped", lambda job: job(None))
     flags = ["--max-upload=1.2MB/s", "--max-download=2MB/s", "--max-disk=3GB", "--max-memory=4GB", f"--home={tmp_path}"]
     volunteering.node(build_parser().parse_args(["node", str(invite), *flags]))

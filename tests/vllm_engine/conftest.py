@@ -24,7 +24,7 @@ _RUNNERS = {
 def use_vllm(monkeypatch, tmp_path):
     """Processes that start after a call of this have vLLM, with that model runner."""
     if not (python := os.environ.get("VLLM_PYTHON")):
-        pytest.skip("VLLM_PYTHON is not set; `make test-vllm` sets it")
+        pytest.skip("VLLM_PYTHON is not set; `make test-slow` sets it")
     plugin = tmp_path / "plugins" / "cpu_kernels-0.dist-info"
     plugin.mkdir(parents=True)
     (plugin / "METADATA").write_text("Name: cpu-kernels\nVersion: 0\n")
