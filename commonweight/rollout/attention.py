@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.functional import pad, scaled_dot_product_attention
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
@@ -84,7 +84,7 @@ def _attention(
     return attend(Layer(module.layer_idx, options.get("scaling"), _window(module)), queries, keys, values), None
 
 
-def _window(module: nn.Module | Any) -> int | None:
+def _window(module: Any) -> int | None:
     config = module.config
     kinds = getattr(config, "layer_types", None)
     # A config file may hold a window that its architecture knows nothing of.

@@ -140,5 +140,6 @@ def config_text(model: PreTrainedModel) -> str:
         return settings | {"dtype": "bfloat16"} if "dtype" in settings else settings
 
     settings = json.loads(model.config.to_json_string(use_diff=False), object_hook=in_bfloat16)
-    settings |= {"architectures": [type(model).__name__], "dtype": "bfloat16"}
+    kind = next(each for each in type(model).__mro__ if each.__module__.startswith("transformers."))  # not FSDP's
+    settings |= {"architectures": [kind.__name__], "dtype": "bfloat16"}
     return json.dumps(portable(settings), indent=2, sort_keys=True)

@@ -28,7 +28,7 @@ def product(inputs_NI: Tensor, weight_OI: Tensor) -> Tensor:
 
 
 def _prefers_onednn(weight: Tensor) -> bool:
-    has_avx512 = torch.backends.cpu.get_cpu_capability() == "AVX512" and torch.backends.mkldnn.is_available()  # type: ignore[no-untyped-call]
+    has_avx512 = torch.backends.cpu.get_cpu_capability() == "AVX512" and torch.backends.mkldnn.is_available()
     return weight.is_cpu and weight.dtype == torch.float32 and has_avx512
 
 

@@ -88,7 +88,8 @@ def _save_whole(folder: Path, state: _State) -> _Index:
 
 def _save_distributed(folder: Path, state: _State) -> _Index | None:
     """Only the first rank returns the index."""
-    from torch.distributed.checkpoint import CheckpointException, state_dict_saver
+    from torch.distributed.checkpoint import state_dict_saver
+    from torch.distributed.checkpoint.api import CheckpointException
 
     try:
         state_dict_saver.save(_flat(state), checkpoint_id=folder)
@@ -129,7 +130,7 @@ def _shapes(folder: Path, index: _Index) -> dict[str, dict[str, tuple[int, ...]]
                 names = file.keys()
                 shapes[part] = {name: tuple(file.get_slice(name).get_shape()) for name in names}
     else:
-        from torch.distributed.checkpoint import FileSystemReader
+        from torch.distributed.checkpoint.filesystem import FileSystemReader
 
         for key, entry in FileSystemReader(folder).read_metadata().state_dict_metadata.items():
             part, _, name = key.partition("/")

@@ -15,7 +15,7 @@ TrainPrecision = Literal["auto", "float32", "bfloat16"]
 
 class LoraConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     rank: Annotated[int, Meta(ge=1, le=MAX_LORA_RANK, description="The adapter's rank.")] = 16
-    alpha: Annotated[float, Meta(gt=0, le=1e6, description="The adapter is scaled by alpha / rank.")] = 32.0
+    alpha: Annotated[int, Meta(ge=1, le=1 << 20, description="The adapter is scaled by alpha / rank.")] = 32
     targets: Annotated[
         list[str],
         Meta(max_length=64, description="Linear layers to adapt, such as q_proj; none means all but the head."),

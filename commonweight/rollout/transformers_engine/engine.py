@@ -91,7 +91,8 @@ class TransformersEngine(Engine):
 
     def advance(self, seconds: float) -> Advance:
         deadline = time.monotonic() + seconds
-        finished, tokens = {}, 0
+        finished: dict[int, SampledTurn] = {}
+        tokens = 0
         while self._waiting or self._running:
             turns = self._step_within_memory()
             tokens += len(turns)
