@@ -1,7 +1,7 @@
 """How many results the real coordinator and ledger take in a second on one core, over real libp2p.
 
 This process is the coordinator. Its child plays the nodes, each with a p2pd of its own, on the other cores. Each lease
-is one group of 8 turns, and a node takes one at a time, so each result costs a request for work as well.
+is one group of 8 turns, and a node takes one at a time, so each result comes in a request for work of its own.
 """
 
 import asyncio
@@ -79,7 +79,7 @@ async def _play_nodes(invite: Invite) -> None:
             return await link.call(message, Offer if isinstance(message, Ask) else Received)
 
         await link.join(lambda _: None)
-        await Node(call, Character(groups=1)).run()
+        await Node(call, Character(groups=1), lambda result: link.sign(result).raw).run()
 
     async with AsyncExitStack() as stack:
         links = []

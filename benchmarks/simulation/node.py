@@ -5,6 +5,8 @@ import math
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
+from msgspec.structs import replace
+
 from benchmarks.simulation import model
 from benchmarks.simulation.coordinator import GROUP_SIZE
 from commonweight.errors import UnreachableError
@@ -32,7 +34,10 @@ class Character:
 
 
 class Node:
-    def __init__(self, call: Call, character: Character) -> None:
+    """With `sign`, it encloses results in its requests for work."""
+
+    def __init__(self, call: Call, character: Character, sign: Callable[[Result], bytes] | None = None) -> None:
+        self._sign = sign
         self._call = call
         self._character = character
         self._change = Change()
@@ -56,15 +61,16 @@ class Node:
                     await self._change.wait(_HEARTBEAT_S)
 
     async def _exchange(self) -> Offer:
-        while self._outbox:
+        while len(self._outbox) > (limits.MAX_ASK_RESULTS if self._sign else 0):
             await self._call(self._outbox[0])
             del self._outbox[0]
         turns = 0 if self._generating else self._character.groups * GROUP_SIZE
         held = [self._held] if self._held else []
         wait_s = 0 if self._downloading or self._generating else limits.MAX_WAIT_S
-        offer = await self._call(
-            Ask("none", "float32", turns, 1 << 20, held, [*self._unsettled], self._wanted, wait_s, self._log_size)
-        )
+        ask = Ask("none", "float32", turns, 1 << 20, held, [*self._unsettled], self._wanted, wait_s, self._log_size)
+        enclosed = tuple(map(self._sign, self._outbox)) if self._sign else ()
+        offer = await self._call(replace(ask, results=enclosed))
+        del self._outbox[: len(enclosed)]
         assert isinstance(offer, Offer)
         for receipt in offer.receipts:
             del self._unsettled[reopen(receipt.verdict, Verdict).message.lease]

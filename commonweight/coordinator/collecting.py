@@ -52,8 +52,10 @@ class Collecting:
             while True:
                 while self._again:
                     group.create_task(self._collect(self._again.pop()))
-                while self._batcher.has_room():
-                    group.create_task(self._collect(self._admit(self._drawing.draw())))
+                if self._batcher.has_room():
+                    with self._ledger.transaction():
+                        while self._batcher.has_room():
+                            group.create_task(self._collect(self._admit(self._drawing.draw())))
                 await self._change.wait(_TICK_S)
 
     def retry_unusable_groups(self) -> None:
@@ -82,8 +84,9 @@ class Collecting:
         else:
             flat, max_lag = self._batcher.is_flat(scored), draw.deck.environment.config.max_lag
             record = Group(job.name, task.place, task.budget, scored, "flat" if flat else "queued", max_lag)
-            cid = self._ledger.add_group(record)
-            self._drawing.record(draw, [episode.accuracy for episode in scored])
+            with self._ledger.transaction():
+                cid = self._ledger.add_group(record)
+                self._drawing.record(draw, [episode.accuracy for episode in scored])
             if flat:
                 self._batcher.close(job)
             else:

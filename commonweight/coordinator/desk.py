@@ -154,6 +154,8 @@ class Desk:
     async def _offer(self, node: PeerId, ask: Ask) -> Offer:
         if self.admits(node):
             self._leases.roster.enter(node, ask, now())
+        for raw in ask.results if self._leases.of(node) else ():  # a stranger can't make us check signatures
+            self._leases.receive(verify(raw, self._signer.run, node, Result))
         # A lease that the node doesn't know of was in a reply that never arrived.
         known = set(ask.unsettled)
         for lease in self._leases.of(node):
@@ -209,6 +211,7 @@ class Desk:
             step=self._policies.latest.message.step if self._policies.latest else 0,
             steps=self._steps,
             warning=self._leases.scheduler.pace.warning_for(node),
+            takes_results=True,
         )
 
     def _receipts(self, node: PeerId, ask: Ask, parting: bool) -> tuple[list[Receipt], bool]:

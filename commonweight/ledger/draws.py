@@ -4,6 +4,8 @@ They live on disk so that a resume need not read the log, and so that memory doe
 """
 
 import sqlite3
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 
 SCHEMA = """
 CREATE TABLE draws (
@@ -14,11 +16,12 @@ CREATE TABLE pass_rates (problem BLOB PRIMARY KEY, passes REAL NOT NULL, tries R
 
 
 class Draws:
-    def __init__(self, connection: sqlite3.Connection) -> None:
+    def __init__(self, connection: sqlite3.Connection, transaction: Callable[[], AbstractContextManager[None]]) -> None:
+        self._transaction = transaction
         self._db = connection
 
     def add(self, source: str, number: int, task: str) -> None:
-        with self._db:
+        with self._transaction():
             self._db.execute("INSERT INTO draws VALUES (?, ?, ?)", (source, number, task))
 
     def next_number(self, source: str) -> int:
@@ -36,5 +39,5 @@ class Draws:
         return self._db.execute(query, (problem,)).fetchone() or (0.0, 0.0)
 
     def set_results(self, problem: bytes, passes: float, tries: float) -> None:
-        with self._db:
+        with self._transaction():
             self._db.execute("INSERT OR REPLACE INTO pass_rates VALUES (?, ?, ?)", (problem, passes, tries))

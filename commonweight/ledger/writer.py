@@ -73,7 +73,7 @@ SCHEMA = _TABLES + draws.SCHEMA
 class Ledger(LedgerReader):
     def __init__(self, run_folder: Path) -> None:
         super().__init__(open_for_writing(run_folder / LEDGER_NAME, SCHEMA))
-        self.draws = draws.Draws(self._db)
+        self.draws = draws.Draws(self._db, self.transaction)
         self._proofs: dict[int, bytes] = {}  # that the head of `_proven_size` extends others
         self._proven_size, self._head = 0, b""
 

@@ -5,7 +5,9 @@ Asking is also the heartbeat, so it goes on while the engine generates and while
 
 import asyncio
 import logging
+from collections.abc import Container
 from contextlib import suppress
+from itertools import islice
 
 from commonweight.errors import CommonweightError, ProtocolError, UnreachableError, WorkerError
 from commonweight.ledger.receipts import Receipts
@@ -16,7 +18,19 @@ from commonweight.node.workload import Workload
 from commonweight.protocol import limits
 from commonweight.protocol.envelope import Signed
 from commonweight.protocol.ids import Cid
-from commonweight.protocol.messages import Ask, Head, Lease, Offer, Outcome, Practice, Probe, Received, Terms, Verdict
+from commonweight.protocol.messages import (
+    Ask,
+    Head,
+    Lease,
+    Offer,
+    Outcome,
+    Practice,
+    Probe,
+    Received,
+    Result,
+    Terms,
+    Verdict,
+)
 from commonweight.protocol.tokens import fingerprint_nats, unpack_tokens
 from commonweight.rollout.batching import Batching
 from commonweight.rollout.interface import SampledTurn
@@ -28,6 +42,7 @@ _HEARTBEAT_S = 5.0
 _RETRY_S = 1.0
 _REFUSALS_TO_WARN = 5
 _LEAVING_S = 3.0
+_MAX_ENCLOSED_BYTES = 1 << 17
 
 log = logging.getLogger(__name__)
 
@@ -53,6 +68,7 @@ class Session:
         self._activity = activity
         self._batch_tokens = batch_tokens
         self._tested = not test_first
+        self._may_enclose = False
         self._testing: set[Cid] = set()
         self._change = Change()
         self._holdings = Holdings(link, store, self._change, self._policies_in_use, admit)
@@ -96,7 +112,9 @@ class Session:
         self._terms = await self._link.join(lambda reason: self._activity.report("waiting", reason))
 
     async def _exchange(self) -> Offer:
-        await self._deliver()
+        enclosed = self._enclosable()
+        await self._deliver(but=enclosed)
+        self._may_enclose = False  # if this request fails, each result is sent by itself
         self._offered = self._holdings.usable()
         turns, tokens = self._room()
         offer = await self._link.call(
@@ -109,12 +127,16 @@ class Session:
                 unsettled=self._receipts.unsettled(),
                 latest=next(iter(self._holdings.wanted), None),
                 # Only a node that has nothing of its own to wake up for lets the coordinator keep it waiting.
-                wait_s=0 if self._is_occupied() or self._workload.outbox else limits.MAX_WAIT_S,
+                wait_s=0 if self._is_occupied() or self._workload.outbox.keys() - enclosed else limits.MAX_WAIT_S,
                 log_size=self._receipts.log_size,
                 name=self._activity.name,
+                results=tuple(enclosed.values()),
             ),
             Offer,
         )
+        self._may_enclose = offer.takes_results
+        for lease in enclosed:
+            del self._workload.outbox[lease]
         self._keep_receipts(offer)
         if offer.terms != self._terms.id and not (offer.finished or offer.banned):
             await self._join()
@@ -123,6 +145,12 @@ class Session:
         self._holdings.wanted = offer.policies
         self._change.notify()
         return offer
+
+    def _enclosable(self) -> dict[Cid, bytes]:
+        """Small results travel inside the request for more work, which saves a stream and a round trip for each."""
+        outbox = self._workload.outbox.items() if self._may_enclose else ()
+        small = ((lease, raw) for lease, raw in outbox if raw[1] == Result.KIND and len(raw) <= _MAX_ENCLOSED_BYTES)
+        return dict(islice(small, limits.MAX_ASK_RESULTS))
 
     def _room(self) -> tuple[int, int]:
         """In turns and in tokens. A running batch is topped up once it is half empty, unless a swap is due."""
@@ -142,10 +170,10 @@ class Session:
             if verdict.message.outcome is not Outcome.ACCEPTED and not offer.banned:  # a ban says it all, once
                 log.warning("A lease ended as %s: %s", verdict.message.outcome, verdict.message.reason)
 
-    async def _deliver(self) -> None:
+    async def _deliver(self, but: Container[Cid] = ()) -> None:
         """What can't be sent now is tried again after the next `Ask`, until its lease has a verdict."""
         outbox = self._workload.outbox
-        for lease, message in list(outbox.items()):
+        for lease, message in [(lease, raw) for lease, raw in outbox.items() if lease not in but]:
             try:
                 await self._link.call(message, Received)
             except UnreachableError:

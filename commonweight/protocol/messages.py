@@ -235,6 +235,7 @@ class Ask(Message, frozen=True):
     `turns` and `tokens` are the room that the node has now, `policies` those that it can generate on, and `unsettled`
     its leases with no verdict yet. With nothing new to say since `latest`, the coordinator may wait `wait_s` to answer.
     `log_size` is the size of the last head that the node kept, and `name` whatever its owner likes to be called.
+    `results` count as if each had been sent just before, to a coordinator whose last offer said `takes_results`.
     """
 
     KIND = 11
@@ -248,6 +249,7 @@ class Ask(Message, frozen=True):
     wait_s: Annotated[float, Meta(ge=0, le=limits.MAX_WAIT_S)]
     log_size: Count = 0
     name: Name = ""
+    results: Annotated[tuple[bytes, ...], Meta(max_length=limits.MAX_ASK_RESULTS)] = ()
 
 
 class Offer(Message, frozen=True):
@@ -270,6 +272,7 @@ class Offer(Message, frozen=True):
     step: Count = 0
     steps: Count = 0
     warning: Text = ""
+    takes_results: bool = False
 
 
 class Decline(Message, frozen=True):
