@@ -22,10 +22,9 @@ model = {model}
 steps = 1000000  # so that nodes never stop working ahead
 
 [[environment]]
-kind = "custom"
+kind = "exact"
 data = "train.jsonl"
 reward = "rewards.py:score"
-eval_rows = 0
 
 [budget]
 mode = "off"
@@ -40,9 +39,11 @@ groups_per_step = {groups}
 learning_rate = {learning_rate}
 checkpoint_every = 1000000  # TRL saves none either
 device = {device}
+threads = {threads}
 
 [verification]
 precision = {precision}
+threads = {threads}
 device = {device}
 """
 
@@ -68,6 +69,7 @@ def _write_inputs(folder: Path, setup: Setup, length: int) -> None:
         "groups": len(QUESTIONS),
         "learning_rate": LEARNING_RATE,
         "device": setup.device,
+        "threads": max(setup.threads // 2, 1),  # the parts run side by side
         "precision": "bfloat16" if setup.device.startswith("cuda") else "float32",
     }
     (folder / "run.toml").write_text(_CONFIG.format_map({key: json.dumps(value) for key, value in values.items()}))

@@ -84,9 +84,11 @@ def _build(name: str, setup: Setup, *arguments: object) -> None:
     os.dup2(2, 1)  # stdout is for the report
     os.environ |= {"HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
     if name.startswith("ours:"):
-        from commonweight.runtime.terminal import set_up_process
+        from commonweight.runtime.terminal import expect_free_cores, set_up_process
 
         set_up_process()  # as in every worker of ours; the peers keep their own defaults
+        if name == "ours:Engine":
+            expect_free_cores()  # as under `commonweight node`
     _held.append(pkgutil.resolve_name(f"{__package__}.{name}")(setup, *arguments))
 
 

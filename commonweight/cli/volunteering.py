@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import os
 from argparse import Namespace
 from contextlib import ExitStack
 from pathlib import Path
@@ -16,7 +17,7 @@ from commonweight.rollout.hardware import find_gpus
 from commonweight.runtime.children import Children, stop_with_parent_if_child
 from commonweight.runtime.files import lock_folder
 from commonweight.runtime.signals import run_until_stopped
-from commonweight.runtime.terminal import human_bytes
+from commonweight.runtime.terminal import LABEL_VARIABLE, expect_free_cores, human_bytes
 from commonweight.weights.store import Store
 
 _HOME_OF_ONE = "device-{}"
@@ -31,6 +32,8 @@ def node(options: Namespace) -> None:
     if options.device == "all" or "," in options.device:
         run_until_stopped(lambda _: _one_node_for_each_device(options))
         return
+    if LABEL_VARIABLE not in os.environ:  # or it has siblings
+        expect_free_cores()
     settings = NodeSettings(
         options.home,
         options.device,

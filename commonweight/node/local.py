@@ -15,7 +15,7 @@ async def start_local_nodes(children: Children, invite: Invite, homes: Path, cou
     for number in range(1, count + 1):
         home = homes.absolute() / str(number)
         nodes.append(load_identity(home / KEY_NAME).peer_id)
-        options = ["--home", str(home), "--threads", str(max(_cores() // count, 1))]
+        options = ["--home", str(home), "--threads", str(max(_cores() // (count + 1), 1))]  # the trainer has a share
         await children.keep_running(f"node {number}", "commonweight", "node", str(invite), *options)
     return nodes
 

@@ -41,11 +41,15 @@ def set_up_process() -> None:
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
-    # Several of our processes may share the cores, so a thread spins only across the gap between two operations.
-    if "OMP_WAIT_POLICY" not in os.environ:
-        os.environ |= {"OMP_WAIT_POLICY": "PASSIVE", "GOMP_SPINCOUNT": os.environ.get("GOMP_SPINCOUNT", "10000")}
+    # Several of our processes may share the cores, and a spinning thread would starve the others.
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     if sys.platform == "linux":
         os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # large tensors in huge pages, which spares page faults
+
+
+def expect_free_cores() -> None:
+    """For a lone engine, whose operations are short: its threads spin across the gaps between them, and don't sleep."""
+    os.environ.setdefault("GOMP_SPINCOUNT", "10000")
 
 
 class Progress:
