@@ -1,4 +1,6 @@
-"""Makes the samples of today's formats: `python -m tests.stored.make tests/stored/NAME`. Old ones are never remade.
+"""Makes the samples of today's formats: `python -m tests.stored.make tests/stored/NAME [TOML]`.
+
+TOML is added to the end of the run's config. Old samples are never remade.
 
 The keys in them belong to these toy runs, and guard nothing.
 """
@@ -16,8 +18,9 @@ from tests.life import Life
 SETTINGS = ["sampling.group_size=4", "train.groups_per_step=1", "train.keep_checkpoints=1"]
 
 
-def make(folder, target):
+def make(folder, target, more=""):
     with Life(folder, *SETTINGS, "steps=3", hidden_size=16, intermediate_size=16) as life:
+        life.config.write_text(f"{life.config.read_text()}{more}\n")
         coordinator, node = life.start("coordinator"), life.start("node")
         assert (coordinator.wait(), node.wait()) == (0, 0)
     last = [proof for proof in report("proof", "list", life.run) if proof["outcome"] == "accepted"][-1]
@@ -30,4 +33,4 @@ def make(folder, target):
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
-        make(Path(scratch), Path(sys.argv[1]))
+        make(Path(scratch), Path(sys.argv[1]), *sys.argv[2:])

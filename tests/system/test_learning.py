@@ -112,11 +112,12 @@ def test_the_forger_is_banned_with_a_reason_and_no_honest_result_is_refused(swar
     assert (swarm.status["outcomes"]["rejected"], swarm.status["outcomes"]["doubtful"]) == (1, 0)
 
 
-def test_nodes_and_ledger_agree_on_credit(swarm):
-    credit = {node["id"]: node["credit"] for node in swarm.status["nodes"]}
+def test_nodes_and_ledger_agree_on_credit_and_on_outcomes(swarm):
+    nodes = {node["id"]: node for node in swarm.status["nodes"]}
     for home in swarm.homes:
         own = report("status", home)
-        assert own["credit"] == credit[own["id"]] > 0
+        assert own["credit"] == nodes[own["id"]]["credit"] > 0
+        assert own["outcomes"] == nodes[own["id"]]["outcomes"]
 
 
 def test_only_fresh_accepted_work_is_trained_on_and_nodes_work_while_the_trainer_steps(swarm):

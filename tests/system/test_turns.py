@@ -4,6 +4,7 @@ import asyncio
 from contextlib import closing, nullcontext
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from msgspec.structs import replace
@@ -14,6 +15,7 @@ from commonweight.coordinator.episodes import Player
 from commonweight.coordinator.folder import Signer
 from commonweight.coordinator.leases import Leases
 from commonweight.coordinator.membership import load_standings
+from commonweight.coordinator.reviews import Reviews
 from commonweight.coordinator.scheduler import FOR_HOLDER_S, Job
 from commonweight.coordinator.verifying import Verifying
 from commonweight.environments.chat import Chat
@@ -25,7 +27,8 @@ from commonweight.ledger.writer import Ledger
 from commonweight.node.requests import Requests
 from commonweight.protocol.envelope import sign
 from commonweight.protocol.ids import Identity, content_id
-from commonweight.protocol.messages import Ask, Outcome, Result, TurnResult
+from commonweight.protocol.messages import Ask, Outcome, Refusal, Result, TurnResult
+from commonweight.protocol.reviews import Review
 from commonweight.protocol.tokens import fingerprint, pack_tokens, unpack_tokens
 from commonweight.rollout.interface import EngineSettings
 from commonweight.rollout.models import write_policy
@@ -284,3 +287,68 @@ def test_episodes_dropped_for_lag_are_reported_by_length(tmp_path):
         ledger.add(Drop(RUN, "stale", [3, 60, 64, 65]))
         ledger.add(Drop(RUN, "banned", [3]))
     assert run_status(tmp_path).stale_by_length == {4: 1, 64: 2, 128: 1}
+
+
+class InProcess:
+    """Stands where the verifier's process would, and calls the real replayer."""
+
+    def __init__(self, bench):
+        self._bench, self.replays = bench, 0
+
+    async def call_on(self, _files, method, *arguments, returns):
+        self.replays += method == "replay"
+        return getattr(self._bench.replayer, method)(*arguments)
+
+    async def forget_policy(self):
+        self._bench.replayer.load(self._bench.files)
+
+
+def verifying_for(bench):
+    policies = SimpleNamespace(pinned=lambda _: nullcontext(SimpleNamespace(shards=[])), latest=bench.policy)
+    verifying = Verifying([replayer := InProcess(bench)], bench.leases, policies, Change())
+    return verifying, Reviews(["ours"], verifying, bench.leases, policies, Change()), replayer
+
+
+async def outcome_of(bench, result, work):
+    async with in_background(work):
+        while result.message.lease in bench.leases.open:
+            await asyncio.sleep(0)
+    return bench.ledger.verdict_on(result.message.lease).message.outcome
+
+
+async def test_weights_that_go_bad_in_memory_after_they_were_checked_ban_nobody(bench):
+    verifying, _, _ = verifying_for(bench)
+    _, forged = await bench.work(Identity.generate(), lambda request: replace(request, seed=bytes(32)))
+    bench.leases.receive(forged)
+    assert await outcome_of(bench, forged, verifying.run()) is Outcome.REJECTED
+    bench.replayer._policy.model.model.norm.weight.data.neg_()
+    _, honest = await bench.work(Identity.generate())
+    bench.leases.receive(honest)
+    assert await outcome_of(bench, honest, verifying.run()) is Outcome.ACCEPTED
+
+
+@pytest.mark.parametrize(("margin", "own_replays"), [(0.0, 0), (50.0, 1)])
+async def test_another_machines_verifier_can_accept_but_not_ban(bench, margin, own_replays):
+    verifying, reviews, replayer = verifying_for(bench)
+    requests, result = await bench.work(Identity.generate())
+    bench.leases.receive(result)
+    assert isinstance(await reviews.answer("a stranger", Review([RUN], RUN)), Refusal)
+    lost = await reviews.answer("ours", Review([RUN], RUN))
+    assert verifying.take() == []
+    case = await reviews.answer("ours", Review([RUN], RUN, lost.number, [b"too short"]))
+    assert case.exhibits == lost.exhibits and [unpack_tokens(e.prompt) for e in case.exhibits] == [
+        r.prompt for r in requests
+    ]
+
+    replays = bench.replayer.replay(requests, [unpack_tokens(each.tokens) for each in case.exhibits])
+    found = [np.array([np.add(r.margins, margin), r.logprobs, r.raw_logprobs], "<f4").tobytes() for r in replays]
+    await reviews.answer("ours", Review([RUN], None, case.number, found))
+    assert await outcome_of(bench, result, verifying.run()) is Outcome.ACCEPTED
+    assert replayer.replays == own_replays
+
+
+async def test_results_that_a_verifier_holds_too_long_are_offered_again(bench):
+    verifying, _, _ = verifying_for(bench)
+    _, result = await bench.work(Identity.generate())
+    bench.leases.receive(result)
+    assert verifying.take(seconds=0) == verifying.take() != []
