@@ -55,9 +55,11 @@ def sizes_of(name: str) -> dict[str, float]:
     placed = placement(config, shape.parameters, adapter)
     all_weights = replace(config, train=replace(config.train, lora=None), devices=DevicesConfig())
     tokens = config.train.groups_per_step * config.sampling.group_size * config.sampling.max_tokens
+    gathered = (len(config.trainer_devices) > 1) * 2 * shape.vocabulary * shape.hidden
     return {
         "trainer, all weights, over all ranks": trainer_bytes(all_weights, shape.parameters, 0),
         "a rank of the example's trainer": next(each for each in placed if "trainer" in each.part).memory_bytes,
+        "and what it gathers whole": gathered * (2 if adapter else 8),  # frozen bfloat16, or float32 with gradients
         "the verifier that calibrates": max(each.memory_bytes for each in placed if "verifier" in each.part),
         "a node's weights, and its first download": 2 * shape.parameters,
         "a node's cache for 1,000 tokens": 1000 * 2 * 2 * shape.layers * shape.key_heads * _HEAD_WIDTH,

@@ -15,6 +15,7 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 from benchmarks.speeds import swarm
 from benchmarks.speeds.work import GROUP_SIZE, Contender, Episode, Setup, Timing
 from commonweight.cli.output import print_table
+from commonweight.runtime.terminal import human_bytes
 
 Figures = dict[str, float]
 
@@ -77,14 +78,18 @@ class Speeds:
         return {"swarm_vs_trl": self._compare("our whole run", "TRL's whole loop", pairs)}
 
     def growth(self) -> Figures:
-        """The worst of our three parts. At 1, time grows as the products do, and memory as the tokens do."""
-        figures, rows = {}, [("case", "part", "products", "time", "tokens", "peak memory")]
+        """The worst of our three parts. At 1, time grows as the products do, and memory as the tokens do.
+
+        Memory is the whole process's peak. The table also gives what the work added to the peak of a warm-up.
+        """
+        figures, rows = {}, [("case", "part", "products", "time", "tokens", "peak memory", "added")]
         for case, sizes in _GROWTH.items():
             growths = []
-            for part, [(small, small_bytes), (large, large_bytes)] in self._grow(sizes).items():
+            for part, [(_, idle), (small, small_bytes), (large, large_bytes)] in self._grow(sizes).items():
                 ratios = [large.flops / small.flops, large.seconds / small.seconds, large.tokens / small.tokens]
                 growths.append((ratios[1] / ratios[0], large_bytes / small_bytes / ratios[2]))
-                rows.append((case, part, *(f"{ratio:.2f}x" for ratio in (*ratios, large_bytes / small_bytes))))
+                added = f"{human_bytes(small_bytes - idle)}, then {human_bytes(large_bytes - idle)}"
+                rows.append((case, part, *(f"{ratio:.2f}x" for ratio in (*ratios, large_bytes / small_bytes)), added))
             figures[f"time_at_{case}"], figures[f"memory_at_{case}"] = map(max, zip(*growths, strict=True))
         print_table(rows)
         return figures
@@ -98,7 +103,7 @@ class Speeds:
                 replay, logprobs = verifier.call("replay", episodes)
                 found["verifier"].append((replay, verifier.peak_bytes()))
                 found["trainer"].append((trainer.call("step", episodes, logprobs), trainer.peak_bytes()))
-        return {part: each[1:] for part, each in found.items()}
+        return found
 
     def _ours(self, part: str) -> Contender:
         return Contender(f"ours:{part}", self._setup, self._policy)

@@ -1,6 +1,7 @@
 """A whole run through the command line: a coordinator, its trainer and verifier, and a node across libp2p."""
 
 import json
+import os
 import signal
 import subprocess
 import sys
@@ -53,7 +54,8 @@ def steady_steps(setup: Setup, length: int, steps: int) -> Timing:
         folder = Path(scratch)
         _write_inputs(folder, setup, length)
         command = [sys.executable, "-m", "commonweight", "run", "run.toml", "--dir", "run", "--local-nodes", "1"]
-        with subprocess.Popen(command, cwd=folder, stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL) as run:
+        env = os.environ | ({"CUDA_VISIBLE_DEVICES": ""} if setup.device == "cpu" else {})  # the node picks its own
+        with subprocess.Popen(command, cwd=folder, env=env, stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL) as run:
             try:
                 marks = [_await_step(folder / "run", _SETTLING_STEPS + step, run) for step in range(steps + 1)]
             finally:

@@ -10,6 +10,8 @@ from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any, NamedTuple, Self
 
+from commonweight.runtime.terminal import expect_free_cores, set_up_process
+
 GROUP_SIZE = 8
 LEARNING_RATE = 1e-6
 QUESTIONS = [  # about 50 tokens each in SmolLM2's chat template, and answered at length
@@ -82,13 +84,12 @@ _held: list[object] = []
 
 def _build(name: str, setup: Setup, *arguments: object) -> None:
     os.dup2(2, 1)  # stdout is for the report
-    os.environ |= {"HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
-    if name.startswith("ours:"):
-        from commonweight.runtime.terminal import expect_free_cores, set_up_process
-
-        set_up_process()  # as in every worker of ours; the peers keep their own defaults
-        if name == "ours:Engine":
-            expect_free_cores()  # as under `commonweight node`
+    os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
+    set_up_process()  # the peers get huge pages too
+    if not name.startswith("ours:"):
+        del os.environ["OMP_WAIT_POLICY"]  # they have the cores to themselves, so their threads may spin
+    elif name == "ours:Engine":
+        expect_free_cores()  # as under `commonweight node`
     _held.append(pkgutil.resolve_name(f"{__package__}.{name}")(setup, *arguments))
 
 

@@ -56,7 +56,8 @@ def _recipe(config: dict[str, Any]) -> Iterator[tuple[object, ...]]:
     for number, environment in enumerate(config.get("environment", []), 1):
         data = str(environment.get("data") or "")
         shown = PurePath(data).name if os.path.isabs(data) else data
-        yield f"environment {number}", ", ".join(filter(None, [environment.get("kind"), shown]))
+        kind = PurePath(environment.get("kind") or "").name  # the operator's own is named by its file
+        yield f"environment {number}", ", ".join(filter(None, [kind, shown]))
     for section, keys in _RECIPE.items():
         values = config.get(section) or {}
         yield from ((f"{section}.{key}", values[key]) for key in keys if values.get(key) is not None)

@@ -23,7 +23,10 @@ class Placed(Struct, frozen=True):
 
 
 def trainer_bytes(config: RunConfig, parameters: int, adapter_parameters: int) -> int:
-    """For each rank. Only the reference model, which `kl_weight` calls for, is whole on all of them."""
+    """For each rank, without what it gathers for a pass: the embeddings, the head and a layer at a time.
+
+    The reference model, which `kl_weight` calls for, is whole on every rank.
+    """
     train = config.train
     is_narrow = train.precision == "bfloat16" or (train.precision == "auto" and train.device.startswith("cuda"))
     frozen = parameters * (_HALF_BYTES if is_narrow else _FLOAT32_BYTES)

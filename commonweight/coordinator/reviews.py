@@ -18,7 +18,9 @@ from commonweight.protocol.tokens import pack_tokens
 from commonweight.runtime.tasks import Change, now
 from commonweight.verification.interface import Replay
 
-_LENT_S = 30.0  # then another verifier may have them too, and the first to answer counts
+# After a loan's time another verifier may have its results too, and the first to answer counts.
+_SHORTEST_LOAN_S = 30.0
+_LONGEST_LOAN_S = 600.0
 _WAIT_S = 5.0
 _FETCHING_WAIT_S = 0.5
 
@@ -35,14 +37,14 @@ class Reviews:
         self._leases = leases
         self._policies = policies
         self._change = change
-        self._lent: dict[PeerId, tuple[int, Batch]] = {}
-        self._greeted: set[PeerId] = set()
+        self._lent: dict[PeerId, tuple[int, Batch, float]] = {}
+        self._loan_s: dict[PeerId, float] = {}
 
     async def answer(self, verifier: PeerId, review: Review) -> Case | Refusal:
         if verifier not in self.verifiers:
             return Refusal(f"Its operator has not listed {verifier} in `verification.verifiers`.")
-        if verifier not in self._greeted:
-            self._greeted.add(verifier)
+        if verifier not in self._loan_s:
+            self._loan_s[verifier] = _SHORTEST_LOAN_S
             log.info("Verifier %s has joined", verifier)
         self._take_in(verifier, review)
 
@@ -50,7 +52,7 @@ class Reviews:
             return lease.policy.id in review.policies and _size(lease) <= MAX_CASE_TOKENS
 
         deadline = now() + (_WAIT_S if review.latest in review.policies else _FETCHING_WAIT_S)
-        while not (batch := self._verifying.take(_LENT_S, suits)):
+        while not (batch := self._verifying.take(self._loan_s[verifier], suits)):
             wanted = self._wanted()
             if self.finished or next(iter(wanted), None) != review.latest or now() >= deadline:
                 return Case(wanted, finished=self.finished)
@@ -62,7 +64,7 @@ class Reviews:
         batch, rest = batch[:fitting], batch[fitting:]
         self._verifying.give_back(rest)
         number = secrets.randbits(52)  # a count would start again with the coordinator, and match an old answer
-        self._lent[verifier] = number, batch
+        self._lent[verifier] = number, batch, now()
         exhibits = [
             Exhibit(pack_tokens(request.prompt), request.seed, request.temperature, pack_tokens(tokens))
             for request, tokens in zip(*turns_of(batch), strict=True)
@@ -72,10 +74,11 @@ class Reviews:
     def _take_in(self, verifier: PeerId, review: Review) -> None:
         if verifier not in self._lent:
             return
-        number, batch = self._lent.pop(verifier)
+        number, batch, lent_at = self._lent.pop(verifier)
         if review.case == number and list(map(len, review.found)) == [12 * len(turn) for turn in turns_of(batch)[1]]:
             rows = (np.frombuffer(found, "<f4").reshape(3, -1).tolist() for found in review.found)
             self._verifying.hand_in(batch, [Replay(*row) for row in rows])
+            self._loan_s[verifier] = min(max(2 * (now() - lent_at), _SHORTEST_LOAN_S), _LONGEST_LOAN_S)
         else:
             self._verifying.give_back(batch)
 

@@ -81,7 +81,7 @@ class Verifying:
                 await self._change.wait(min(self._taken_until.values(), default=math.inf) - now())
             findings = await self._replay(replayer, batch)
             for lease, finding in zip(batch, findings, strict=True):
-                await self._settle(lease, finding)
+                await self._settle(lease, finding, second_hand=replayer is not self._replayers[0])
             failures = failures + 1 if all(each.outcome is Outcome.UNCHECKED for each in findings) else 0
             if failures == _MAX_FAILURES_IN_A_ROW:
                 raise CommonweightError(f"Verification failed {failures} times in a row: {findings[0].reason}")
@@ -90,17 +90,18 @@ class Verifying:
         while True:
             batch, replays = await self._replayed_elsewhere.get()
             for lease, finding in zip(batch, _findings(batch, replays), strict=True):
-                await self._settle(lease, finding, in_doubt=finding.outcome is not Outcome.ACCEPTED)
+                await self._settle(lease, finding, second_hand=True)
 
     def _charge(self, batch: Batch) -> None:
         tokens = sum(turn.size for lease in batch for turn in lease.grant.turns)
         self._newcomers_lead += tokens * (batch[0].by_newcomer - _NEWCOMERS_SHARE)
 
-    async def _settle(self, lease: OpenLease, finding: Finding, in_doubt: bool = False) -> None:
+    async def _settle(self, lease: OpenLease, finding: Finding, second_hand: bool) -> None:
         standings, node = self._leases.standings, lease.grant.node
         if lease.signed.id not in self._leases.open:
             return  # a ban, or another verifier, ended it while it was being replayed
-        if in_doubt or standings.judge(node, finding).outcome is Outcome.REJECTED:
+        outcome = standings.judge(node, finding).outcome
+        if outcome is Outcome.REJECTED or (second_hand and outcome is not Outcome.ACCEPTED):
             # A ban must not rest on one pass of our own hardware, on a damaged file, or on the rest of a batch.
             await self._check_own_weights(lease.policy)
             if lease.by_newcomer and any(not other.by_newcomer for other in self._leases.to_verify.values()):

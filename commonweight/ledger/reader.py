@@ -142,9 +142,6 @@ class LedgerReader:
         query = "SELECT coalesce(max(attempt) + 1, 0) FROM leases WHERE task = ?"
         return int(self._db.execute(query, (task,)).fetchone()[0])
 
-    def is_settled(self, task: str) -> bool:
-        return self._db.execute("SELECT 1 FROM settled_tasks WHERE task = ?", (task,)).fetchone() is not None
-
     def verdict_on(self, lease: Cid) -> Signed[Verdict] | None:
         row = self._db.execute("SELECT verdict FROM leases WHERE id = ? AND verdict NOT NULL", (lease,)).fetchone()
         return self.message(row[0], Verdict) if row else None

@@ -16,6 +16,7 @@ async def start_local_nodes(children: Children, invite: Invite, homes: Path, cou
         home = homes.absolute() / str(number)
         nodes.append(load_identity(home / KEY_NAME).peer_id)
         options = ["--home", str(home), "--threads", str(max(_cores() // (count + 1), 1))]  # the trainer has a share
+        options += ["--engine", "transformers"]  # vLLM would take nearly all of the GPU that the trainer is on
         await children.keep_running(f"node {number}", "commonweight", "node", str(invite), *options)
     return nodes
 

@@ -9,8 +9,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 from commonweight.rollout.attention import Layer, attend_causally, steered
+
+_MAX_COPIES = 4  # of the row's keys and values, held at once as its branches' contexts
 
 
 class PrefixTree:
@@ -40,9 +43,18 @@ class PrefixTree:
 
     def _attend(self, places: Tensor, layer: Layer, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         lengths = [len(path) for path in self._paths]
+        own_queries = queries.split(self._branch_lengths, dim=2)
+        if len(places) > _MAX_COPIES * len(self.tokens):  # so each copies its context in turn, and again for gradients
+            attend = partial(checkpoint, _attend_within, layer, use_reentrant=False, preserve_rng_state=False)
+            pairs = zip(own_queries, places.split(lengths), strict=True)
+            return torch.cat([attend(own, keys, values, path) for own, path in pairs], dim=1)
         contexts = (each.index_select(2, places).split(lengths, dim=2) for each in (keys, values))
-        branches = zip(queries.split(self._branch_lengths, dim=2), *contexts, strict=True)
+        branches = zip(own_queries, *contexts, strict=True)
         return torch.cat([attend_causally(layer, *branch) for branch in branches], dim=1)
+
+
+def _attend_within(layer: Layer, queries: Tensor, keys: Tensor, values: Tensor, path: Tensor) -> Tensor:
+    return attend_causally(layer, queries, keys.index_select(2, path), values.index_select(2, path))
 
 
 def shared_length(first: list[int], second: list[int]) -> int:

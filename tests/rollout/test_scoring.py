@@ -4,7 +4,7 @@ import random
 import pytest
 import torch
 
-from commonweight.rollout import scoring
+from commonweight.rollout import prefix_tree, scoring
 from commonweight.rollout.attention import FAST_ARCHITECTURES
 from commonweight.rollout.scoring import Passage, Scorer
 from tests.tiny import ARCHITECTURES, QUIRKS, tiny_model
@@ -80,6 +80,30 @@ def test_a_prompt_is_read_once_even_if_it_is_longer_than_a_batch(max_tokens):
     group = [Passage.of_turn(ids(40, 0), [member, 7, 8]) for member in range(8)]
     (batch,) = check_against_the_models_own_pass(tiny_model("llama"), group, max_tokens)
     assert batch.size == 40 + 8 * 2
+
+
+def test_a_long_prompt_is_not_held_once_for_each_member_and_the_gradient_is_the_same(monkeypatch):
+    group = [Passage.of_turn(ids(100, 0), [member, 7]) for member in range(32)]
+
+    def held_bytes_and_gradient():
+        model, storages = tiny_model("llama"), {}
+        scorer = Scorer(model)
+        (batch,) = scorer.batches(group, 512)
+
+        def note(tensor):
+            storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+            return tensor
+
+        with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+            states = scorer.states(batch)
+        states.hidden_RH.sin().sum().backward()
+        return sum(storages.values()), model.get_input_embeddings().weight.grad
+
+    held, gradient = held_bytes_and_gradient()
+    monkeypatch.setattr(prefix_tree, "_MAX_COPIES", 1000)
+    held_with_copies, expected = held_bytes_and_gradient()
+    assert held < held_with_copies / 2
+    torch.testing.assert_close(gradient, expected, atol=1e-4, rtol=1e-4)
 
 
 def test_batches_keep_to_their_size_and_to_one_temperature():

@@ -233,10 +233,13 @@ async def test_one_outage_shrinks_a_quota_once(bench):
     node = Identity.generate()
     bench.leases.standings = Standings({node.peer_id: Standing(quota=512, accepted_tokens=1)})
     bench.leases.settle(bench.leases.open[(await bench.lease(Identity.generate())).id], Finding(Outcome.LOST, ""))
-    for _ in range(4):
-        assert bench.leases.issue(node.peer_id, replace(ASK, turns=1), {RUN: bench.policy}, TERMS)
-    bench.now = 1
-    bench.leases.expire()
+    other = Player(bench.leases.request, 512).play(TwoTurns(bench.chat), Job("train/1", 0.8), 4)
+    async with in_background(other):
+        while bench.leases.scheduler.waiting_tasks < 2:
+            await asyncio.sleep(0)
+        assert len(bench.leases.issue(node.peer_id, ASK, {RUN: bench.policy}, TERMS)) == 2
+        bench.now = 1
+        bench.leases.expire()
     assert bench.leases.standings.quota(node.peer_id) == 256
 
 
@@ -352,3 +355,19 @@ async def test_results_that_a_verifier_holds_too_long_are_offered_again(bench):
     _, result = await bench.work(Identity.generate())
     bench.leases.receive(result)
     assert verifying.take(seconds=0) == verifying.take() != []
+
+
+async def test_a_slow_verifier_is_given_twice_as_long_as_it_last_took(bench, monkeypatch):
+    verifying, reviews, _ = verifying_for(bench)
+    for module in ("verifying", "reviews"):
+        monkeypatch.setattr(f"commonweight.coordinator.{module}.now", lambda: bench.now)
+    _, result = await bench.work(Identity.generate())
+    bench.leases.receive(result)
+    case = await reviews.answer("ours", Review([RUN], RUN))
+    bench.now += 100
+    found = [bytes(12 * len(unpack_tokens(each.tokens))) for each in case.exhibits]
+    assert (await reviews.answer("ours", Review([RUN], RUN, case.number, found))).exhibits
+    bench.now += 199
+    assert not verifying.take()
+    bench.now += 2
+    assert verifying.take()

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from vllm import EngineArgs, LLMEngine
 
-from commonweight.errors import WorkerError
+from commonweight.errors import ProtocolError, WorkerError
 from commonweight.rollout import architecture, checkpoints
 from commonweight.rollout.adapters import PolicyWeights
 from commonweight.rollout.choice import CannotServeError
@@ -79,6 +79,10 @@ class VllmEngine(Engine):
     def start(self, requests: dict[int, TurnRequest]) -> None:
         check_requests(requests.values(), self._config)
         assert self._vllm
+        longest = self._vllm.model_config.max_model_len
+        if any(len(each.prompt) + each.max_tokens > longest for each in requests.values()):
+            # vLLM would end the turn early, and the verifier would take that for cheating.
+            raise ProtocolError(f"A prompt and its token cap exceed the {longest} tokens that vLLM has room for.")
         for ticket, request in requests.items():
             params = sampling_params(request, architecture.vocab_size(self._config))
             self._vllm.add_request(str(ticket), {"type": "token", "prompt_token_ids": request.prompt}, params)
