@@ -54,7 +54,9 @@ def _plain(kind: inspect.Type, name: str) -> object:
         case inspect.StructType(fields=fields, array_like=array_like):
             values = {field.name: _plain(field.type, field.name) for field in fields}
             return list(values.values()) if array_like else values
-        case inspect.ListType(item_type=item, min_length=least):
+        case (
+            inspect.ListType(item_type=item, min_length=least) | inspect.VarTupleType(item_type=item, min_length=least)
+        ):
             return [_plain(item, name)] * (least or 1)
         case inspect.TupleType(item_types=items):
             return [_plain(item, name) for item in items]

@@ -133,5 +133,5 @@ def test_a_pipeline_that_follows_a_dead_trainer_goes_on_from_the_last_terms(tmp_
     with coordinator(tmp_path, random.Random(0), 1, 1, 1e6) as run:
         renewed = run.charter.signer.sign(replace(run.charter.terms.message, number=7))
         run.ledger.add_terms(renewed)
-        parts = SimpleNamespace(curriculum=None, replayer=None)
+        parts = SimpleNamespace(curriculum=None, replayers=[None])
         assert Calibrating(None, parts, run.charter, None, None, run.ledger, None).terms == renewed

@@ -16,7 +16,7 @@ from tests.manual.pages import ROOT, listings
 
 PACKAGE = ROOT / "commonweight"
 # Loaded by name, in a process of their own, once their extra has been found.
-NEED_AN_EXTRA = ("environments/verifiers_bridge/",)
+NEED_AN_EXTRA = ("environments/verifiers_bridge/", "rollout/vllm_engine/")
 SETTINGS = {"PYTHONPATH": str(ROOT), "PATH": f"{Path(sys.executable).parent}:{os.defpath}"}
 
 
