@@ -12,7 +12,6 @@ from statistics import median
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
-from benchmarks.speeds import swarm
 from benchmarks.speeds.work import GROUP_SIZE, Contender, Episode, Setup, Timing
 from commonweight.cli.output import print_table
 from commonweight.runtime.terminal import human_bytes
@@ -37,7 +36,7 @@ class Speeds:
     def engine(self) -> Figures:
         episodes = self._real_prompts(_GENERATED_TOKENS)
         with self._ours("Engine") as engine, Contender("peers:Generate", self._setup) as peer:
-            engine.call("generate", self._episodes(1, GROUP_SIZE, 2))
+            engine.call("generate", self._real_prompts(2))
             peer.call("generate", 2)
             pairs = [
                 (engine.call("generate", episodes), peer.call("generate", _GENERATED_TOKENS))
@@ -64,6 +63,8 @@ class Speeds:
         }
 
     def swarm(self) -> Figures:
+        from benchmarks.speeds import swarm  # it imports torch, and each contender imports this file first
+
         with self._ours("Verifier") as verifier:
             forward, _ = verifier.call("replay", self._real_prompts(_TRAINED_TOKENS))
         flops_per_token = 4 * forward.flops / forward.tokens  # sampled once, and trained on; the replay is our own cost
@@ -151,7 +152,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--device", default="cpu", help="cpu or cuda")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--trl-micro-batch", type=int, choices=_TRL_MICRO_BATCHES, help="default: its fastest")
     parser.add_argument("--only", choices=parts, action="append")
     options = parser.parse_args()

@@ -4,6 +4,7 @@ import multiprocessing
 import os
 import pkgutil
 import resource
+import sys
 import time
 import zlib
 from collections.abc import Callable
@@ -85,6 +86,7 @@ _held: list[object] = []
 def _build(name: str, setup: Setup, *arguments: object) -> None:
     os.dup2(2, 1)  # stdout is for the report
     os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
+    assert "torch" not in sys.modules, "it would not hear of the settings below"
     set_up_process()  # the peers get huge pages too
     if not name.startswith("ours:"):
         del os.environ["OMP_WAIT_POLICY"]  # they have the cores to themselves, so their threads may spin

@@ -5,6 +5,7 @@ Rows lie on shelves by length, each twice the last, so a short turn never pays f
 Axes: L layers, 2 for keys and values, N rows, H query heads, G key-value heads, T tokens, D values of a head.
 """
 
+from collections import Counter
 from collections.abc import Callable
 from functools import cache, partial
 
@@ -35,6 +36,8 @@ class ShelfDecoder:
     def add(self, turns: list[Turn]) -> None:
         """Reads all but the last token of each, which is left to `next_logits`."""
         self._clear_away()
+        for shelf, count in Counter(map(self._shelf_for, turns)).items():
+            shelf.make_room(count)
         for turn in turns:
             tokens = turn.context[:-1]
             row_L2GTD = self._shelf_for(turn).add(turn)
@@ -110,15 +113,18 @@ class _Shelf:
     def __init__(self, token_L2GD: Tensor, length: int) -> None:
         self.length = length
         self.turns: list[Turn] = []
-        layers, _, heads, width = token_L2GD.shape
-        self._cache_NL2GTD = token_L2GD.new_zeros(0, layers, 2, heads, length, width)
+        self._token_L2GD = token_L2GD
+        self._cache_NL2GTD = _empty_cache(token_L2GD, 0, length)
 
     def row(self, turn: Turn) -> Tensor:
         return self._cache_NL2GTD[self.turns.index(turn)]
 
+    def make_room(self, turns: int) -> None:
+        if len(self.turns) + turns > len(self._cache_NL2GTD):
+            self._resize(max(len(self.turns) + turns, 2 * len(self.turns)))
+
     def add(self, turn: Turn) -> Tensor:
-        if len(self.turns) == len(self._cache_NL2GTD):
-            self._resize(max(1, 2 * len(self.turns)))
+        self.make_room(1)
         self.turns.append(turn)
         return self._cache_NL2GTD[len(self.turns) - 1]
 
@@ -144,17 +150,29 @@ class _Shelf:
             values_NGTD[rows_N, :, positions_N] = values_NG1D[:, :, 0]
             # Heads that share keys pose as several queries of one head, so those keys are read once.
             queries_NGQD = queries_NH1D[:, :, 0].unflatten(1, (keys_NGTD.shape[1], -1))
-            attended_NGQD = scaled_dot_product_attention(
-                queries_NGQD, keys_NGTD, values_NGTD, mask(layer.window), scale=layer.scale
-            )
+            attended_NGQD = _attend_few(queries_NGQD, keys_NGTD, values_NGTD, mask(layer.window), layer.scale)
             return attended_NGQD.flatten(1, 2)[:, None]
 
         return attend
 
     def _resize(self, rows: int) -> None:
         old_NL2GTD = self._cache_NL2GTD[: len(self.turns)]
-        self._cache_NL2GTD = old_NL2GTD.new_zeros(rows, *old_NL2GTD.shape[1:])
+        self._cache_NL2GTD = _empty_cache(self._token_L2GD, rows, self.length)
         self._cache_NL2GTD[: len(self.turns)] = old_NL2GTD
+
+
+def _empty_cache(token_L2GD: Tensor, rows: int, length: int) -> Tensor:
+    """[N, L, 2, G, T, D]. In memory a layer's rows lie together, so that they are one batch of matrices."""
+    layers, _, heads, width = token_L2GD.shape
+    return token_L2GD.new_zeros(layers, 2, rows, heads, length, width).movedim(2, 0)
+
+
+def _attend_few(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor, scale: float | None) -> Tensor:
+    if not queries.is_cpu:
+        return scaled_dot_product_attention(queries, keys, values, mask, scale=scale)
+    # On a CPU the fused kernel spends longer on setting up each head than on its few queries.
+    scores = torch.add(mask, queries @ keys.mT, alpha=scale or queries.shape[-1] ** -0.5)
+    return scores.softmax(-1) @ values
 
 
 def _prefill(row_L2GTD: Tensor, start: int, layer: Layer, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
