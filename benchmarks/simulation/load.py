@@ -46,6 +46,7 @@ class Rate:
 
 
 async def measure(folder: Path, starts: list[int], window: int) -> list[Rate]:
+    os.environ["PYTHONPATH"] = str(Path(__file__).parents[2])  # for the child to find this module
     own, *others = sorted(os.sched_getaffinity(0))
     os.sched_setaffinity(0, [own])  # our p2pd inherits it
     try:
