@@ -14,7 +14,7 @@ from commonweight.protocol.envelope import Signed, sign
 from commonweight.protocol.messages import Offer, Result
 from commonweight.runtime.tasks import in_background, now
 
-FIRST_STEP, LAST_STEP = 8, 28
+FIRST_STEP, LAST_STEP = 8, 60  # long enough for two of the slow node's leases
 
 
 class Gpu(Node):
