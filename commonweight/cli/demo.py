@@ -28,7 +28,7 @@ log = logging.getLogger(__name__)
 def demo(options: Namespace) -> None:
     started = time.monotonic()
     folder = options.dir or next(path for n in count(1) if not (path := Path("runs", f"demo-{n}")).exists())
-    log.info("The demo runs in %s, and takes about 7 minutes on 2 cores.", folder)
+    log.info("The demo runs in %s, and takes about 5 minutes on 2 cores.", folder)
     config = write_inputs(folder, options.seed)
     if not run_until_stopped(lambda shutdown: run_swarm(config, folder, options.seed, shutdown)):
         log.info("Stopped. `commonweight demo --dir %s --seed %d` resumes.", shlex.quote(str(folder)), options.seed)
