@@ -43,6 +43,9 @@ def set_up_process() -> None:
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     # Several of our processes may share the cores, and a spinning thread would starve the others.
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+    # oneDNN and PyTorch would each keep a kernel for each of the last 1,024 shapes, hundreds of megabytes in all.
+    os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "64")
+    os.environ.setdefault("LRU_CACHE_CAPACITY", "64")
     if sys.platform == "linux":
         os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # large tensors in huge pages, which spares page faults
 
