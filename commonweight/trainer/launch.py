@@ -9,7 +9,7 @@ import socket
 import sys
 import tempfile
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -21,6 +21,8 @@ from commonweight.trainer.config import TrainConfig
 
 _TRAINER = "commonweight.trainer.trainer:Trainer"
 _RETRY_S = 2.0
+_PROBE_S = 15  # a machine that misses `_PROBES` of these in a row is gone
+_PROBES = 8
 
 log = logging.getLogger(__name__)
 
@@ -30,6 +32,11 @@ class Cluster(NamedTuple):
 
     machines: int = 1
     meeting: str | None = None
+
+    @property
+    def address(self) -> tuple[str, int]:
+        host, _, port = str(self.meeting).rpartition(":")
+        return host.strip("[]"), int(port)
 
 
 def is_meeting(text: str) -> bool:
@@ -51,12 +58,45 @@ async def lend_ranks(devices: Sequence[str], cluster: Cluster, machine: int) -> 
     """On each further machine: be part of the trainer, and of the next one whenever the run starts another."""
     while True:
         log.info("Waiting for the trainer at %s", cluster.meeting)
-        process = await _torchrun(devices, cluster, machine, folder="")
-        try:
-            await process.wait()
-        finally:
-            await _end(process)
+        # Ranks that come to the meeting of a broken trainer wait there for an hour, so they must end when it does.
+        reader, writer = await _connect_when_open(*cluster.address)
+        with closing(writer):
+            process = await _torchrun(devices, cluster, machine, folder="")
+            endings = [asyncio.ensure_future(each) for each in (process.wait(), _until_closed(reader))]
+            try:
+                await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
+            finally:
+                for each in endings:
+                    each.cancel()
+                await _end(process)
         await asyncio.sleep(_RETRY_S)
+
+
+async def _connect_when_open(host: str, port: int) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
+    """The connection breaks even if the other machine loses power."""
+    warned = False
+    while True:
+        try:
+            reader, writer = await asyncio.open_connection(host, port)
+            break
+        except OSError as error:
+            if not warned and not isinstance(error, ConnectionRefusedError):
+                log.warning("Can't reach %s: %s. Will keep trying.", host, error)
+                warned = True
+        await asyncio.sleep(_RETRY_S)
+    connection = writer.get_extra_info("socket")
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    if sys.platform == "linux":
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, _PROBE_S)
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, _PROBE_S)
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPCNT, _PROBES)
+    return reader, writer
+
+
+async def _until_closed(reader: asyncio.StreamReader) -> None:
+    with suppress(OSError):
+        while await reader.read(1):
+            pass
 
 
 class _TorchrunWorker(Worker):
@@ -95,8 +135,8 @@ class _TorchrunWorker(Worker):
 async def _torchrun(devices: Sequence[str], cluster: Cluster, machine: int, folder: str) -> asyncio.subprocess.Process:
     """`folder` holds the socket for calls. On one machine, ranks meet in it too, and so listen only on loopback."""
     if cluster.machines > 1:
-        host, _, port = str(cluster.meeting).rpartition(":")
-        meeting = [f"--node-rank={machine}", f"--master-addr={host.strip('[]')}", f"--master-port={port}"]
+        host, port = cluster.address
+        meeting = [f"--node-rank={machine}", f"--master-addr={host}", f"--master-port={port}"]
         settings = {}
     else:
         meeting = ["--rdzv-backend=c10d", "--rdzv-conf=store_type=file", f"--rdzv-endpoint={folder}/agents"]

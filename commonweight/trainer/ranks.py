@@ -104,6 +104,7 @@ class Ranks(OneRank):
                 else torch.empty_like(tensor, device=self.device)
             )
             dist.broadcast(values, src=0)
+            values = values.detach()  # the backend may still hold the one that it filled, which bars swapping that
             if isinstance(tensor, nn.Parameter):
                 values = nn.Parameter(values, tensor.requires_grad)
             else:

@@ -6,6 +6,7 @@ import socket
 import psutil
 import pytest
 import torch
+import torch.distributed as dist
 from msgspec.structs import asdict, replace
 
 from commonweight.errors import CommonweightError, CrashError, DamageError
@@ -14,6 +15,7 @@ from commonweight.rollout.interface import PolicyFiles
 from commonweight.trainer.config import LoraConfig, TrainConfig
 from commonweight.trainer.interface import StepReport
 from commonweight.trainer.launch import Cluster, trainer_worker
+from commonweight.trainer.ranks import Ranks
 from commonweight.trainer.trainer import Trainer
 from tests.commands import Daemon, is_alive, wait_until
 from tests.tiny import tiny_model
@@ -73,20 +75,51 @@ async def test_two_ranks_make_one_ranks_update_and_either_resumes_from_the_other
     wait_until(lambda: not any(map(is_alive, processes)))
 
 
-async def test_a_second_machine_joins_and_trains_the_same_adapter_in_mixed_precision(tmp_path, monkeypatch):
+def rank_of(machine):
+    return next((each for each in machine.descendants() if each.ppid() != machine.pid), None)
+
+
+async def test_a_second_machine_trains_the_same_adapter_in_mixed_precision_and_joins_again(tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     model, episodes = saved(tiny_model("llama"), tmp_path)
     config = replace(CONFIG, lora=LoraConfig(rank=4), precision="bfloat16")
     with socket.create_server(("127.0.0.1", 0)) as free:
         meeting = f"127.0.0.1:{free.getsockname()[1]}"
     one = Trainer(model, config, 0)
-    with Daemon(tmp_path / "log", "trainer", meeting, "--machine", 2, "--of", 2, "--devices", "cpu"):
+    with Daemon(tmp_path / "log", "trainer", meeting, "--machine", 2, "--of", 2, "--devices", "cpu") as second:
         async with trainer_worker(model, config, 0, ["cpu"], Cluster(2, meeting)) as two:
+            # The first machine is idle, so it learns of nothing, and the next rank comes to a meeting that is over.
+            agent = rank_of(second).parent()
+            rank_of(second).kill()
+            wait_until(lambda: not is_alive(agent))
+            wait_until(lambda: rank_of(second), second)
+            with pytest.raises(CrashError):
+                await two.call("step", episodes)
+            await two.start()
+
             assert_same_report(await two.call("step", episodes, returns=StepReport), one.step(episodes), 0.02)
             policy = await two.call("write_policy", tmp_path / "two", returns=PolicyFiles)
     own = one.write_policy(tmp_path / "one")
     assert policy.shards[0].read_bytes() == own.shards[0].read_bytes()
     torch.testing.assert_close(dict(PolicyWeights(policy.shards)), dict(PolicyWeights(own.shards)), atol=0.02, rtol=0)
+
+
+def test_a_tensor_can_be_received_while_the_backend_still_holds_it(tmp_path, monkeypatch):
+    works, broadcast = [], dist.broadcast
+
+    def broadcast_and_hold(tensor, src):  # as gloo's own thread does, for a moment
+        works.append(broadcast(tensor, src, async_op=True))
+        works[-1].wait()
+
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    monkeypatch.setattr(dist, "broadcast", broadcast_and_hold)
+    model, _ = saved(tiny_model("llama"), tmp_path)
+    dist.init_process_group("gloo", f"file://{tmp_path}/ranks", world_size=1, rank=0)
+    try:
+        divided = Ranks(torch.device("cpu")).load(model, lambda _: None, torch.float32)
+    finally:
+        dist.destroy_process_group()
+    torch.testing.assert_close(dict(divided.named_buffers()), dict(Trainer(model, CONFIG, 0).model.named_buffers()))
 
 
 @pytest.mark.gpu
