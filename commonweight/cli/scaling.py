@@ -6,7 +6,8 @@ from commonweight.errors import UsageError
 from commonweight.node.verifier import verify_for
 from commonweight.protocol.invite import Invite
 from commonweight.runtime.signals import run_until_stopped
-from commonweight.trainer.launch import Cluster, is_meeting, lend_ranks
+from commonweight.trainer.cluster import Cluster, is_meeting
+from commonweight.trainer.launch import lend_ranks
 
 
 def verifier(options: Namespace) -> None:

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from msgspec import Meta, Struct
 
-from commonweight.trainer.launch import Cluster, is_meeting
+from commonweight.trainer.cluster import Cluster, is_meeting
 
 _MAX_PROCESSES = 64
 

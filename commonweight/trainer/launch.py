@@ -3,45 +3,24 @@
 import asyncio
 import logging
 import os
-import re
 import signal
 import socket
 import sys
 import tempfile
 from collections.abc import Sequence
-from contextlib import closing, suppress
+from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from commonweight.errors import CrashError
 from commonweight.runtime.workers import Worker
+from commonweight.trainer.cluster import RETRY_S, Cluster, interface_towards, open_meeting
 from commonweight.trainer.config import TrainConfig
 
 _TRAINER = "commonweight.trainer.trainer:Trainer"
-_RETRY_S = 2.0
-_PROBE_S = 15  # a machine that misses `_PROBES` of these in a row is gone
-_PROBES = 8
 
 log = logging.getLogger(__name__)
-
-
-class Cluster(NamedTuple):
-    """`meeting` is the "host:port" at which the first machine waits for the others."""
-
-    machines: int = 1
-    meeting: str | None = None
-
-    @property
-    def address(self) -> tuple[str, int]:
-        host, _, port = str(self.meeting).rpartition(":")
-        return host.strip("[]"), int(port)
-
-
-def is_meeting(text: str) -> bool:
-    found = re.fullmatch(r"([\w.-]+|\[[0-9a-fA-F:]+]):([0-9]{1,5})", text)
-    return bool(found and 0 < int(found[2]) < 1 << 16)
 
 
 def trainer_worker(
@@ -59,44 +38,13 @@ async def lend_ranks(devices: Sequence[str], cluster: Cluster, machine: int) -> 
     while True:
         log.info("Waiting for the trainer at %s", cluster.meeting)
         # Ranks that come to the meeting of a broken trainer wait there for an hour, so they must end when it does.
-        reader, writer = await _connect_when_open(*cluster.address)
-        with closing(writer):
+        async with open_meeting(cluster) as over:
             process = await _torchrun(devices, cluster, machine, folder="")
-            endings = [asyncio.ensure_future(each) for each in (process.wait(), _until_closed(reader))]
             try:
-                await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
+                await asyncio.wait([over, asyncio.create_task(process.wait())], return_when=asyncio.FIRST_COMPLETED)
             finally:
-                for each in endings:
-                    each.cancel()
                 await _end(process)
-        await asyncio.sleep(_RETRY_S)
-
-
-async def _connect_when_open(host: str, port: int) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
-    """The connection breaks even if the other machine loses power."""
-    warned = False
-    while True:
-        try:
-            reader, writer = await asyncio.open_connection(host, port)
-            break
-        except OSError as error:
-            if not warned and not isinstance(error, ConnectionRefusedError):
-                log.warning("Can't reach %s: %s. Will keep trying.", host, error)
-                warned = True
-        await asyncio.sleep(_RETRY_S)
-    connection = writer.get_extra_info("socket")
-    connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-    if sys.platform == "linux":
-        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, _PROBE_S)
-        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, _PROBE_S)
-        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPCNT, _PROBES)
-    return reader, writer
-
-
-async def _until_closed(reader: asyncio.StreamReader) -> None:
-    with suppress(OSError):
-        while await reader.read(1):
-            pass
+        await asyncio.sleep(RETRY_S)
 
 
 class _TorchrunWorker(Worker):
@@ -137,7 +85,9 @@ async def _torchrun(devices: Sequence[str], cluster: Cluster, machine: int, fold
     if cluster.machines > 1:
         host, port = cluster.address
         meeting = [f"--node-rank={machine}", f"--master-addr={host}", f"--master-port={port}"]
-        settings = {}
+        # Left alone, gloo tells the others the address of our host name, which on Debian and Ubuntu is loopback.
+        interface = os.environ.get("GLOO_SOCKET_IFNAME") or await interface_towards(cluster)
+        settings = {"GLOO_SOCKET_IFNAME": interface} if interface else {}
     else:
         meeting = ["--rdzv-backend=c10d", "--rdzv-conf=store_type=file", f"--rdzv-endpoint={folder}/agents"]
         meeting += ["--local-addr=127.0.0.1", f"--log-dir={folder}"]
@@ -149,10 +99,10 @@ async def _torchrun(devices: Sequence[str], cluster: Cluster, machine: int, fold
         }
     threads = {"OMP_NUM_THREADS": str(max((os.cpu_count() or 1) // len(devices), 1))}
     return await asyncio.create_subprocess_exec(
-        *(sys.executable, "-m", "torch.distributed.run", "--max-restarts=0", *meeting),
+        *(sys.executable, "-m", "commonweight.trainer.agent", "--max-restarts=0", *meeting),
         *(f"--nnodes={cluster.machines}", f"--nproc-per-node={len(devices)}"),
         *("--module", "commonweight.trainer.rank", folder, *devices),
-        stdin=asyncio.subprocess.PIPE,  # the ranks inherit it, and end when it closes
+        stdin=asyncio.subprocess.PIPE,  # the ranks inherit it, and all end when it closes
         stdout=2,
         env=threads | os.environ | settings | {"PYTHONSAFEPATH": "1"},
         start_new_session=True,

@@ -2,6 +2,8 @@
 
 import math
 import socket
+import subprocess
+import sys
 
 import psutil
 import pytest
@@ -12,12 +14,14 @@ from msgspec.structs import asdict, replace
 from commonweight.errors import CommonweightError, CrashError, DamageError
 from commonweight.rollout.adapters import PolicyWeights
 from commonweight.rollout.interface import PolicyFiles
+from commonweight.trainer.cluster import Cluster
 from commonweight.trainer.config import LoraConfig, TrainConfig
 from commonweight.trainer.interface import StepReport
-from commonweight.trainer.launch import Cluster, trainer_worker
+from commonweight.trainer.launch import trainer_worker
 from commonweight.trainer.ranks import Ranks
 from commonweight.trainer.trainer import Trainer
 from tests.commands import Daemon, is_alive, wait_until
+from tests.namespaces import Network, why_unavailable
 from tests.tiny import tiny_model
 from tests.trainer.episodes import episodes_for
 
@@ -79,14 +83,22 @@ def rank_of(machine):
     return next((each for each in machine.descendants() if each.ppid() != machine.pid), None)
 
 
-async def test_a_second_machine_trains_the_same_adapter_in_mixed_precision_and_joins_again(tmp_path, monkeypatch):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+@pytest.fixture
+def machines():
+    if reason := why_unavailable():
+        pytest.skip(reason)
+    with Network() as network:
+        yield network.host(), network.host()
+
+
+async def test_a_second_machine_trains_the_same_adapter_in_mixed_precision_and_joins_again(tmp_path, machines):
     model, episodes = saved(tiny_model("llama"), tmp_path)
     config = replace(CONFIG, lora=LoraConfig(rank=4), precision="bfloat16")
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        meeting = f"127.0.0.1:{free.getsockname()[1]}"
+    meeting = f"{machines[0].ip}:29500"
     one = Trainer(model, config, 0)
-    with Daemon(tmp_path / "log", "trainer", meeting, "--machine", 2, "--of", 2, "--devices", "cpu") as second:
+    with machines[1].entered():
+        second = Daemon(tmp_path / "log", "trainer", meeting, "--machine", 2, "--of", 2, "--devices", "cpu")
+    with second, machines[0].entered():
         async with trainer_worker(model, config, 0, ["cpu"], Cluster(2, meeting)) as two:
             # The first machine is idle, so it learns of nothing, and the next rank comes to a meeting that is over.
             agent = rank_of(second).parent()
@@ -102,6 +114,25 @@ async def test_a_second_machine_trains_the_same_adapter_in_mixed_precision_and_j
     own = one.write_policy(tmp_path / "one")
     assert policy.shards[0].read_bytes() == own.shards[0].read_bytes()
     torch.testing.assert_close(dict(PolicyWeights(policy.shards)), dict(PolicyWeights(own.shards)), atol=0.02, rtol=0)
+
+
+def test_a_meeting_ends_with_a_run_that_is_killed_while_it_waits(machines):
+    program = f"""
+import asyncio
+from commonweight.trainer.launch import Cluster, TrainConfig, trainer_worker
+asyncio.run(trainer_worker("unread", TrainConfig(), 0, ["cpu"], Cluster(2, "{machines[0].ip}:29500")).start())
+"""
+
+    def is_open():
+        with machines[0].entered(), socket.socket() as probe:
+            return probe.connect_ex((machines[0].ip, 29500)) == 0
+
+    with subprocess.Popen(machines[0].command(sys.executable, "-c", program)) as run:
+        try:
+            wait_until(is_open, run)
+        finally:
+            run.kill()
+    wait_until(lambda: not is_open())
 
 
 def test_a_tensor_can_be_received_while_the_backend_still_holds_it(tmp_path, monkeypatch):

@@ -1,0 +1,86 @@
+"""How a trainer's machines find each other."""
+
+import asyncio
+import logging
+import re
+import socket
+import sys
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, closing, suppress
+from typing import NamedTuple
+
+import psutil
+
+RETRY_S = 2.0
+_PROBE_S = 15
+_PROBES = 8  # a machine that misses this many in a row is gone
+
+log = logging.getLogger(__name__)
+
+
+class Cluster(NamedTuple):
+    """`meeting` is the "host:port" at which the first machine waits for the others."""
+
+    machines: int = 1
+    meeting: str | None = None
+
+    @property
+    def address(self) -> tuple[str, int]:
+        host, _, port = str(self.meeting).rpartition(":")
+        return host.strip("[]"), int(port)
+
+
+def is_meeting(text: str) -> bool:
+    found = re.fullmatch(r"([\w.-]+|\[[0-9a-fA-F:]+]):([0-9]{1,5})", text)
+    return bool(found and 0 < int(found[2]) < 1 << 16)
+
+
+async def interface_towards(cluster: Cluster) -> str | None:
+    """The network interface by which this machine reaches the meeting. No packet is sent to find it."""
+    loop = asyncio.get_running_loop()
+    try:
+        route, _ = await loop.create_datagram_endpoint(asyncio.DatagramProtocol, remote_addr=cluster.address)
+    except OSError:
+        return None
+    with closing(route):
+        own = route.get_extra_info("sockname")[0]
+    return next((name for name, held in psutil.net_if_addrs().items() if own in [each.address for each in held]), None)
+
+
+@asynccontextmanager
+async def open_meeting(cluster: Cluster) -> AsyncIterator[asyncio.Task[None]]:
+    """Waits until the first machine holds a meeting. The task ends when that does, even by a loss of power."""
+    reader, writer = await _connect_when_open(*cluster.address)
+    over = asyncio.create_task(_until_closed(reader))
+    try:
+        _keep_probing(writer.get_extra_info("socket"))
+        yield over
+    finally:
+        over.cancel()
+        writer.close()
+
+
+async def _connect_when_open(host: str, port: int) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
+    warned = False
+    while True:
+        try:
+            return await asyncio.open_connection(host, port)
+        except OSError as error:
+            if not warned and not isinstance(error, ConnectionRefusedError):
+                log.warning("Can't reach %s yet: %s", host, error)
+                warned = True
+        await asyncio.sleep(RETRY_S)
+
+
+def _keep_probing(connection: socket.socket) -> None:
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    if sys.platform == "linux":
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, _PROBE_S)
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, _PROBE_S)
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPCNT, _PROBES)
+
+
+async def _until_closed(reader: asyncio.StreamReader) -> None:
+    with suppress(OSError):
+        while await reader.read(1):
+            pass
