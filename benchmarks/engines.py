@@ -2,12 +2,14 @@
 
 from collections.abc import Callable
 from contextlib import nullcontext
+from unittest.mock import patch
 
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
 from commonweight.protocol.precision import Precision
+from commonweight.rollout import products
 from commonweight.rollout.devices import dtype_of
 from commonweight.rollout.interface import EngineSettings, PolicyFiles, SampledTurn, TurnRequest
 from commonweight.rollout.models import PolicyModel
@@ -27,7 +29,7 @@ class Engine(TransformersEngine):
         self._policy = PolicyModel(self._device, dtype_of(precision))  # on a CPU the real engine picks float32
         self._products = nullcontext if native or precision == "float32" else UpcastProducts
         self._choice: Choice | None = None
-        with self._products():
+        with self._products(), patch.object(products, "pack"):  # packed weights could not be rounded, or scored with
             self.load(policy)
 
     @property

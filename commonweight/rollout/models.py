@@ -17,7 +17,7 @@ from commonweight.rollout.adapters import PolicyWeights
 from commonweight.rollout.architecture import portable
 from commonweight.rollout.devices import is_out_of_memory
 from commonweight.rollout.interface import PolicyFiles
-from commonweight.rollout.products import speed_up
+from commonweight.rollout.products import overwrite, speed_up
 
 
 def load_pretrained(name_or_folder: str, device: torch.device) -> PreTrainedModel:
@@ -99,7 +99,7 @@ class PolicyModel:
             return False
         model, self._model = self._model, None  # a failure half-way must not leave a mix of two policies
         for name, target in targets.items():
-            target.copy_(tensors[name])
+            overwrite(target, tensors[name])
         self._model = model
         return True
 

@@ -6,20 +6,32 @@ ships, uses it on all. Everywhere else PyTorch's own choice is as fast as any.
 Axes: N rows, I inputs, O outputs.
 """
 
-from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
 _FEW_ROWS = 32  # up to here, the weights are better streamed past the rows than the rows past the weights
 _SMALLEST_WEIGHT = 2**16  # below this, setting up a kernel takes longer than any product
+_TILE = 64  # a packed weight is padded to whole tiles, which would take more memory
 
 
 def speed_up(model: nn.Module) -> None:
     for module in model.modules():
         if type(module) is nn.Linear and module.weight.numel() >= _SMALLEST_WEIGHT and _prefers_onednn(module.weight):
             module.__class__ = _OneDnnLinear
+
+
+def pack(model: nn.Module) -> None:
+    """After `speed_up`, lay weights out as oneDNN reads them. They can't then be trained, and need `overwrite`."""
+    for module in model.modules():
+        if isinstance(module, _OneDnnLinear) and all(size % _TILE == 0 for size in module.weight.shape):
+            module.weight = nn.Parameter(_packed(module.weight), requires_grad=False)
+            module.__class__ = _PackedLinear  # type: ignore[assignment]
+
+
+def overwrite(weight: Tensor, values: Tensor) -> None:
+    weight.copy_(_packed(values.float()) if weight.is_mkldnn else values)
 
 
 def product(inputs_NI: Tensor, weight_OI: Tensor) -> Tensor:
@@ -32,11 +44,23 @@ def _prefers_onednn(weight: Tensor) -> bool:
     return weight.is_cpu and weight.dtype == torch.float32 and has_avx512
 
 
+def _packed(weight_OI: Tensor) -> Tensor:
+    return cast(Tensor, torch.ops.mkldnn._reorder_linear_weight.default(weight_OI, _FEW_ROWS))
+
+
+def _onednn_linear(inputs: Tensor, weight_OI: Tensor, bias_O: Tensor | None = None) -> Tensor:
+    return cast(Tensor, torch.ops.mkldnn._linear_pointwise.default(inputs, weight_OI, bias_O, "none", [], ""))
+
+
 def _onednn_product(inputs_NI: Tensor, weight_OI: Tensor) -> Tensor:
-    linear: Callable[..., Tensor] = torch.ops.mkldnn._linear_pointwise.default
     if inputs_NI.shape[0] <= _FEW_ROWS and weight_OI.is_contiguous():
-        return linear(weight_OI, inputs_NI, None, "none", [], "").t().contiguous()
-    return linear(inputs_NI, weight_OI, None, "none", [], "")
+        return _onednn_linear(weight_OI, inputs_NI).t().contiguous()
+    return _onednn_linear(inputs_NI, weight_OI)
+
+
+class _PackedLinear(nn.Linear):
+    def forward(self, input: Tensor) -> Tensor:
+        return _onednn_linear(input, self.weight, self.bias)
 
 
 class _OneDnnLinear(nn.Linear):

@@ -5,6 +5,7 @@ import torch
 from msgspec.structs import replace
 
 from commonweight.errors import CommonweightError, ProtocolError
+from commonweight.rollout import products
 from commonweight.rollout.attention import FAST_ARCHITECTURES
 from commonweight.rollout.decoding import Method, choose_method
 from commonweight.rollout.interface import EngineSettings, SampledTurn, TurnRequest
@@ -70,11 +71,29 @@ def record_shapes(engine, fails=lambda rows, call: False):
 
 @pytest.mark.parametrize("architecture", sorted(FAST_ARCHITECTURES))
 def test_the_fast_path_equals_a_naive_loop(architecture, engine_for, monkeypatch):
+    monkeypatch.setattr("commonweight.rollout.transformers_engine.engine._CPU_LOGITS_AT_ONCE", 1000)
     monkeypatch.setattr(shelves, "_SHORTEST_SHELF", 4)  # so that turns move up, and several shelves run at once
     model = published(architecture, **QUIRKS.get(architecture, {}))
     engine = engine_for(model)
     assert_naive(engine.generate(REQUESTS), model)
     assert isinstance(engine._decoder, shelves.ShelfDecoder)
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this PyTorch has no oneDNN")
+@pytest.mark.parametrize("architecture", sorted(FAST_ARCHITECTURES))
+def test_packed_weights_equal_a_naive_loop_after_an_update_too(architecture, engine_for, monkeypatch, tmp_path):
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "AVX512")
+    monkeypatch.setattr(products, "_SMALLEST_WEIGHT", 0)
+    monkeypatch.setattr(products, "_TILE", 1)
+    model, requests = published(architecture, **QUIRKS.get(architecture, {})), REQUESTS[:4]
+    engine = engine_for(model)
+    has_linear_layers = architecture != "gpt2"
+    assert any(weight.is_mkldnn for weight in engine._policy.model.parameters()) == has_linear_layers
+    assert_naive(engine.generate(requests), model, requests)
+    for parameter in model.parameters():
+        parameter.data.copy_((parameter + 0.02 * torch.randn_like(parameter)).bfloat16())
+    engine.load(write_policy(model, tmp_path / "update"))
+    assert_naive(engine.generate(requests), model, requests)
 
 
 @pytest.mark.parametrize(

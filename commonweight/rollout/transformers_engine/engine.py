@@ -5,13 +5,14 @@ Only a model's forward pass is called, so no `generation_config` can reach the r
 
 import logging
 import time
+from collections.abc import Iterator
 from itertools import islice
 
 import torch
 from torch import Tensor
 
 from commonweight.errors import CommonweightError
-from commonweight.rollout import architecture, attention
+from commonweight.rollout import architecture, attention, products
 from commonweight.rollout.decoding import Method, choose_method
 from commonweight.rollout.devices import MemoryCap, compute_precision, dtype_of, is_out_of_memory, pick_device
 from commonweight.rollout.interface import (
@@ -41,6 +42,7 @@ _TOKENS_PER_TURN = 2048
 _CHUNK_TOKENS_PER_TURN = 8  # so that reading prompts shrinks with the batch
 _PREFIX_SHARE = 8  # kept prefixes take an eighth of the memory
 _ASSUMED_CPU_BYTES = 2**32
+_CPU_LOGITS_AT_ONCE = 400_000  # so that what sampling allocates stays in the cache, and needs no new pages
 
 
 class TransformersEngine(Engine):
@@ -73,6 +75,8 @@ class TransformersEngine(Engine):
         self._policy.load(policy)
         if attention.take_over(self._policy.model):
             self._plain_method = None
+            # Only its own layer can read a packed weight. A head may be tied, and other architectures reach in.
+            products.pack(self._policy.model.base_model)
         elif policy.config != self._config:
             self._plain_method = choose_method(self._policy.model)
         self._config = policy.config
@@ -142,8 +146,16 @@ class TransformersEngine(Engine):
         if not torch.stack(logits_NV.aminmax()).isfinite().all():
             raise not_finite_error(self._precision)
         noise_NK = gumbel_noise_at([(turn.request.seed, len(turn.tokens)) for turn in turns], logits_NV.shape[-1])
-        tokens_N = sample(logits_NV, torch.tensor([turn.request.temperature for turn in turns]), noise_NK)
-        logprobs_N = logits_NV.log_softmax(-1).gather(-1, tokens_N[:, None])[:, 0]
-        for turn, token, logprob in zip(turns, tokens_N.tolist(), logprobs_N.tolist(), strict=True):
+        temperatures_N = torch.tensor([turn.request.temperature for turn in turns])
+        rows = max(_CPU_LOGITS_AT_ONCE // logits_NV.shape[-1], 1) if logits_NV.is_cpu else len(turns)
+        parts = zip(logits_NV.split(rows), temperatures_N.split(rows), noise_NK.split(rows), strict=True)
+        drawn = [pair for part in parts for pair in _draw(*part)]
+        for turn, (token, logprob) in zip(turns, drawn, strict=True):
             turn.tokens.append(token)
             turn.logprobs.append(logprob)
+
+
+def _draw(logits_NV: Tensor, temperatures_N: Tensor, noise_NK: Tensor) -> Iterator[tuple[int, float]]:
+    tokens_N = sample(logits_NV, temperatures_N, noise_NK)
+    logprobs_N = logits_NV.log_softmax(-1).gather(-1, tokens_N[:, None])[:, 0]
+    return zip(tokens_N.tolist(), logprobs_N.tolist(), strict=True)
