@@ -4,6 +4,7 @@ import math
 import socket
 import subprocess
 import sys
+from contextlib import suppress
 
 import psutil
 import pytest
@@ -80,7 +81,9 @@ async def test_two_ranks_make_one_ranks_update_and_either_resumes_from_the_other
 
 
 def rank_of(machine):
-    return next((each for each in machine.descendants() if each.ppid() != machine.pid), None)
+    with suppress(psutil.NoSuchProcess):  # the last agent may be reaped just as it is asked
+        return next((each for each in machine.descendants() if each.ppid() != machine.pid), None)
+    return None
 
 
 @pytest.fixture
