@@ -122,7 +122,9 @@ async def test_a_second_machine_trains_the_same_adapter_in_mixed_precision_and_j
 def test_a_meeting_ends_with_a_run_that_is_killed_while_it_waits(machines):
     program = f"""
 import asyncio
-from commonweight.trainer.launch import Cluster, TrainConfig, trainer_worker
+from commonweight.trainer.cluster import Cluster
+from commonweight.trainer.config import TrainConfig
+from commonweight.trainer.launch import trainer_worker
 asyncio.run(trainer_worker("unread", TrainConfig(), 0, ["cpu"], Cluster(2, "{machines[0].ip}:29500")).start())
 """
 
