@@ -34,6 +34,7 @@ def listings(page, language, under=None):
 
 
 def commands(page, under=None):
-    """The arguments of each `commonweight` command in its shell listings."""
-    text = "".join(listings(page, "sh", under)).replace("\\\n", " ")
-    return [shlex.split(line, comments=True) for line in re.findall(r"(?m)^commonweight (.*)", text)]
+    """The arguments of each `commonweight` command in its listings, fenced or indented, with a prompt or without."""
+    code = [t for anchor, t in blocks(page) if t.type in ("fence", "code_block") and under in (None, anchor)]
+    text = "".join(token.content for token in code).replace("\\\n", " ")
+    return [shlex.split(line, comments=True) for line in re.findall(r"(?m)^ *(?:\$ )?commonweight (.*)", text)]

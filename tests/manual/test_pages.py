@@ -6,6 +6,7 @@ from argparse import _SubParsersAction
 import pytest
 
 from commonweight.cli.parser import build_parser
+from commonweight.coordinator.config import settings
 from tests.manual.pages import PAGES, ROOT, blocks, commands, links, listings
 
 
@@ -29,11 +30,16 @@ def test_the_source_files_that_a_page_names_exist(page):
 
 
 @pytest.mark.parametrize("page", PAGES)
-def test_listings_hold_commands_that_the_parser_takes_and_toml_that_parses(page):
+def test_listings_hold_commands_that_the_parser_takes(page):
     for arguments in commands(page):
         build_parser().parse_args(arguments)
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_toml_listings_hold_only_settings_that_exist(page):
+    known = dict(settings())
     for listing in listings(page, "toml"):
-        tomllib.loads(listing)
+        assert not [key for key in _keys(tomllib.loads(listing), known) if key not in known]
 
 
 def test_the_readme_leads_to_every_page():
@@ -46,8 +52,20 @@ def test_every_command_and_flag_is_promised_to_keep_working():
     missing = []
     for name, flags in _commands(build_parser()):
         usage = " ".join(cell for cell in promised if re.search(rf"`{name}[ `]", cell))
-        missing += [f"{name}: {word}" for word in (name, *flags) if word not in f"{usage} -h --help --json"]
+        listed = {*re.findall(r"(?<![\w-])--?[\w-]+", usage), "-h", "--help", "--json"}
+        missing += [f"{name}: {flag}" for flag in flags if flag not in listed] if usage else [name]
     assert not missing
+
+
+def _keys(table, known, prefix=""):
+    """By dotted name. What a setting itself holds is its value, even if that is a table."""
+    for key, value in table.items():
+        inner = value if isinstance(value, list) else [value]
+        if prefix + key not in known and any(inner) and all(isinstance(each, dict) for each in inner):
+            for each in inner:
+                yield from _keys(each, known, f"{prefix}{key}.")
+        else:
+            yield prefix + key
 
 
 def _commands(parser, *words):
