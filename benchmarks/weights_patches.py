@@ -18,11 +18,10 @@ import zstandard
 from commonweight.protocol.envelope import sign
 from commonweight.protocol.ids import Identity, content_id
 from commonweight.protocol.messages import FULL_WEIGHTS, File, Manifest
-from commonweight.weights.cost import total_size
 from commonweight.weights.history import patch_from
 from commonweight.weights.patches import apply_patch
 from commonweight.weights.safetensors_header import read_header
-from commonweight.weights.store import Store
+from commonweight.weights.store import Store, total_size
 
 UNIT_BYTES = 250e6
 

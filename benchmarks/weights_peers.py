@@ -22,9 +22,9 @@ from commonweight.protocol.messages import BLOCKS_PROTOCOL, FULL_WEIGHTS, Fetch,
 from commonweight.runtime.tasks import in_background
 from commonweight.swarm.addresses import peer_of
 from commonweight.swarm.host import Swarm
-from commonweight.weights.fanout.tracker import Tracker
 from commonweight.weights.follower import Follower
 from commonweight.weights.store import Store
+from commonweight.weights.tracker import Tracker
 
 _RUN = content_id(b"benchmark")
 _PORT = 8000

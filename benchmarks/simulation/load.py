@@ -25,8 +25,7 @@ from commonweight.protocol.envelope import Message
 from commonweight.protocol.ids import Identity
 from commonweight.protocol.invite import Invite
 from commonweight.protocol.messages import Ask, Offer, Received
-from commonweight.runtime.children import Children, stop_with_parent_if_child
-from commonweight.runtime.signals import run_until_stopped
+from commonweight.runtime.processes import Children, run_until_stopped, stop_with_parent_if_child
 from commonweight.runtime.tasks import in_background, run_together
 from commonweight.swarm.config import SwarmConfig
 from commonweight.swarm.host import Swarm

@@ -6,15 +6,14 @@ from argparse import Namespace
 from commonweight.errors import CommonweightError
 from commonweight.protocol.ids import Identity
 from commonweight.protocol.invite import Invite
-from commonweight.runtime.children import stop_with_parent_if_child
-from commonweight.runtime.signals import run_until_stopped
+from commonweight.runtime.processes import run_until_stopped, stop_with_parent_if_child
 
 log = logging.getLogger(__name__)
 
 
 def bootstrap(options: Namespace) -> None:
-    from commonweight.bootstrap.peer import serve
     from commonweight.node.seed import seed
+    from commonweight.swarm.bootstrap import serve
     from commonweight.swarm.config import SwarmConfig
     from commonweight.swarm.host import Swarm
     from commonweight.weights.store import Store

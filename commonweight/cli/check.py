@@ -15,7 +15,7 @@ from commonweight.coordinator.preparation import Data, read_data
 from commonweight.environments.data import write_rows
 from commonweight.environments.rows import Row
 from commonweight.errors import UsageError
-from commonweight.runtime.signals import run_until_stopped
+from commonweight.runtime.processes import run_until_stopped
 
 log = logging.getLogger(__name__)
 

@@ -8,7 +8,7 @@ from commonweight.coordinator.dashboard_config import DashboardConfig
 from commonweight.dashboard.server import Server
 from commonweight.errors import UsageError
 from commonweight.ledger.reader import read_ledger
-from commonweight.runtime.signals import Shutdown, run_until_stopped
+from commonweight.runtime.processes import Shutdown, run_until_stopped
 
 log = logging.getLogger(__name__)
 

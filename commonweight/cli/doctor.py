@@ -6,7 +6,7 @@ from commonweight.cli.output import print_json, print_table
 from commonweight.errors import CommonweightError
 from commonweight.node.doctor import Diagnosis, examine
 from commonweight.protocol.invite import Invite
-from commonweight.runtime.signals import run_until_stopped
+from commonweight.runtime.processes import run_until_stopped
 
 
 def doctor(options: Namespace) -> None:

@@ -24,7 +24,7 @@ from commonweight.environments.survey import survey
 from commonweight.errors import UsageError
 from commonweight.ledger.reader import LEDGER_NAME
 from commonweight.rollout.interface import PolicyFiles
-from commonweight.runtime.signals import run_until_stopped
+from commonweight.runtime.processes import run_until_stopped
 
 _FORCING = {"both": (False, True), "off": (False,), "on": (True,)}
 

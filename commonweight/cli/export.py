@@ -9,7 +9,7 @@ from commonweight.coordinator.folder import RunFolder
 from commonweight.errors import UsageError
 from commonweight.ledger.reader import read_ledger
 from commonweight.protocol.messages import LORA, Manifest
-from commonweight.weights.export import export_policy
+from commonweight.weights.history import export_policy
 from commonweight.weights.store import Store
 
 log = logging.getLogger(__name__)

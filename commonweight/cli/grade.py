@@ -17,7 +17,7 @@ from commonweight.environments.grading import Grade, Grader
 from commonweight.environments.rows import COMPLETION_COLUMNS, Problem, Row, column_key
 from commonweight.environments.source_config import GENERATED_KIND
 from commonweight.errors import RewardError, UsageError
-from commonweight.runtime.signals import run_until_stopped
+from commonweight.runtime.processes import run_until_stopped
 from commonweight.runtime.tasks import task_group
 
 _KINDS = ("math", "choice", "exact", GENERATED_KIND, "code")

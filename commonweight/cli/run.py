@@ -10,8 +10,7 @@ from commonweight.coordinator.membership import allow
 from commonweight.dashboard.child import dashboard
 from commonweight.node.local import start_local_nodes
 from commonweight.protocol.invite import Invite
-from commonweight.runtime.children import Children
-from commonweight.runtime.signals import Shutdown, run_until_stopped
+from commonweight.runtime.processes import Children, Shutdown, run_until_stopped
 
 log = logging.getLogger(__name__)
 

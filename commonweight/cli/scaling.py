@@ -5,7 +5,7 @@ from argparse import Namespace
 from commonweight.errors import UsageError
 from commonweight.node.verifier import verify_for
 from commonweight.protocol.invite import Invite
-from commonweight.runtime.signals import run_until_stopped
+from commonweight.runtime.processes import run_until_stopped
 from commonweight.trainer.cluster import Cluster, is_meeting
 from commonweight.trainer.launch import lend_ranks
 

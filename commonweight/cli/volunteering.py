@@ -14,9 +14,8 @@ from commonweight.node.daemon import KEY_NAME, NodeSettings, volunteer
 from commonweight.protocol.invite import Invite
 from commonweight.protocol.limits import MAX_NAME_CHARACTERS
 from commonweight.rollout.hardware import find_gpus
-from commonweight.runtime.children import Children, stop_with_parent_if_child
 from commonweight.runtime.files import lock_folder
-from commonweight.runtime.signals import run_until_stopped
+from commonweight.runtime.processes import Children, run_until_stopped, stop_with_parent_if_child
 from commonweight.runtime.terminal import LABEL_VARIABLE, expect_free_cores, human_bytes
 from commonweight.weights.store import Store
 

@@ -18,7 +18,7 @@ from commonweight.environments.budget_config import BudgetConfig
 from commonweight.environments.config import EnvironmentConfig, SamplingConfig
 from commonweight.environments.source_config import JudgeConfig
 from commonweight.errors import UsageError
-from commonweight.runtime.text_files import read_text
+from commonweight.runtime.files import read_text
 from commonweight.swarm.config import SwarmConfig
 from commonweight.trainer.config import TrainConfig, WarmupConfig
 from commonweight.verification.config import VerificationConfig

@@ -37,7 +37,7 @@ from commonweight.protocol.precision import admits
 from commonweight.protocol.reviews import Review
 from commonweight.runtime.tasks import Change, now
 from commonweight.verification.checks import Finding
-from commonweight.weights.fanout.tracker import Tracker
+from commonweight.weights.tracker import Tracker
 
 _TICK_S = 1.0
 _PAUSE_S_PER_WAITING_NODE = 50e-6  # keeps going through the waiting room a small part of the time

@@ -21,7 +21,7 @@ from commonweight.protocol.blocks import MAX_SEEK_BYTES, TRACKER_PROTOCOL
 from commonweight.protocol.invite import Invite
 from commonweight.protocol.messages import BLOCKS_PROTOCOL, WORK_PROTOCOL
 from commonweight.runtime.files import lock_folder
-from commonweight.runtime.signals import Shutdown
+from commonweight.runtime.processes import Shutdown
 from commonweight.runtime.workers import Worker
 from commonweight.swarm.home import keep_listen_addresses, kept_listen_addresses
 from commonweight.swarm.host import Swarm

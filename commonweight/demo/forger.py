@@ -7,8 +7,7 @@ from pathlib import Path
 from commonweight.errors import CommonweightError
 from commonweight.node.daemon import NodeSettings, volunteer
 from commonweight.protocol.invite import Invite
-from commonweight.runtime.children import stop_with_parent_if_child
-from commonweight.runtime.signals import run_until_stopped
+from commonweight.runtime.processes import run_until_stopped, stop_with_parent_if_child
 from commonweight.runtime.terminal import set_up_process
 
 _ENGINE = "commonweight.demo.forging_engine:ForgingEngine"

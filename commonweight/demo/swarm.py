@@ -11,8 +11,7 @@ from commonweight.demo.problems import write_data
 from commonweight.errors import CommonweightError
 from commonweight.node.local import start_local_nodes
 from commonweight.protocol.invite import Invite
-from commonweight.runtime.children import Children
-from commonweight.runtime.signals import Shutdown
+from commonweight.runtime.processes import Children, Shutdown
 
 _HONEST_NODES = 2
 

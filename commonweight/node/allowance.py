@@ -13,7 +13,7 @@ from commonweight.protocol.limits import MAX_OFFER_TOKENS
 from commonweight.protocol.messages import Manifest
 from commonweight.rollout.interface import EngineInfo
 from commonweight.runtime.terminal import human_bytes
-from commonweight.weights.cost import cost_of
+from commonweight.weights.store import cost_of
 
 DAEMON_BYTES = 300 * 10**6  # this process and p2pd, with blocks in flight
 LEAST_MEMORY_BYTES = 10**9

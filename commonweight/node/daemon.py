@@ -26,12 +26,17 @@ from commonweight.rollout.policy_worker import PolicyWorker
 from commonweight.runtime.files import lock_folder
 from commonweight.runtime.tasks import in_background
 from commonweight.runtime.workers import despite_crashes
-from commonweight.swarm.addresses import check_announce_address, check_listen_address, reachability, route_of
-from commonweight.swarm.bandwidth import Bandwidth
+from commonweight.swarm.addresses import (
+    check_announce_address,
+    check_listen_address,
+    is_loopback,
+    reachability,
+    route_of,
+)
 from commonweight.swarm.config import SwarmConfig
 from commonweight.swarm.home import keep_listen_addresses, kept_listen_addresses, load_identity
 from commonweight.swarm.host import Swarm
-from commonweight.swarm.scope import is_loopback
+from commonweight.swarm.limits import Bandwidth
 from commonweight.weights.store import Store
 
 KEY_NAME = "node.key"

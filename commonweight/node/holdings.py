@@ -13,8 +13,7 @@ from commonweight.protocol.limits import MAX_POLICIES
 from commonweight.protocol.messages import Manifest
 from commonweight.rollout.architecture import parse_config
 from commonweight.runtime.tasks import Change, in_background, now
-from commonweight.weights.fanout.download import OutdatedError
-from commonweight.weights.fanout.transport import Line
+from commonweight.weights.exchange import OutdatedError, RunClient
 from commonweight.weights.follower import DiskError, Follower
 from commonweight.weights.store import Policy, Store
 
@@ -34,7 +33,7 @@ class _Setback(NamedTuple):
 
 class Holdings:
     def __init__(
-        self, line: Line, store: Store, change: Change, in_use: Callable[[], set[Cid]], admit: Admit | None = None
+        self, line: RunClient, store: Store, change: Change, in_use: Callable[[], set[Cid]], admit: Admit | None = None
     ) -> None:
         self.follower = Follower(line, store)
         self._change = change

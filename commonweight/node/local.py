@@ -6,7 +6,7 @@ from pathlib import Path
 from commonweight.node.daemon import KEY_NAME
 from commonweight.protocol.ids import PeerId
 from commonweight.protocol.invite import Invite
-from commonweight.runtime.children import Children
+from commonweight.runtime.processes import Children
 from commonweight.swarm.home import load_identity
 
 

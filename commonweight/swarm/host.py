@@ -14,24 +14,23 @@ from typing import Self
 from commonweight.errors import CrashError, ProtocolError, UnreachableError, WorkerError
 from commonweight.protocol.ids import Cid, Identity, PeerId
 from commonweight.runtime.workers import despite_crashes
-from commonweight.swarm import dht, entry
+from commonweight.swarm import discovery, nat
 from commonweight.swarm.addresses import (
+    AddressFilter,
     check_announce_address,
     check_listen_address,
     endpoint_of,
     peer_from_bytes,
     route_of,
 )
-from commonweight.swarm.bandwidth import Bandwidth
 from commonweight.swarm.control import Control
-from commonweight.swarm.daemon import pick_ports
-from commonweight.swarm.dialing import CONNECT_TIMEOUT_S, Dialer, cancel, reaching
-from commonweight.swarm.entry import CALLBACK_PROTOCOL, ENTRY_PROTOCOL, Reception, Visitor
-from commonweight.swarm.framing import frame, read_frame
+from commonweight.swarm.daemon import Supervisor, pick_ports
+from commonweight.swarm.dialer import CONNECT_TIMEOUT_S, Dialer, cancel, reaching
+from commonweight.swarm.discovery import Discovery
 from commonweight.swarm.inbound import Handler, Inbound
-from commonweight.swarm.presence import Presence
-from commonweight.swarm.scope import Scope
-from commonweight.swarm.supervisor import Supervisor
+from commonweight.swarm.limits import Bandwidth
+from commonweight.swarm.nat import CALLBACK_PROTOCOL, ENTRY_PROTOCOL, EntryClient, EntryService
+from commonweight.swarm.wire import frame, read_frame
 
 _MAX_TEMP_PATH_BYTES = 64  # a Unix socket's whole path must fit in 104
 
@@ -67,7 +66,7 @@ class Swarm:
         self._entry_routes = [route for route in named if route.peer != self.peer_id]
         self.entry_peers = list(dict.fromkeys(route.peer for route in self._entry_routes))
         own = (announce or listen) or ["/ip4/127.0.0.1/tcp/0"]
-        self._scope = Scope([route.endpoint for route in named] or map(endpoint_of, own))
+        self._filter = AddressFilter([route.endpoint for route in named] or map(endpoint_of, own))
         self._is_entry_peer = self._relay or bool(listen and not entry_peers)
         self._bandwidth = bandwidth or Bandwidth()
         self._inbound = Inbound(self._bandwidth)
@@ -76,13 +75,13 @@ class Swarm:
 
     async def __aenter__(self) -> Self:
         self.listening = pick_ports(self.listening)
-        visitor = Visitor(self.call, self._entry_routes, list(map(endpoint_of, self.listening)))
+        visitor = EntryClient(self.call, self._entry_routes, list(map(endpoint_of, self.listening)))
         async with AsyncExitStack() as stack:
             parent = None if len(os.fsencode(tempfile.gettempdir())) <= _MAX_TEMP_PATH_BYTES else "/tmp"
             self._folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="commonweight-", dir=parent)))
             self._control = control = Control(self._folder / "control")
-            self._dialer = Dialer(control, self._entry_routes, self._scope, visitor.meet)
-            self._presence = Presence(self.peer_id, self._entry_routes, control, self._dialer, visitor.check_in)
+            self._dialer = Dialer(control, self._entry_routes, self._filter, visitor.meet)
+            self._discovery = Discovery(self.peer_id, self._entry_routes, control, self._dialer, visitor.check_in)
             self._daemon = Supervisor(control, self._identity, self.listening, self._announce, self._relay)
             stack.push_async_callback(self._daemon.stop)
             stack.push_async_callback(self._dialer.close)
@@ -91,13 +90,13 @@ class Swarm:
             await despite_crashes(self._start_daemon)
             if self._is_entry_peer:
                 # An announced address may lead through a proxy, behind which every stranger seems to be local.
-                reception = Reception(self.call, self._dialer, self._relay, self._scope if self._announce else None)
-                await self._serve(ENTRY_PROTOCOL, reception.answer, entry.MAX_MESSAGE_BYTES)
+                reception = EntryService(self.call, self._dialer, self._relay, self._filter if self._announce else None)
+                await self._serve(ENTRY_PROTOCOL, reception.answer, nat.MAX_MESSAGE_BYTES)
             else:
-                await self._serve(CALLBACK_PROTOCOL, partial(visitor.call_back, self._dialer), entry.MAX_MESSAGE_BYTES)
+                await self._serve(CALLBACK_PROTOCOL, partial(visitor.call_back, self._dialer), nat.MAX_MESSAGE_BYTES)
             self._spawn(self._daemon.keep_running())
             for peer in self.entry_peers:
-                self._spawn(self._presence.keep(peer))
+                self._spawn(self._discovery.keep(peer))
             self._stack = stack.pop_all()
         return self
 
@@ -106,12 +105,12 @@ class Swarm:
 
     async def addresses(self) -> list[str]:
         """Where others can dial us now, directly or through a relay."""
-        return self._presence.addresses()
+        return self._discovery.addresses()
 
     async def serve(self, protocol: str, handler: Handler, *, max_request_bytes: int) -> None:
         """Replaces an earlier handler of `protocol`."""
         await self._serve(protocol, handler, max_request_bytes)
-        self._presence.become_callable()
+        self._discovery.become_callable()
 
     def favour(self, is_established: Callable[[PeerId], bool]) -> None:
         """Keep room for these peers that no flood of others can take. It is asked for each stream."""
@@ -167,12 +166,12 @@ class Swarm:
 
     async def provide(self, key: Cid) -> None:
         """Announce `key` at every bootstrap peer among our entry peers, from now on, while we have an address."""
-        self._presence.provide(key)
+        self._discovery.provide(key)
 
     async def providers(self, key: Cid) -> list[PeerId]:
         """Other peers that have announced `key`, ready to be called. Anyone may, and they may have left since."""
-        found: dht.Providers = {}
-        servers = self._presence.dht_servers + ([self.peer_id] if self._relay else [])
+        found: discovery.Providers = {}
+        servers = self._discovery.dht_servers + ([self.peer_id] if self._relay else [])
         for providers in await asyncio.gather(*(self._providers_at(server, key) for server in servers)):
             for peer, addresses in providers.items():
                 found.setdefault(peer, []).extend(addresses)
@@ -181,13 +180,15 @@ class Swarm:
             self.introduce(peer, random.sample(addresses, len(addresses)))  # some may be from before a move
         return list(found)
 
-    async def _providers_at(self, server: PeerId, key: Cid) -> dht.Providers:
+    async def _providers_at(self, server: PeerId, key: Cid) -> discovery.Providers:
         with suppress(UnreachableError, ProtocolError):
-            async with reaching(server, dht.TIMEOUT_S + 1):
+            async with reaching(server, discovery.TIMEOUT_S + 1):
                 if server == self.peer_id:
-                    return dht.read_providers(await self._control.providers(key, dht.MAX_RECORDS_READ, dht.TIMEOUT_S))
+                    return discovery.read_providers(
+                        await self._control.providers(key, discovery.MAX_RECORDS_READ, discovery.TIMEOUT_S)
+                    )
                 if await self._dialer.is_connected(server):
-                    return await dht.get_providers(self._control, server, key)
+                    return await discovery.get_providers(self._control, server, key)
         return {}
 
     async def _serve(self, protocol: str, handler: Handler, max_request_bytes: int) -> None:
@@ -209,9 +210,9 @@ class Swarm:
                 locations = [location for location in await self._control.own_addresses() if "/tcp/" in location]
         addresses = [f"{location}/p2p/{self.peer_id}" for location in locations]
         if self._announce or self._is_entry_peer:
-            self._presence.certain = addresses
+            self._discovery.certain = addresses
         else:
-            self._presence.assumed = list(filter(self._dialer.usable_route, addresses))
+            self._discovery.assumed = list(filter(self._dialer.usable_route, addresses))
 
     def _spawn(self, job: Coroutine[None, None, None]) -> None:
         task = asyncio.create_task(job)

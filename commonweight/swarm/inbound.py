@@ -16,11 +16,10 @@ from typing import cast
 from commonweight.errors import ProtocolError
 from commonweight.protocol.ids import PeerId
 from commonweight.runtime.tasks import Change
-from commonweight.swarm import admission
-from commonweight.swarm.admission import Pool, RateLimit
-from commonweight.swarm.bandwidth import Bandwidth
+from commonweight.swarm import limits
 from commonweight.swarm.control import take_caller
-from commonweight.swarm.framing import LENGTH, frame
+from commonweight.swarm.limits import Bandwidth, Pool, RateLimit
+from commonweight.swarm.wire import LENGTH, frame
 
 REQUEST_TIMEOUT_S = 60.0
 REPLY_TIMEOUT_S = 120.0
@@ -39,9 +38,9 @@ class Inbound:
     def __init__(self, bandwidth: Bandwidth) -> None:
         files = _raise_open_files_limit()
         self.is_established: Callable[[PeerId], bool] = lambda _: False
-        self.established = Pool(min(admission.ESTABLISHED_STREAMS, files * 3 // 8))
-        self.strangers = Pool(min(admission.STRANGER_STREAMS, files // 4))
-        self.rate = RateLimit(admission.REQUESTS_PER_S, admission.REQUEST_BURST)
+        self.established = Pool(min(limits.ESTABLISHED_STREAMS, files * 3 // 8))
+        self.strangers = Pool(min(limits.STRANGER_STREAMS, files // 4))
+        self.rate = RateLimit(limits.REQUESTS_PER_S, limits.REQUEST_BURST)
         self.bandwidth = bandwidth
         self.streams: set[_Stream] = set()
         self.stream_ended = Change()

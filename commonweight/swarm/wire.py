@@ -1,6 +1,7 @@
 """As much of protobuf and of binary multiaddrs as p2pd, its relay and its DHT need."""
 
 import asyncio
+import struct
 from typing import TypeVar
 
 from google.protobuf.empty_pb2 import Empty
@@ -9,11 +10,12 @@ from google.protobuf.unknown_fields import UnknownFieldSet
 from multiaddr import Multiaddr
 
 from commonweight.errors import ProtocolError
-from commonweight.swarm.framing import read_bounded
 
 T = TypeVar("T", int, bytes)
 
 MAX_ADDRESS_CHARACTERS = 400
+
+LENGTH = struct.Struct(">I")
 
 
 def varint(number: int) -> bytes:
@@ -59,3 +61,18 @@ def unpack_address(packed: bytes) -> str:
         return str(Multiaddr(packed)) if len(packed) <= MAX_ADDRESS_CHARACTERS else ""
     except Exception:  # its codecs raise many types
         return ""
+
+
+def frame(data: bytes) -> bytes:
+    return LENGTH.pack(len(data)) + data
+
+
+async def read_frame(reader: asyncio.StreamReader, max_bytes: int) -> bytes:
+    (length,) = LENGTH.unpack(await reader.readexactly(LENGTH.size))
+    return await read_bounded(reader, length, max_bytes)
+
+
+async def read_bounded(reader: asyncio.StreamReader, length: int, max_bytes: int) -> bytes:
+    if length > max_bytes:
+        raise ProtocolError(f"The peer sent a message of {length} bytes, where at most {max_bytes} are allowed.")
+    return await reader.readexactly(length)

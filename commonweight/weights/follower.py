@@ -4,26 +4,25 @@ Nothing is written before there is room for all of it, and no policy that the ca
 """
 
 import logging
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Awaitable, Callable, Collection, Iterable
 from contextlib import suppress
 from itertools import accumulate
+from typing import NamedTuple
 
 from commonweight.errors import CommonweightError, ProtocolError
 from commonweight.protocol.envelope import verify
 from commonweight.protocol.ids import Cid, content_id
 from commonweight.protocol.limits import BLOCK_BYTES
-from commonweight.protocol.messages import WEIGHT_KINDS, Manifest
+from commonweight.protocol.messages import WEIGHT_KINDS, File, Manifest
 from commonweight.runtime.tasks import now
 from commonweight.runtime.terminal import human_bytes
-from commonweight.weights.cost import SPARE_SHARE, total_size
-from commonweight.weights.fanout.bundle import Bundle
-from commonweight.weights.fanout.download import OutdatedError, download, never
-from commonweight.weights.fanout.exchange import Exchange, GoneError
-from commonweight.weights.fanout.shelf import Shelf
-from commonweight.weights.fanout.transport import Line
-from commonweight.weights.routes import Route, find_route
+from commonweight.weights.blockstore import BlockStore
+from commonweight.weights.bundle import Bundle
+from commonweight.weights.exchange import Exchange, GoneError, OutdatedError, RunClient, download, never
 from commonweight.weights.safetensors_header import read_header
-from commonweight.weights.store import Policy, Store
+from commonweight.weights.store import SPARE_SHARE, Policy, Store, total_size
+
+_MAX_CHAIN = 1024
 
 PATIENCE_S = 10.0
 _SPARE_PATCHES = 32
@@ -31,16 +30,55 @@ _SPARE_PATCHES = 32
 log = logging.getLogger(__name__)
 
 
+class PatchChain(NamedTuple):
+    base: Policy
+    patches: list[Bundle]  # in the order that they apply
+
+
+async def find_route(
+    target: Policy,
+    known: Iterable[Policy],
+    bytes_on_disk: Callable[[File], int],
+    manifest: Callable[[Cid], Awaitable[Policy]],
+) -> PatchChain | None:
+    """None if no chain of patches is smaller than what it spares us. Reads only as many manifests as could matter."""
+    shards = target.message.shards
+    lacking = [index for index, shard in enumerate(shards) if not bytes_on_disk(shard)]
+    bases = {base.id: base for base in known if _sizes(base) == _sizes(target)}
+    spared = {cid: sum(bytes_on_disk(base.message.shards[index]) for index in lacking) for cid, base in bases.items()}
+
+    best, best_gain, cost = None, 0, 0
+    chain: list[Bundle] = []
+    policy = target
+    while policy.message.patches and len(chain) < _MAX_CHAIN:
+        patch = policy.message.patches[0]
+        if len(patch.files) != len(shards):
+            break
+        chain.append(Bundle(policy, patch))
+        cost += total_size(patch.files)
+        if (gain := spared.pop(patch.base, 0) - cost) > best_gain:
+            best, best_gain = PatchChain(bases[patch.base], chain[::-1]), gain
+        older = (size for cid, size in spared.items() if bases[cid].message.version < policy.message.version)
+        if max(older, default=0) - cost <= best_gain:
+            break
+        policy = await manifest(patch.base)
+    return best
+
+
+def _sizes(policy: Policy) -> list[int]:
+    return [shard.size for shard in policy.message.shards]
+
+
 class DiskError(CommonweightError):
     """The disk, or the volunteer's share of it, has no room for a policy."""
 
 
 class Follower:
-    def __init__(self, line: Line, store: Store) -> None:
+    def __init__(self, line: RunClient, store: Store) -> None:
         self._line = line
         self._store = store
-        self._shelf = Shelf(store)
-        self._exchange = Exchange(line, self._shelf)
+        self._blocks = BlockStore(store)
+        self._exchange = Exchange(line, self._blocks)
         self._patience_s = PATIENCE_S
         self.known: dict[Cid, Policy] = {}  # those with a manifest in the store
         for path in store.files():
@@ -74,7 +112,7 @@ class Follower:
         is then patched up to the next policy that is fetched.
         """
         try:
-            route = await find_route(policy, self.known.values(), self._shelf.bytes_on_disk, self.manifest)
+            route = await find_route(policy, self.known.values(), self._blocks.bytes_on_disk, self.manifest)
         except (ProtocolError, GoneError) as error:
             _warn_of_fallback(policy, error)
             route = None
@@ -92,14 +130,18 @@ class Follower:
         if any(len(bundle.files) != len(first.message.shards) for bundle in (Bundle(policy), *patches)):
             raise ProtocolError(f"The patches to policy {policy.message.version} do not fit its shards.")
         await self._take(first, None)
-        await self._take(policy, Route(first, patches[::-1]))
+        await self._take(policy, PatchChain(first, patches[::-1]))
 
     def keep_only(self, policies: Collection[Cid]) -> None:
         """And the latest patches, for peers that are behind."""
         self._prune(policies, self._spare_patches())
 
     async def _take(
-        self, policy: Policy, route: Route | None, keep: Collection[Cid] = (), is_outdated: Callable[[], bool] = never
+        self,
+        policy: Policy,
+        route: PatchChain | None,
+        keep: Collection[Cid] = (),
+        is_outdated: Callable[[], bool] = never,
     ) -> None:
         try:
             route = self._make_room(policy, route, keep)
@@ -115,43 +157,43 @@ class Follower:
                 f"Can't keep policy {policy.message.version} ({error.strerror}); make room, or use another disk."
             ) from None
 
-    async def _patch(self, policy: Policy, route: Route) -> None:
+    async def _patch(self, policy: Policy, route: PatchChain) -> None:
         self._patience_s = PATIENCE_S
         try:
             for patch in route.patches:
-                await download(patch, self._exchange, self._shelf)
+                await download(patch, self._exchange, self._blocks)
             self._exchange.offer(Bundle(policy))
             for index, (old, new) in enumerate(zip(route.base.message.shards, policy.message.shards, strict=True)):
-                if not self._shelf.has_place_for(new):
-                    await self._shelf.derive(old, [patch.files[index] for patch in route.patches], new)
+                if not self._blocks.has_place_for(new):
+                    await self._blocks.derive(old, [patch.files[index] for patch in route.patches], new)
         except (ProtocolError, GoneError) as error:
             _warn_of_fallback(policy, error)
 
     async def _download(self, policy: Policy, is_outdated: Callable[[], bool]) -> None:
         shards, started = policy.message.shards, now()
-        if all([await self._shelf.is_whole(shard) for shard in shards]):
+        if all([await self._blocks.is_whole(shard) for shard in shards]):
             self._exchange.offer(Bundle(policy))
             return
-        to_go = total_size(shards) - sum(map(self._shelf.bytes_on_disk, shards))
+        to_go = total_size(shards) - sum(map(self._blocks.bytes_on_disk, shards))
         log.info("Downloading the policy of step %d (%s to go)", policy.message.step, human_bytes(to_go))
         try:
             await download(
                 Bundle(policy),
                 self._exchange,
-                self._shelf,
+                self._blocks,
                 lambda: now() - started > self._patience_s and is_outdated(),
             )
         except OutdatedError:
             self._patience_s *= 2  # until a patch carries the work over, or a slow node would start afresh for ever
             raise
 
-    def _make_room(self, policy: Policy, route: Route | None, keep: Collection[Cid]) -> Route | None:
+    def _make_room(self, policy: Policy, route: PatchChain | None, keep: Collection[Cid]) -> PatchChain | None:
         """Gives up the spare patches if it must, and then the route. Returns the route that there is room for."""
         for spare, way in ((self._spare_patches(), route), ([], route), ([], None)):
             bases, wanted = ([way.base.id], [Bundle(policy), *way.patches]) if way else ([], [Bundle(policy)])
             self._prune({*keep, policy.id, *bases}, [*spare, *wanted])
             parts = {part for bundle in wanted for part in bundle.parts}
-            needed = total_size(part for part in parts if not self._shelf.has_place_for(part))
+            needed = total_size(part for part in parts if not self._blocks.has_place_for(part))
             if not (lack := self._lack_of_room(needed + (0 if policy.id in self.known else len(policy.raw)))):
                 return way
         raise DiskError(lack)
@@ -182,7 +224,7 @@ class Follower:
         self.known = {cid: policy for cid, policy in self.known.items() if cid in policies}
         bundles = {bundle.id: bundle for bundle in (*map(Bundle, self.known.values()), *others)}
         self._exchange.offered = {name: bundle for name, bundle in bundles.items() if name in self._exchange.offered}
-        self._shelf.keep_only({*self.known, *(part.id for bundle in bundles.values() for part in bundle.parts)})
+        self._blocks.keep_only({*self.known, *(part.id for bundle in bundles.values() for part in bundle.parts)})
 
 
 def _warn_of_fallback(policy: Policy, error: CommonweightError) -> None:

@@ -7,6 +7,7 @@ import tempfile
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from commonweight.errors import UsageError
 from commonweight.protocol.envelope import Signed, reopen
@@ -16,6 +17,9 @@ from commonweight.protocol.messages import File, Manifest
 from commonweight.runtime.files import move_durably, write_atomically
 
 Policy = Signed[Manifest]
+
+SPARE_SHARE = 0.05  # for patches, manifests and lists of blocks
+_SPARE_BYTES = 1 << 20
 
 
 def file_id(path: Path) -> Cid:
@@ -135,3 +139,19 @@ class Store:
         for path in ours:
             path.unlink()
         return freed
+
+
+class Cost(NamedTuple):
+    download_bytes: int
+    step_bytes: int | None  # unknown before the first step
+    disk_bytes: int  # the policy in use, and the next
+
+
+def cost_of(manifest: Manifest) -> Cost:
+    size = total_size(manifest.shards)
+    step = min(total_size(manifest.patches[0].files), size) if manifest.patches else None
+    return Cost(size, step, round((2 + SPARE_SHARE) * size) + _SPARE_BYTES)
+
+
+def total_size(files: Iterable[File]) -> int:
+    return sum(file.size for file in files)

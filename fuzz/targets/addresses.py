@@ -6,10 +6,9 @@ import hashlib
 from msgspec.msgpack import encode
 
 from commonweight.protocol.invite import Invite
-from commonweight.swarm import entry
-from commonweight.swarm.addresses import endpoint_of, peer_bytes, peer_of
-from commonweight.swarm.dht import read_providers
-from commonweight.swarm.scope import zone_of
+from commonweight.swarm import nat
+from commonweight.swarm.addresses import endpoint_of, peer_bytes, peer_of, zone_of
+from commonweight.swarm.discovery import read_providers
 from commonweight.swarm.wire import field, pack_address
 from fuzz.samples import ADDRESSES, INVITE, KEY
 from fuzz.targets.harness import Target
@@ -39,11 +38,11 @@ def _check_provider(record: bytes) -> None:
 
 
 def _check_entry_request(data: bytes) -> None:
-    entry._decode(data, entry.CheckIn | entry.Meet)  # and not its handler, which dials
+    nat._decode(data, nat.CheckIn | nat.Meet)  # and not its handler, which dials
 
 
 def _check_callback(data: bytes) -> None:
-    if endpoint := entry.ip_endpoint(entry._decode(data, entry.Callback).open_at):
+    if endpoint := nat.ip_endpoint(nat._decode(data, nat.Callback).open_at):
         assert zone_of(endpoint.host)
 
 
@@ -54,6 +53,6 @@ TARGETS = [
     Target("invite", _check_invite_text, str(INVITE).encode()),
     Target("invite body", _check_invite_body, encode(INVITE)),
     Target("provider record", _check_provider, _PROVIDER),
-    Target("entry request", _check_entry_request, encode(entry.CheckIn([4001]))),
-    Target("callback", _check_callback, encode(entry.Callback(KEY.peer_id, _LOCATIONS[1]))),
+    Target("entry request", _check_entry_request, encode(nat.CheckIn([4001]))),
+    Target("callback", _check_callback, encode(nat.Callback(KEY.peer_id, _LOCATIONS[1]))),
 ]

@@ -18,8 +18,8 @@ from commonweight.protocol.ids import Identity
 from commonweight.protocol.messages import Context, Lease, Manifest, Probe, Result
 from commonweight.rollout.architecture import longest_turn, vocab_size
 from commonweight.verification.checks import check_shape
-from commonweight.weights.fanout.bundle import Bundle, block_size
-from commonweight.weights.fanout.tracker import Tracker
+from commonweight.weights.bundle import Bundle, block_size
+from commonweight.weights.tracker import Tracker
 from fuzz.samples import ADDRESSES, ANCESTOR, CONFIG_JSON, INVITE, KEY, MODEL_CONFIG, message_kinds, sample
 from fuzz.targets.harness import Target, envelope, unpack
 

@@ -16,7 +16,7 @@ from commonweight.protocol.envelope import sign, verify
 from commonweight.protocol.ids import Identity
 from commonweight.protocol.messages import WORK_PROTOCOL
 from commonweight.swarm.addresses import endpoint_of, peer_of
-from commonweight.swarm.framing import frame
+from commonweight.swarm.wire import frame
 
 _HEADER = struct.Struct(">xBHII")  # type, flags, stream, length
 _DATA, _WINDOW, _PING = 0, 1, 2

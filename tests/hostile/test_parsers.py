@@ -19,8 +19,8 @@ from commonweight.protocol.ids import Cid, cid_bytes, cid_of_digest
 from commonweight.protocol.invite import Invite
 from commonweight.rollout.architecture import longest_turn, vocab_size
 from commonweight.swarm.addresses import check_announce_address, endpoint_of, peer_of
-from commonweight.swarm.framing import read_frame
 from commonweight.swarm.home import kept_listen_addresses, load_identity
+from commonweight.swarm.wire import read_frame
 from commonweight.weights.safetensors_header import read_header
 from fuzz.samples import ADDRESSES, KEY, MODEL_CONFIG
 from tests.hostile.strategies import few, numbers, spliced, values, words

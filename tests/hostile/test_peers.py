@@ -30,8 +30,8 @@ from commonweight.protocol.messages import (
     Welcome,
 )
 from commonweight.protocol.tokens import pack_tokens
-from commonweight.swarm.admission import POOL_BYTES, STREAMS_PER_PEER
-from commonweight.swarm.framing import frame
+from commonweight.swarm.limits import POOL_BYTES, STREAMS_PER_PEER
+from commonweight.swarm.wire import frame
 from commonweight.verification.standing import NEWCOMER_TURNS, PROBATION_TOKENS
 from tests.commands import Daemon, wait_until
 from tests.hostile.stranger import Stranger

@@ -11,16 +11,15 @@ import msgspec
 import psutil
 import pytest
 
-from commonweight.bootstrap import peer as bootstrap
 from commonweight.errors import ProtocolError, UnreachableError, UsageError
 from commonweight.protocol.ids import Identity, content_id
-from commonweight.swarm import dialing, inbound, supervisor
+from commonweight.swarm import bootstrap, dialer, inbound
+from commonweight.swarm import daemon as daemon_module
 from commonweight.swarm.addresses import endpoint_of, reachability
 from commonweight.swarm.control import Control
 from commonweight.swarm.daemon import pick_ports
-from commonweight.swarm.entry import CALLBACK_PROTOCOL, ENTRY_PROTOCOL, Callback, CheckIn
 from commonweight.swarm.host import Swarm
-from commonweight.swarm.relay import reserve
+from commonweight.swarm.nat import CALLBACK_PROTOCOL, ENTRY_PROTOCOL, Callback, CheckIn, reserve
 from tests.commands import wait_until
 from tests.swarm.peers import ECHO, LOOPBACK, MIB, call, daemon_of, echo, has_ended, until
 
@@ -252,7 +251,7 @@ async def test_a_daemon_that_swells_is_replaced(pair, monkeypatch):
     server, client = pair
     daemon = daemon_of(server)
     with monkeypatch.context() as patch:
-        patch.setattr(supervisor, "MAX_RESIDENT_BYTES", 1)
+        patch.setattr(daemon_module, "MAX_RESIDENT_BYTES", 1)
         await until(lambda: has_ended(daemon))
     await until(lambda: call(client, server))
 
@@ -275,7 +274,7 @@ async def test_a_peer_with_no_port_is_found_and_called_through_either_of_two_rel
 
 
 async def test_introductions_are_bounded_and_malformed_ones_are_left_out(start, monkeypatch):
-    monkeypatch.setattr(dialing, "MAX_INTRODUCED", 2)
+    monkeypatch.setattr(dialer, "MAX_INTRODUCED", 2)
     server, client = await start(listen=LOOPBACK), await start()
     [address] = await server.addresses()
     others = [Identity.generate().peer_id for _ in range(2)]

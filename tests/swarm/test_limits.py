@@ -9,12 +9,10 @@ from dataclasses import dataclass
 import pytest
 
 from commonweight.errors import UnreachableError
-from commonweight.swarm import admission
-from commonweight.swarm.addresses import endpoint_of
-from commonweight.swarm.admission import FREE_BYTES, Pool, RateLimit
-from commonweight.swarm.bandwidth import Bandwidth, Meter
-from commonweight.swarm.framing import LENGTH, frame
-from commonweight.swarm.scope import Scope
+from commonweight.swarm import limits
+from commonweight.swarm.addresses import AddressFilter, endpoint_of
+from commonweight.swarm.limits import FREE_BYTES, Bandwidth, Meter, Pool, RateLimit
+from commonweight.swarm.wire import LENGTH, frame
 from tests.swarm.peers import ECHO, LOOPBACK, MIB, call, until
 
 HOLD = "/test/hold/1"
@@ -43,7 +41,7 @@ async def serve_hold(server):
 
 
 def test_two_hundred_greedy_keys_leave_room_for_a_newcomer():
-    pool = Pool(admission.STRANGER_STREAMS)
+    pool = Pool(limits.STRANGER_STREAMS)
     admitted = [sum(pool.admit(Stream(str(key)), 1) for _ in range(100)) for key in range(200)]
     assert (admitted[0], admitted[-1]) == (32, 4)
     assert pool.admit(Stream("newcomer"), 1)
@@ -64,7 +62,7 @@ def test_bytes_are_bounded_for_each_peer_and_in_all_but_small_messages_pass():
     streams = [Stream(str(key), 100) for key in range(5) for _ in range(10)]
     held = [pool.admit(stream, 100) and pool.resize(stream, size, 100) for stream in streams]
     assert [sum(held[start : start + 10]) for start in range(0, 50, 10)] == [8, 8, 8, 8, 0]
-    assert pool.bytes == admission.POOL_BYTES and pool.resize(streams[-1], FREE_BYTES, 100)
+    assert pool.bytes == limits.POOL_BYTES and pool.resize(streams[-1], FREE_BYTES, 100)
     for stream in streams:
         pool.release(stream)
     assert (len(pool), pool.bytes, pool._streams_of, pool._bytes_of) == (0, 0, {}, {})
@@ -78,12 +76,12 @@ def test_buckets_are_separate_and_refill():
 
 
 async def test_strangers_who_take_every_stream_do_not_lock_out_an_established_peer(start, monkeypatch):
-    monkeypatch.setattr(admission, "STRANGER_STREAMS", 3)
+    monkeypatch.setattr(limits, "STRANGER_STREAMS", 3)
     server = await start(listen=LOOPBACK)
     stranger, established = [await start(entry_peers=await server.addresses()) for _ in range(2)]
     server.favour(lambda peer: peer == established.peer_id)
     held, release = await serve_hold(server)
-    await until(lambda: stranger._presence._visits and established._presence._visits and not server._inbound.streams)
+    await until(lambda: stranger._discovery._visits and established._discovery._visits and not server._inbound.streams)
     calls = [asyncio.create_task(call(stranger, server, protocol=HOLD, timeout_s=120)) for _ in range(3)]
     await until(lambda: len(held) == 3)
     with pytest.raises(UnreachableError, match="closed early"):
@@ -95,11 +93,11 @@ async def test_strangers_who_take_every_stream_do_not_lock_out_an_established_pe
 
 
 async def test_slow_senders_give_way_and_bytes_after_a_request_close_its_stream(start, monkeypatch):
-    monkeypatch.setattr(admission, "STRANGER_STREAMS", 3)
+    monkeypatch.setattr(limits, "STRANGER_STREAMS", 3)
     server = await start(listen=LOOPBACK)
     slow, newcomer = [await start(entry_peers=await server.addresses()) for _ in range(2)]
     held, release = await serve_hold(server)
-    await until(lambda: slow._presence._visits and newcomer._presence._visits and not server._inbound.streams)
+    await until(lambda: slow._discovery._visits and newcomer._discovery._visits and not server._inbound.streams)
     async with AsyncExitStack() as stack:
         for _ in range(3):
             _, writer = await stack.enter_async_context(slow._control.stream(server.peer_id, ECHO, 30))
@@ -119,7 +117,7 @@ async def test_slow_senders_give_way_and_bytes_after_a_request_close_its_stream(
 @pytest.mark.skipif(0 <= resource.getrlimit(resource.RLIMIT_NOFILE)[1] < 8192, reason="needs 8,192 open files")
 async def test_over_a_thousand_requests_are_held_at_once(pair, monkeypatch):
     for name in ("STREAMS_PER_PEER", "STREAMS_PER_PEER_WHEN_CROWDED"):
-        monkeypatch.setattr(admission, name, 2000)
+        monkeypatch.setattr(limits, name, 2000)
     server, client = pair
     held, release = await serve_hold(server)
     calls = []
@@ -131,8 +129,8 @@ async def test_over_a_thousand_requests_are_held_at_once(pair, monkeypatch):
 
 
 async def test_a_hasty_peer_is_delayed_and_not_refused(start, monkeypatch):
-    monkeypatch.setattr(admission, "REQUESTS_PER_S", 20)
-    monkeypatch.setattr(admission, "REQUEST_BURST", 2)
+    monkeypatch.setattr(limits, "REQUESTS_PER_S", 20)
+    monkeypatch.setattr(limits, "REQUEST_BURST", 2)
     server = await start(listen=LOOPBACK)
     client = await start(entry_peers=await server.addresses())
     began = time.monotonic()
@@ -175,13 +173,13 @@ def test_the_invite_decides_what_may_be_dialled(invite, permitted):
         "public": "198.51.100.1 172.32.0.1 2001:db8::1",
         "never": "169.254.169.254 0.0.0.1 224.0.0.1 255.255.255.255 fe80::1 ff02::1 :: 64:ff9b::a00:1 2002:a00:1::",
     }
-    scope = Scope(endpoint_of(f"/ip4/{host}/tcp/1") for host in invite.split())
+    scope = AddressFilter(endpoint_of(f"/ip4/{host}/tcp/1") for host in invite.split())
     for zone, examples in hosts.items():
         assert {scope.permits(host) for host in examples.split()} == {zone in permitted}, zone
 
 
 def test_a_name_that_was_once_public_keeps_the_scope_public():
-    scope = Scope([endpoint_of("/dns4/entry.example/tcp/1")])
+    scope = AddressFilter([endpoint_of("/dns4/entry.example/tcp/1")])
     assert not scope.permits("10.0.0.1")
     scope.add("10.0.0.5")
     assert scope.permits("10.0.0.1")

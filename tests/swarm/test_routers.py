@@ -12,10 +12,10 @@ import pytest
 
 from commonweight.errors import UnreachableError
 from commonweight.protocol.ids import Identity, content_id
-from commonweight.swarm import dht, entry
+from commonweight.swarm import discovery, nat
 from commonweight.swarm.addresses import reachability
-from commonweight.swarm.bandwidth import Bandwidth
 from commonweight.swarm.host import Swarm
+from commonweight.swarm.limits import Bandwidth
 from tests.namespaces import Network, why_unavailable
 from tests.swarm.peers import ECHO, MIB, call, echo, until
 
@@ -43,7 +43,7 @@ class Peer:
         return asyncio.run_coroutine_threadsafe(coroutine, self._loop).result(300)
 
     def addresses(self):
-        self.do(until(lambda: self.swarm._is_entry_peer or self.swarm._presence.dht_servers))
+        self.do(until(lambda: self.swarm._is_entry_peer or self.swarm._discovery.dht_servers))
         self.do(until(self.swarm.addresses))
         return self.do(self.swarm.addresses())
 
@@ -88,8 +88,8 @@ def test_two_peers_behind_nat_meet_at_the_relay(network, bootstrap, join):
 
 
 def test_a_public_peer_learns_its_address_and_is_dialled_back(network, bootstrap, join, monkeypatch):
-    monkeypatch.setattr(entry, "CALLBACK_TIMEOUT_S", 60)
-    monkeypatch.setattr(entry, "DIAL_BACK_TIMEOUT_S", 60)
+    monkeypatch.setattr(nat, "CALLBACK_TIMEOUT_S", 60)
+    monkeypatch.setattr(nat, "DIAL_BACK_TIMEOUT_S", 60)
     public, hidden = join(network.host(), listen=ANYWHERE), join(network.host_behind_nat())
     assert public.addresses() == [f"/ip4/{public.host.ip}/tcp/4001/p2p/{public.swarm.peer_id}"]
     assert relayed_bytes(bootstrap, public, hidden) < MIB / 10
@@ -109,7 +109,7 @@ def test_a_public_invite_keeps_a_node_from_dialling_its_own_network(network, boo
             with ExitStack() as stack:
                 peer = Peer(stack, host, liar, listen=ANYWHERE, announce=lies, entry_peers=bootstrap.addresses())
                 peer.addresses()
-                peer.do(dht.add_provider(peer.swarm._control, bootstrap.swarm.peer_id, KEY, liar.peer_id, told))
+                peer.do(discovery.add_provider(peer.swarm._control, bootstrap.swarm.peer_id, KEY, liar.peer_id, told))
                 node.do(until(lambda: node.swarm.providers(KEY)))
                 node.swarm.introduce(liar.peer_id, told)
                 if is_first:

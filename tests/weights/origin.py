@@ -12,9 +12,9 @@ from commonweight.protocol.envelope import sign, verify
 from commonweight.protocol.ids import Identity, content_id
 from commonweight.protocol.limits import BLOCK_BYTES, MAX_FETCH_BYTES
 from commonweight.protocol.messages import BLOCKS_PROTOCOL, FULL_WEIGHTS, Fetch, Manifest
-from commonweight.weights.fanout.tracker import Tracker
 from commonweight.weights.history import patch_from
 from commonweight.weights.store import Store, file_id
+from commonweight.weights.tracker import Tracker
 
 RUN, OPERATOR = content_id(b"run"), Identity.generate()
 

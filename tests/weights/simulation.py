@@ -1,4 +1,4 @@
-"""A swarm on a made-up network and clock, driven by the real `Picker`, `Neighbours` and `Rationer`.
+"""A swarm on a made-up network and clock, driven by the real `BlockPicker`, `Neighbours` and `SuperSeeder`.
 
 Speeds are in blocks a second. A link is shared equally among the transfers that use it.
 """
@@ -10,10 +10,9 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from commonweight.protocol.blocks import BundleId, Contact
-from commonweight.weights.fanout.blocksets import span
-from commonweight.weights.fanout.neighbours import Neighbours
-from commonweight.weights.fanout.picking import ORIGIN, SEEK, TICK_S, Picker, Request
-from commonweight.weights.fanout.rationing import Rationer
+from commonweight.weights.bundle import span
+from commonweight.weights.picker import ORIGIN, SEEK, TICK_S, BlockPicker, Neighbours, Request
+from commonweight.weights.tracker import SuperSeeder
 
 STEP_S = 0.05
 NEWS_WAIT_S = 5.0
@@ -31,7 +30,7 @@ class Node:
     side: int = 0  # of a partition
     online: bool = True
     held: int = 0
-    picker: Picker | None = None
+    picker: BlockPicker | None = None
     neighbours: Neighbours = field(default_factory=Neighbours)
     has_ticket: bool = False
     finished_at: float | None = None
@@ -42,7 +41,7 @@ class Node:
 class Call:
     node: Node
     request: Request
-    picker: Picker
+    picker: BlockPicker
     started: float
     left: float = 1.0
 
@@ -56,7 +55,7 @@ class Simulation:
         self.rng, self.loss, self.now = random.Random(seed), loss, 0.0
         self.origin = Node(ORIGIN, origin_speed)
         self.nodes = {}
-        self.rationer = Rationer(self.rng)
+        self.seeder = SuperSeeder(self.rng)
         self._events, self._order, self._flows, self._stirred = [], itertools.count(), [], {}
         self._version = 0
 
@@ -111,7 +110,7 @@ class Simulation:
 
     def _start(self, node):
         missing = span(0, self.blocks) & ~node.held
-        node.picker = Picker(missing, node.neighbours, node.has_ticket, self.rng, self.now) if missing else None
+        node.picker = BlockPicker(missing, node.neighbours, node.has_ticket, self.rng, self.now) if missing else None
 
     def _source(self, call):
         return self.nodes.get(call.request.source, self.origin)
@@ -141,7 +140,7 @@ class Simulation:
         if call.request == SEEK:
             self.seeks.append(self.now)
             contact = Contact(node.name, ["address"] if node.dialable else [])
-            peers, blocks, retry_s = self.rationer.advise(contact, self.bundle, call.picker.need, self.now)
+            peers, blocks, retry_s = self.seeder.advise(contact, self.bundle, call.picker.need, self.now)
             node.has_ticket = True
             self._report(call, call.picker.on_leads, [contact.peer for contact in peers], blocks, retry_s)
             return

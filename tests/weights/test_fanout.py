@@ -25,9 +25,8 @@ from commonweight.protocol.ids import Identity
 from commonweight.protocol.limits import BLOCK_BYTES
 from commonweight.runtime.tasks import Change, in_background, run_together
 from commonweight.swarm.host import Swarm
-from commonweight.weights.fanout import picking
-from commonweight.weights.fanout.blocksets import span, to_bitmap
-from commonweight.weights.fanout.bundle import Bundle
+from commonweight.weights import picker
+from commonweight.weights.bundle import Bundle, span, to_bitmap
 from commonweight.weights.follower import Follower
 from tests.weights.origin import OPERATOR, RUN, Line, Origin, holds, new_store
 
@@ -37,7 +36,7 @@ LOOPBACK = ["/ip4/127.0.0.1/tcp/0"]
 @pytest.fixture
 def nobody_starves(monkeypatch):
     """Or a slow machine would change what the origin sends."""
-    monkeypatch.setattr(picking, "STARVED_S", 1000)
+    monkeypatch.setattr(picker, "STARVED_S", 1000)
 
 
 async def until(condition):

@@ -9,12 +9,10 @@ from commonweight.errors import ProtocolError
 from commonweight.protocol.limits import BLOCK_BYTES
 from commonweight.protocol.messages import Patch
 from commonweight.weights import follower as follower_module
-from commonweight.weights.export import export_policy
-from commonweight.weights.fanout import picking
-from commonweight.weights.fanout.download import OutdatedError
-from commonweight.weights.fanout.exchange import GoneError
+from commonweight.weights import picker
+from commonweight.weights.exchange import GoneError, OutdatedError
 from commonweight.weights.follower import Follower
-from commonweight.weights.history import patch_from
+from commonweight.weights.history import export_policy, patch_from
 from tests.weights.origin import holds
 
 
@@ -112,7 +110,7 @@ async def test_o3_a_download_whose_shards_are_pruned_moves_on_and_loses_nothing(
 
 async def test_a_download_that_no_peer_feeds_gives_way_to_a_newer_policy(origin, follow, monkeypatch):
     monkeypatch.setattr(follower_module, "PATIENCE_S", 0)
-    monkeypatch.setattr(picking, "STARVED_S", 0)
+    monkeypatch.setattr(picker, "STARVED_S", 0)
     stalled = asyncio.Event()
 
     async def stall(block):

@@ -13,9 +13,9 @@ from commonweight.node.holdings import Holdings
 from commonweight.protocol.ids import Identity
 from commonweight.protocol.messages import Patch
 from commonweight.runtime.tasks import Change, in_background
-from commonweight.weights.cost import cost_of
-from commonweight.weights.fanout import shelf
+from commonweight.weights import blockstore
 from commonweight.weights.follower import DiskError
+from commonweight.weights.store import cost_of
 from tests.weights.origin import holds
 
 
@@ -85,7 +85,7 @@ def disk_fills_up_meanwhile(origin, monkeypatch):
     def fail(*_):
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    monkeypatch.setattr(shelf, "apply_chain", fail)
+    monkeypatch.setattr(blockstore, "apply_chain", fail)
     return origin.publish()
 
 

@@ -5,7 +5,7 @@ from bisect import bisect_left
 
 import pytest
 
-from commonweight.weights.fanout.rationing import SEEKS_PER_S
+from commonweight.weights.tracker import SEEKS_PER_S
 from tests.weights.simulation import HOARDER, LIAR, STALLER, Simulation
 
 SEEDS = [int(os.environ["COMMONWEIGHT_SEED"])] if "COMMONWEIGHT_SEED" in os.environ else range(3)

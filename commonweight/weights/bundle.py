@@ -1,17 +1,46 @@
 """What is downloaded as one: a policy's shards, or the files of its patch, with their blocks numbered throughout."""
 
 from bisect import bisect_right
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from itertools import accumulate
+from random import Random
 
 from commonweight.errors import ProtocolError
 from commonweight.protocol.blocks import MAX_BUNDLE_BLOCKS, BundleId
 from commonweight.protocol.limits import BLOCK_BYTES
 from commonweight.protocol.messages import File, Patch
-from commonweight.weights.fanout.blocksets import BlockSet
 from commonweight.weights.store import Policy
 
+Bitfield = int
+
 HASH_BYTES = 32
+
+
+def span(start: int, stop: int) -> Bitfield:
+    return (1 << stop) - (1 << start)
+
+
+def set_of(blocks: Iterable[int]) -> Bitfield:
+    return sum(1 << block for block in set(blocks))
+
+
+def any_of(blocks: Bitfield, rng: Random) -> int:
+    """The first member at or after a random place."""
+    start = rng.randrange(blocks.bit_length())
+    rest = blocks >> start
+    return start + (rest & -rest).bit_length() - 1
+
+
+def bitmap_bytes(count: int) -> int:
+    return -(-count // 8)
+
+
+def to_bitmap(blocks: Bitfield, count: int) -> bytes:
+    return blocks.to_bytes(bitmap_bytes(count), "little")
+
+
+def from_bitmap(bitmap: bytes) -> Bitfield:
+    return int.from_bytes(bitmap, "little")
 
 
 def block_count(file: File) -> int:
@@ -45,5 +74,5 @@ class Bundle:
         part = bisect_right(self._starts, block) - 1
         return self.parts[part], block - self._starts[part]
 
-    def gather(self, blocks_of: Callable[[File], BlockSet]) -> BlockSet:
+    def gather(self, blocks_of: Callable[[File], Bitfield]) -> Bitfield:
         return sum(blocks_of(part) << start for part, start in zip(self.parts, self._starts, strict=True))

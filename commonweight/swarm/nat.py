@@ -14,11 +14,18 @@ from msgspec import Meta, Struct
 
 from commonweight.errors import ProtocolError, UnreachableError, UsageError
 from commonweight.protocol.ids import PeerId
-from commonweight.swarm.addresses import Endpoint, Route, endpoint_of
-from commonweight.swarm.dialing import CONNECT_TIMEOUT_S, Dialer, answers
+from commonweight.swarm.addresses import AddressFilter, Endpoint, Route, endpoint_of, is_loopback
+from commonweight.swarm.control import Control
+from commonweight.swarm.dialer import CONNECT_TIMEOUT_S, Dialer, answers
 from commonweight.swarm.inbound import caller_address
-from commonweight.swarm.scope import Scope, is_loopback
-from commonweight.swarm.wire import MAX_ADDRESS_CHARACTERS, unpack_address
+from commonweight.swarm.wire import (
+    MAX_ADDRESS_CHARACTERS,
+    delimited,
+    field,
+    read_delimited,
+    read_fields,
+    unpack_address,
+)
 
 ENTRY_PROTOCOL = "/commonweight/entry"
 CALLBACK_PROTOCOL = "/commonweight/callback"
@@ -31,6 +38,34 @@ CALLBACK_TIMEOUT_S = 8
 T = TypeVar("T")
 Ports = Annotated[list[Annotated[int, Meta(ge=1, le=65535)]], Meta(max_length=MAX_PORTS)]
 Location = Annotated[str, Meta(max_length=MAX_ADDRESS_CHARACTERS)]
+
+RELAY_PROTOCOL = "/libp2p/circuit/relay/0.2.0/hop"
+
+MAX_RESERVATIONS = 16384  # made in any 30 minutes, renewals included
+MAX_CIRCUITS_PER_PEER = 256  # a coordinator behind NAT needs one for each node
+CIRCUIT_BYTES = 4 << 30
+CIRCUIT_S = 30 * 60
+BUFFER_BYTES = 16 << 10
+
+RELAY_FLAGS = (
+    "-relayService=1",
+    "-forceReachabilityPublic",  # or the relay with our limits doesn't start
+    f"-relayMaxReservations={MAX_RESERVATIONS}",
+    f"-relayMaxCircuits={MAX_CIRCUITS_PER_PEER}",
+    f"-relayDataLimit={CIRCUIT_BYTES}",
+    f"-relayTimeLimit={CIRCUIT_S}s",
+    f"-relayBufferSize={BUFFER_BYTES}",
+)
+RELAY_ENVIRONMENT = {"GOMAXPROCS": "1"}  # on one thread, ours usually starts last; on more, it usually doesn't
+
+# Fields of libp2p's HopMessage, and of its Limit.
+_TYPE, _LIMIT, _STATUS, _DATA = 1, 4, 5, 2
+_RESERVE, _OK = 0, 100
+_MAX_MESSAGE_BYTES = 4096
+_LEAST_USEFUL_BYTES = 1 << 30
+
+_LOOPBACK_OF = {"0.0.0.0": "127.0.0.1", "::": "::1"}
+_TIMEOUT_S = 15
 
 
 class Call(Protocol):
@@ -65,11 +100,11 @@ class Callback(Struct, frozen=True):
     open_at: Location
 
 
-class Reception:
+class EntryService:
     """The entry peer's end. With a `scope` it dials back only within that."""
 
-    def __init__(self, call: Call, dialer: Dialer, bootstrap: bool, scope: Scope | None) -> None:
-        self._scope = scope
+    def __init__(self, call: Call, dialer: Dialer, bootstrap: bool, scope: AddressFilter | None) -> None:
+        self._filter = scope
         self._call = call
         self._dialer = dialer
         self._bootstrap = bootstrap
@@ -83,7 +118,7 @@ class Reception:
 
     async def _dial_back(self, peer: PeerId, ports: list[int]) -> str | None:
         source = ip_endpoint(unpack_address(caller_address.get())) if ports else None
-        if source and self._scope and not self._scope.permits(source.host):
+        if source and self._filter and not self._filter.permits(source.host):
             source = None
         candidates = [source._replace(port=port) for port in ports] if source else []
         answered = await asyncio.gather(*(answers(candidate, DIAL_BACK_TIMEOUT_S) for candidate in candidates))
@@ -103,7 +138,7 @@ class Reception:
         return is_here
 
 
-class Visitor:
+class EntryClient:
     """The other end."""
 
     def __init__(self, call: Call, entry_routes: Sequence[Route], listening: Sequence[Endpoint]) -> None:
@@ -152,3 +187,20 @@ def _decode(data: bytes, kind: type[T]) -> T:
         return msgspec.msgpack.decode(data, type=kind)
     except (ValueError, msgspec.DecodeError, RecursionError) as error:
         raise ProtocolError(f"A message of the entry protocol is malformed: {error}.") from None
+
+
+async def reserve(control: Control, relay: PeerId) -> bool:
+    """Ask for a slot, which lasts an hour or until we disconnect. False if refused, or if circuits would be small."""
+    async with control.stream(relay, RELAY_PROTOCOL, _TIMEOUT_S) as (reader, writer):
+        writer.write(delimited(field(_TYPE, _RESERVE)))
+        answer = await read_delimited(reader, _MAX_MESSAGE_BYTES)
+    sizes = [size for limit in read_fields(answer, _LIMIT, bytes) for size in read_fields(limit, _DATA, int)]
+    return read_fields(answer, _STATUS, int) == [_OK] and all(size >= _LEAST_USEFUL_BYTES for size in sizes)
+
+
+async def has_our_limits(stranger: Control, relay: PeerId, listen_address: str) -> bool:
+    endpoint = endpoint_of(listen_address)
+    await stranger.connect(
+        Route(endpoint._replace(host=_LOOPBACK_OF.get(endpoint.host, endpoint.host)), relay), _TIMEOUT_S
+    )
+    return await reserve(stranger, relay)

@@ -8,12 +8,26 @@
 import math
 from collections import Counter, deque
 from collections.abc import Iterable
+from dataclasses import dataclass
 from random import Random
+from statistics import median_low
 from typing import NamedTuple
 
 from commonweight.protocol.ids import PeerId
-from commonweight.weights.fanout.blocksets import BlockSet, any_of, set_of
-from commonweight.weights.fanout.neighbours import CHOSEN, SHUN_S, Neighbours
+from commonweight.weights.bundle import Bitfield, any_of, set_of
+
+_FIRST_GUESS_S = 1.0
+_SAMPLES = 15
+_LATE_FACTOR = 3
+_MIN_LATE_S, _MAX_LATE_S = 1.0, 90.0
+
+CHOSEN = 8  # from the tracker's leads
+MOST = 16  # with those that called us first
+SHUN_S = 30.0
+
+_MAX_STRIKES = 2
+_MAX_SHUNNED = 4096
+_IDLE_S = 10.0
 
 ORIGIN = "origin"
 TICK_S = 0.25  # `plan` is due after each event, and this often without one
@@ -25,6 +39,76 @@ _NEWS_GAP_S = 0.2
 _NEWS_BLOCKS_PER_S = 16_000  # so that one neighbour's bitmaps cost 2 kB/s at most
 _MORE_PEERS_S = 5.0
 _ORIGIN_RETRY_S = 2.0
+
+
+class TransferTimes:
+    def __init__(self) -> None:
+        self.usual_s = _FIRST_GUESS_S
+        self._samples = deque([_FIRST_GUESS_S], maxlen=_SAMPLES)
+
+    def add(self, seconds: float) -> None:
+        self._samples.append(seconds)
+        self.usual_s = median_low(self._samples)
+
+    @property
+    def late_s(self) -> float:
+        return min(max(_LATE_FACTOR * self.usual_s, _MIN_LATE_S), _MAX_LATE_S)
+
+
+@dataclass
+class Neighbour:
+    useful_at: float
+    block_s: float = math.inf  # what its last block took
+    strikes: int = 0
+
+
+class Neighbours:
+    def __init__(self) -> None:
+        self.current: dict[PeerId, Neighbour] = {}
+        self.pace = TransferTimes()
+        self.retry_s = 0.0  # how long the tracker last asked us to stay away
+        self._shunned_until: dict[PeerId, float] = {}
+
+    def greet(self, caller: PeerId, now: float) -> None:
+        """A peer that pulls from us can be called back, even if it only dials out."""
+        if len(self.current) < MOST and self._is_new(caller, now):
+            self.current[caller] = Neighbour(now)
+
+    def consider(self, leads: Iterable[PeerId], now: float) -> None:
+        """Fill the free places. If there are none, a newcomer replaces whoever has long been of no use."""
+        for peer in leads:
+            if not self._is_new(peer, now):
+                continue
+            if is_full := len(self.current) >= CHOSEN:
+                idlest = min(self.current, key=lambda other: self.current[other].useful_at)
+                if now - self.current[idlest].useful_at < _IDLE_S:
+                    return
+                del self.current[idlest]
+            self.current[peer] = Neighbour(now)
+            if is_full:
+                return
+
+    def praise(self, peer: PeerId, block_s: float, now: float) -> None:
+        self.pace.add(block_s)
+        if peer in self.current:
+            self.current[peer] = Neighbour(now, block_s)
+
+    def strike(self, peer: PeerId, now: float) -> None:
+        """It was overtaken by another source, or lacked a block that it had claimed."""
+        if neighbour := self.current.get(peer):
+            neighbour.block_s = math.inf
+            neighbour.strikes += 1
+            if neighbour.strikes == _MAX_STRIKES:
+                self.shun(peer, now + SHUN_S)
+
+    def shun(self, peer: PeerId, until: float) -> None:
+        self.current.pop(peer, None)
+        self._shunned_until[peer] = max(until, self._shunned_until.pop(peer, until))
+        if len(self._shunned_until) > _MAX_SHUNNED:
+            del self._shunned_until[next(iter(self._shunned_until))]
+
+    def _is_new(self, peer: PeerId, now: float) -> bool:
+        return peer not in self.current and now >= self._shunned_until.get(peer, -math.inf)
 
 
 class Request(NamedTuple):
@@ -40,17 +124,17 @@ SEEK = Request(ORIGIN)
 class Need(NamedTuple):
     """What to tell the tracker."""
 
-    wanted: BlockSet = 0
+    wanted: Bitfield = 0
     starved: bool = False
 
 
-class Picker:
+class BlockPicker:
     """The caller makes each request that `plan` returns, reports how it ended, and cancels any that leaves `open`."""
 
-    def __init__(self, missing: BlockSet, neighbours: Neighbours, has_ticket: bool, rng: Random, now: float) -> None:
+    def __init__(self, missing: Bitfield, neighbours: Neighbours, has_ticket: bool, rng: Random, now: float) -> None:
         self.missing = missing
         self.open: dict[Request, float] = {}  # and when each began
-        self.held_by: dict[PeerId, BlockSet] = {}
+        self.held_by: dict[PeerId, Bitfield] = {}
         self.need = Need()
         self._neighbours = neighbours
         self._has_ticket = has_ticket
@@ -92,14 +176,14 @@ class Picker:
         self._has_ticket, self._granted, self._owes_report = True, blocks, bool(blocks)
         self._sought_at, self._seek_at = now, now + (0 if blocks else max(retry_s, TICK_S))
 
-    def on_answer(self, request: Request, held: BlockSet, now: float) -> None:
+    def on_answer(self, request: Request, held: Bitfield, now: float) -> None:
         """A neighbour said what it holds, and sent no block."""
         del self.open[request]
         self.held_by[request.source], self._heard_at[request.source] = held, now
         if request.block is not None:
             self._neighbours.strike(request.source, now)
 
-    def on_block(self, request: Request, held: BlockSet, now: float) -> None:
+    def on_block(self, request: Request, held: Bitfield, now: float) -> None:
         """The block was the right one. `held` is what its source holds now."""
         assert request.block is not None
         started = self.open.pop(request)
@@ -142,7 +226,7 @@ class Picker:
             self._arrivals.popleft()
         return min(_MIN_SLOTS + int(len(self._arrivals) / _RATE_WINDOW_S), _MAX_SLOTS)
 
-    def _from_origin(self) -> BlockSet:
+    def _from_origin(self) -> Bitfield:
         return set_of(block for source, block in self.open if source == ORIGIN and block is not None)
 
     def _ask_origin(self, now: float) -> None:
@@ -197,7 +281,7 @@ class Picker:
         return bool(self.need.wanted) or (peer_count < CHOSEN and is_due)
 
 
-def _held_at_least(holdings: Iterable[BlockSet]) -> tuple[BlockSet, BlockSet, BlockSet]:
+def _held_at_least(holdings: Iterable[Bitfield]) -> tuple[Bitfield, Bitfield, Bitfield]:
     """The blocks that one or more, two or more, and four or more of them hold."""
     once = twice = thrice = often = 0
     for held in holdings:

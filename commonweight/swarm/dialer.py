@@ -17,9 +17,8 @@ from typing import TypeVar
 
 from commonweight.errors import UnreachableError, UsageError
 from commonweight.protocol.ids import PeerId
-from commonweight.swarm.addresses import Endpoint, Route, peer_bytes, route_of
+from commonweight.swarm.addresses import AddressFilter, Endpoint, Route, peer_bytes, route_of
 from commonweight.swarm.control import Control
-from commonweight.swarm.scope import Scope
 from commonweight.swarm.wire import MAX_ADDRESS_CHARACTERS
 
 CONNECT_TIMEOUT_S = 15
@@ -38,9 +37,9 @@ _STRANGERS_NAMES = ThreadPoolExecutor(2)  # a name that is slow to resolve must 
 class Dialer:
     """`meet(relay, peer)` has the relay ask `peer` to dial us, and says whether `peer` is there at all."""
 
-    def __init__(self, control: Control, entry_routes: Sequence[Route], scope: Scope, meet: Meet) -> None:
+    def __init__(self, control: Control, entry_routes: Sequence[Route], scope: AddressFilter, meet: Meet) -> None:
         self._control = control
-        self._scope = scope
+        self._filter = scope
         self._meet = meet
         self._entry_routes = entry_routes
         self._introduced: dict[PeerId, list[Route]] = {}
@@ -62,7 +61,7 @@ class Dialer:
         with suppress(UsageError, ValueError):
             if len(address) <= MAX_ADDRESS_CHARACTERS:
                 route = route_of(address)
-                return route if route.endpoint.is_named or self._scope.permits(route.endpoint.host) else None
+                return route if route.endpoint.is_named or self._filter.permits(route.endpoint.host) else None
         return None
 
     def introduced(self, peer: PeerId) -> list[Route]:
@@ -117,7 +116,7 @@ class Dialer:
     async def _probe(self, route: Route, trusted: bool) -> Route:
         """`route`, by an IP address at which something answers."""
         endpoints = await self._resolve(route.endpoint, trusted)
-        if not trusted and not (endpoints := [each for each in endpoints if self._scope.permits(each.host)]):
+        if not trusted and not (endpoints := [each for each in endpoints if self._filter.permits(each.host)]):
             raise UnreachableError(f"{route.endpoint} is not an address that we may dial")
         if route.relay and await self.is_connected(route.relay):
             return route._replace(endpoint=endpoints[0])
@@ -139,7 +138,7 @@ class Dialer:
         hosts = [str(address[0]) for *_, address in found]
         if trusted:
             for host in hosts:
-                self._scope.add(host)
+                self._filter.add(host)
         return [Endpoint("ip6" if ":" in host else "ip4", host, endpoint.port) for host in hosts]
 
     async def _connect(self, route: Route) -> None:

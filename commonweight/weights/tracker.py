@@ -6,16 +6,20 @@ it has had time to spread. That time shrinks with each grant, so a swarm that pa
 
 import math
 from collections import OrderedDict
+from collections.abc import Callable
 from random import Random
 from typing import NamedTuple
 
 from commonweight.protocol import blocks as limits
-from commonweight.protocol.blocks import BundleId, Contact
+from commonweight.protocol.blocks import TICKET_VERSIONS, BundleId, Contact, Leads, Seek, Ticket
+from commonweight.protocol.envelope import verify
 from commonweight.protocol.ids import PeerId
-from commonweight.weights.fanout.blocksets import BlockSet, any_of
-from commonweight.weights.fanout.neighbours import CHOSEN
-from commonweight.weights.fanout.pace import Pace
-from commonweight.weights.fanout.picking import Need
+from commonweight.protocol.messages import Refusal
+from commonweight.runtime.tasks import now
+from commonweight.weights.bundle import Bitfield, any_of, from_bitmap
+from commonweight.weights.exchange import RunSigner
+from commonweight.weights.picker import CHOSEN, Need, TransferTimes
+from commonweight.weights.store import Policy
 
 SEEKS_PER_S = 50
 LISTED_S = 180.0
@@ -29,13 +33,36 @@ _REMEMBERED = 4096
 _TRIES = 16
 
 
+class Tracker:
+    def __init__(
+        self, signer: RunSigner, admits: Callable[[PeerId], bool], latest: Callable[[], Policy | None]
+    ) -> None:
+        self._signer = signer
+        self._admits = admits
+        self._latest = latest
+        self._seeder = SuperSeeder(Random())
+
+    async def answer(self, node: PeerId, request: bytes) -> bytes:
+        return self._signer.sign(self._reply(node, verify(request, self._signer.run, node, Seek).message)).raw
+
+    def _reply(self, node: PeerId, seek: Seek) -> Leads | Refusal:
+        if not self._admits(node):
+            return Refusal(f"Peer {node} is banned, or the run is invite-only and its operator has not allowed it.")
+        if not (latest := self._latest()):
+            return Refusal("The run has no policy yet.")
+        need = Need(from_bitmap(seek.wanted), seek.starved)
+        peers, blocks, retry_s = self._seeder.advise(Contact(node, seek.addresses), seek.bundle, need, now())
+        ticket = self._signer.sign(Ticket(node, latest.message.version + TICKET_VERSIONS))
+        return Leads(ticket.raw, latest.id, [other for other in peers if self._admits(other.peer)], blocks, retry_s)
+
+
 class Advice(NamedTuple):
     peers: list[Contact]
     blocks: list[int]
     retry_s: float
 
 
-class Rationer:
+class SuperSeeder:
     def __init__(self, rng: Random) -> None:
         self._rng = rng
         self._seen_at: OrderedDict[PeerId, float] = OrderedDict()
@@ -88,10 +115,10 @@ class _Ration:
     """What has been granted of one bundle."""
 
     def __init__(self) -> None:
-        self._granted: BlockSet = 0
+        self._granted: Bitfield = 0
         self._sent: OrderedDict[int, _Sent] = OrderedDict()
         self._grants: OrderedDict[PeerId, _Grant] = OrderedDict()  # each ends with its node's next seek
-        self._pace = Pace()
+        self._pace = TransferTimes()
 
     def grant(self, node: PeerId, need: Need, hops: float, rng: Random, now: float) -> list[int]:
         if ended := self._grants.pop(node, None):
@@ -126,7 +153,7 @@ class _Ration:
             blocks += grant.blocks
         return blocks
 
-    def _overdue(self, wanted: BlockSet, hops: float, rng: Random, now: float) -> list[int]:
+    def _overdue(self, wanted: Bitfield, hops: float, rng: Random, now: float) -> list[int]:
         spread_s = hops * max(_HOP_S, self._pace.late_s)
         drawn = [any_of(wanted, rng) for _ in range(_TRIES)]
         return [b for b in drawn if not (sent := self._sent.get(b)) or now - sent.at >= spread_s / sent.times]

@@ -11,26 +11,25 @@ from commonweight.protocol.ids import Cid, content_id
 from commonweight.protocol.limits import BLOCK_BYTES
 from commonweight.protocol.messages import File
 from commonweight.runtime.tasks import Change
-from commonweight.weights.fanout.blocksets import BlockSet, set_of, span
-from commonweight.weights.fanout.bundle import HASH_BYTES, block_count, block_size, list_of
+from commonweight.weights.bundle import HASH_BYTES, Bitfield, block_count, block_size, list_of, set_of, span
 from commonweight.weights.patches import apply_chain
 from commonweight.weights.store import Store, file_id, read_block
 
 log = logging.getLogger(__name__)
 
 
-class Shelf:
+class BlockStore:
     def __init__(self, store: Store) -> None:
         self.change = Change()
         self._store = store
         self._whole: set[Cid] = set()
-        self._unfinished: dict[Cid, BlockSet] = {}
+        self._unfinished: dict[Cid, Bitfield] = {}
 
-    def held(self, file: File) -> BlockSet:
+    def held(self, file: File) -> Bitfield:
         everything = span(0, block_count(file))
         return everything if file.id in self._whole else everything & self._unfinished.get(file.id, 0)
 
-    def lacking(self, file: File) -> BlockSet:
+    def lacking(self, file: File) -> Bitfield:
         return span(0, block_count(file)) & ~self.held(file)
 
     def has_place_for(self, file: File) -> bool:
@@ -119,7 +118,7 @@ class Shelf:
         self._unfinished.pop(file.id, None)
         self.change.notify()
 
-    def _good_blocks(self, file: File) -> BlockSet:
+    def _good_blocks(self, file: File) -> Bitfield:
         path = self._store.unfinished_path(file.id)
         return set_of(i for i in range(block_count(file)) if self._is_right(file, i, read_block(path, i)))
 

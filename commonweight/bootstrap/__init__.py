@@ -1,1 +1,0 @@
-"""The entry peer and relay."""
