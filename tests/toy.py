@@ -66,8 +66,8 @@ def write_rows(path, rows):
 
 def write_toy_inputs(folder, eos="<eos>", **sizes):
     """Returns the config's path."""
-    sizes = {"hidden_size": 64, "intermediate_size": 128} | sizes
-    model = tiny_model("llama", vocab_size=len(WORDS), tied=False, initializer_range=0.02, **sizes)
+    sizes = {"hidden_size": 64, "intermediate_size": 128, "initializer_range": 0.02} | sizes
+    model = tiny_model("llama", vocab_size=len(WORDS), tied=False, **sizes)
     model.save_pretrained(folder / "model")
     toy_tokenizer(eos).save_pretrained(folder / "model")
     write_rows(folder / "train.jsonl", [{"question": word} for word in WORDS[5:]])

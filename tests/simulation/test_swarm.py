@@ -15,10 +15,12 @@ FAULTS = {"cheating": 0.2, "leaving_each_minute": 0.1}
 
 @pytest.mark.parametrize("seed", range(FIRST, LAST + 1), ids=lambda seed: f"seed-{seed}")
 def test_a_thousand_nodes_keep_the_rules_through_faults_and_go_on_after_them(tmp_path, seed):
-    phases = [Phase(60, hoarders=200, cut_off=0.3, **FAULTS), Phase(40, cut_off=1), Phase(150)]
+    downloading = Phase(60, cheating=FAULTS["cheating"])  # a cheat can't forge before it has the weights
+    phases = [downloading, Phase(150, hoarders=200, cut_off=0.3, **FAULTS), Phase(40, cut_off=1), Phase(100)]
     history = simulate(tmp_path, seed, Scale(nodes=1000, groups_per_step=12, step_s=2), phases)
-    assert history.steps[-1] >= 1
     assert history.forged_and_trained == history.honest_and_banned == 0
+    _, through_faults, _, after_them = history.steps
+    assert history.cheats_banned and through_faults and after_them
     # The audit's own books: one outcome for each lease, and only accepted, fresh groups trained on, each once.
     with read_ledger(tmp_path) as ledger:
         report = audit_ledger(ledger, Store(tmp_path))

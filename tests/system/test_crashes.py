@@ -2,14 +2,16 @@
 
 import os
 import shutil
+import sqlite3
 import subprocess
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from statistics import median
 
 import pytest
 
 from commonweight.coordinator.checkpoints import Checkpoints
 from commonweight.ledger.reader import read_ledger
+from commonweight.ledger.receipts import RECEIPTS_NAME
 from commonweight.ledger.records import Opening
 from tests.commands import is_alive, report, wait_until
 from tests.life import CHILDREN, Life
@@ -58,7 +60,15 @@ def test_a_child_that_is_killed_is_replaced(life, child):
 def test_a_node_that_leaves_hands_back_its_leases_and_keeps_its_credit(life):
     node = life.daemons["node"]
     life.wait_for_steps(1)
+    life.process("engine").suspend()  # so that it can't finish what it is given
     credit, children = report("status", life.home)["credit"], node.descendants()
+
+    def unfinished_leases():
+        with closing(sqlite3.connect(life.home / RECEIPTS_NAME)) as home, read_ledger(life.run) as ledger:
+            taken = {lease for (lease,) in home.execute("SELECT id FROM leases WHERE result IS NULL")}
+            return [lease for lease, _, _ in ledger.open_leases() if lease in taken]
+
+    held = wait_until(unfinished_leases, node)
     node.terminate()
     assert node.wait() == 0 and not any(map(is_alive, children))
 
@@ -67,6 +77,8 @@ def test_a_node_that_leaves_hands_back_its_leases_and_keeps_its_credit(life):
             return not ledger.open_leases()
 
     wait_until(holds_no_lease, life.daemons["coordinator"])
+    with read_ledger(life.run) as ledger:  # silence would have ended them too
+        assert {ledger.verdict_on(lease).message.reason for lease in held} == {"the node declined it: it is leaving"}
     wait_until(lambda: report("status", life.run)["waiting_for"] == "a node to join")
     life.start("node")
     life.wait_for_steps(3)

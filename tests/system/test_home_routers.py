@@ -1,5 +1,6 @@
 """A whole run in a closed network: the coordinator and a capped node each behind NAT, and two bootstrap peers."""
 
+import time
 from contextlib import ExitStack
 
 import psutil
@@ -10,12 +11,16 @@ from tests.commands import Daemon, report, wait_until
 from tests.namespaces import Network, why_unavailable
 from tests.toy import write_toy_inputs
 
-CAPS = ["--max-upload=1Mbit/s", "--max-download=2Mbit/s", "--max-disk=5MB", "--max-memory=1.5GB", "--threads=1"]
+DOWNLOAD_BYTES_PER_S = 40_000  # the toy model is four times that
+CAPS = [f"--max-download={DOWNLOAD_BYTES_PER_S // 1000}kB/s", "--max-disk=2MB", "--max-memory=1.5GB", "--threads=1"]
+QUOTE = "This run takes a download of"
 PATIENCE_S = 600
 
 
 @pytest.mark.timeout(1800)
-def test_a_node_behind_nat_works_under_caps_through_a_lost_entry_peer_and_a_partition(tmp_path):
+def test_a_node_behind_nat_keeps_to_its_download_disk_and_memory_caps_through_a_lost_entry_peer_and_a_partition(
+    tmp_path,
+):
     if reason := why_unavailable():
         pytest.skip(reason)
     home = tmp_path / "home"
@@ -35,6 +40,27 @@ def test_a_node_behind_nat_works_under_caps_through_a_lost_entry_peer_and_a_part
         credit = node_status(home).credit
         until_status(lambda status: status.credit > credit)
 
+    def until_it_has_the_model_within_its_cap():
+        """Counted from the last moment at which the download had surely not begun, so a slow machine can't fail it."""
+        began, before = time.monotonic(), flat.traffic()[1]
+
+        def has_the_model():
+            nonlocal began, before
+            asked, received, log = time.monotonic(), flat.traffic()[1], node.log
+            if QUOTE not in log:
+                began, before = asked, received
+            # A second's worth is for what p2pd says by itself.
+            assert received - before <= DOWNLOAD_BYTES_PER_S * (time.monotonic() - began + 1)
+            return "passed its test" in log
+
+        flat.heal()
+        wait_until(has_the_model, node, operator, timeout_s=PATIENCE_S)
+
+    def engine_has_a_memory_limit():
+        """It has one only while it generates."""
+        [engine] = [child for child in node.descendants() if "Engine" in " ".join(child.cmdline())]
+        return engine.rlimit(psutil.RLIMIT_DATA)[0] != psutil.Process().rlimit(psutil.RLIMIT_DATA)[0]
+
     with ExitStack() as stack:
         network = stack.enter_context(Network())
         public, office, flat = [network.host(), network.host()], network.host_behind_nat(), network.host_behind_nat()
@@ -43,14 +69,19 @@ def test_a_node_behind_nat_works_under_caps_through_a_lost_entry_peer_and_a_part
         operator = start(office, "run", "run", write_toy_inputs(tmp_path), "--dir", tmp_path / "run", *settings)
         invite = operator.first_line()
 
+        cramped = start(flat, "cramped", "node", invite, "--home", tmp_path / "cramped", "--max-disk=1MB")
+        wait_until(lambda: cramped.poll() is not None or "passed its test" in cramped.log, operator)
+        assert cramped.poll() == 1 and "--max-disk allows 1.0 MB, so it was not downloaded" in cramped.log
+
         entry_peers[1].kill()
         flat.cut()
         node = start(flat, "node", "node", invite, "--home", home, "--device=cpu", *CAPS)
         node.wait_for_log("Waiting for an entry peer of the invite to answer")
         assert report("status", home)["reachable"] == "outbound-only"
-        flat.heal()
+        until_it_has_the_model_within_its_cap()
+        assert node.log.index(QUOTE) < node.log.index("passed its test")
+        wait_until(engine_has_a_memory_limit, node, operator)
         until_it_earns()
-        assert node.log.index("This run takes a download of") < node.log.index("passed its test")
         until_status(lambda status: status.reachable == "relayed")
 
         # All that it has goes through the first relay. Only the second is left once the partition heals.

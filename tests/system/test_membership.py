@@ -1,4 +1,4 @@
-"""An invite-only run in the default precision, whose operator lets nodes in and out while it trains."""
+"""An invite-only run in float16, whose operator lets nodes in and out while it trains."""
 
 import asyncio
 
@@ -31,9 +31,12 @@ def test_the_operator_decides_who_takes_part_and_a_faulty_node_finds_out_for_its
         return {peer["id"]: peer for peer in report("peers", "list", run)}
 
     settings = [f"--set={setting}" for setting in SETTINGS]
-    with Daemon(tmp_path / "run.log", "run", write_toy_inputs(tmp_path), "--dir", run, *settings) as operator:
+    # With smaller weights, float16's rounding would pass even the thresholds of float32.
+    config = write_toy_inputs(tmp_path, initializer_range=0.25)
+    with Daemon(tmp_path / "run.log", "run", config, "--dir", run, *settings) as operator:
         invite = operator.first_line()
-        with Daemon(tmp_path / "node.log", "node", invite, "--home", home, "--device", "cpu") as honest:
+        joining = ["node", invite, "--home", home, "--device", "cpu"]
+        with Daemon(tmp_path / "node.log", *joining, module="tests.half_precision_node") as honest:
             assert commonweight("peers", "allow", run, faulty_node).returncode == 0
             engine = "commonweight.demo.forging_engine:ForgingEngine"
             with pytest.raises(CommonweightError, match="This set-up would fail verification"):
@@ -44,6 +47,7 @@ def test_the_operator_decides_who_takes_part_and_a_faulty_node_finds_out_for_its
             assert list((home / "store").iterdir()) == []
             assert commonweight("peers", "allow", run, node).returncode == 0
             honest.wait_for_log("passed its test")
+            assert "on cpu in float16" in honest.log
             wait_until(
                 lambda: operator.log.count("Calibrated step") >= 3 and peers()[node]["standing"] == "established"
             )

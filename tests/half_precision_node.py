@@ -1,0 +1,11 @@
+"""The command line, whose node computes in the run's precision even on a CPU."""
+
+from unittest.mock import patch
+
+from commonweight.cli.main import main
+from commonweight.node import daemon
+from commonweight.rollout.choice import engine_worker
+
+if __name__ == "__main__":
+    with patch.object(daemon, "engine_worker", lambda _, given: engine_worker("tests.half_engine:HalfEngine", given)):
+        main()
