@@ -14,8 +14,9 @@ import torch
 from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
 from benchmarks.prompts import sum_question
-from commonweight.rollout.interface import PolicyFiles, SampledTurn, TurnRequest
-from commonweight.rollout.models import load_pretrained, write_policy
+from commonweight.model.config import PolicyFiles
+from commonweight.model.loading import load_pretrained, write_policy
+from commonweight.rollout.interface import SampledTurn, TurnRequest
 from commonweight.verification.interface import Replay
 from commonweight.verification.replay import Replayer
 

@@ -8,11 +8,12 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from commonweight.model import linear
+from commonweight.model.config import PolicyFiles
+from commonweight.model.devices import dtype_of
+from commonweight.model.loading import PolicyModel
 from commonweight.protocol.precision import Precision
-from commonweight.rollout import products
-from commonweight.rollout.devices import dtype_of
-from commonweight.rollout.interface import EngineSettings, PolicyFiles, SampledTurn, TurnRequest
-from commonweight.rollout.models import PolicyModel
+from commonweight.rollout.interface import EngineSettings, SampledTurn, TurnRequest
 from commonweight.rollout.sampling import gumbel_noise
 from commonweight.rollout.transformers_engine import TransformersEngine
 from commonweight.verification.rounding import UpcastProducts
@@ -29,7 +30,7 @@ class Engine(TransformersEngine):
         self._policy = PolicyModel(self._device, dtype_of(precision))  # on a CPU the real engine picks float32
         self._products = nullcontext if native or precision == "float32" else UpcastProducts
         self._choice: Choice | None = None
-        with self._products(), patch.object(products, "pack"):  # packed weights could not be rounded, or scored with
+        with self._products(), patch.object(linear, "pack"):  # packed weights could not be rounded, or scored with
             self.load(policy)
 
     @property

@@ -13,7 +13,8 @@ from torch import Tensor
 from benchmarks.bench import Bench, Sample, flat
 from benchmarks.engines import Choice, Engine
 from benchmarks.prompts import VARIED
-from commonweight.rollout.interface import PolicyFiles, SampledTurn, TurnRequest
+from commonweight.model.config import PolicyFiles
+from commonweight.rollout.interface import SampledTurn, TurnRequest
 from commonweight.rollout.sampling import sample
 from commonweight.trainer.config import TrainConfig
 from commonweight.trainer.interface import TrainedEpisode, TrainedTurn

@@ -10,7 +10,7 @@ from torch import Tensor
 from benchmarks.bench import Bench, Sample
 from benchmarks.engines import Engine
 from benchmarks.forgers import Cheat
-from commonweight.rollout.scoring import Passage, Scorer
+from commonweight.model.scoring import ScoredSequence, Scorer
 
 _SETTINGS = {"decode_batching_size": 32, "topk": 128}
 _MAX_EXPONENT_MISMATCHES, _MAX_MEAN_ERROR, _MAX_MEDIAN_ERROR = 38, 10, 8
@@ -40,6 +40,6 @@ def verdicts(bench: Bench, cheat: Cheat, samples: list[Sample]) -> list[bool]:
 @torch.no_grad()
 def _states(scorer: Scorer, prompt: list[int], tokens: list[int]) -> list[Tensor]:
     """The prompt's states together, then one for each step of decoding."""
-    [batch] = scorer.batches([Passage(prompt + tokens, range(1, len(prompt) + len(tokens)))], 0)
+    [batch] = scorer.batches([ScoredSequence(prompt + tokens, range(1, len(prompt) + len(tokens)))], 0)
     states_TH = scorer.states(batch).hidden_RH.bfloat16()
     return [states_TH[: len(prompt)], *states_TH[len(prompt) :]]

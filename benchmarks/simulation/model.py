@@ -12,9 +12,9 @@ from commonweight.environments.budget_config import BudgetConfig
 from commonweight.environments.config import EnvironmentConfig
 from commonweight.environments.interface import Sampler, Score
 from commonweight.environments.rows import Problem, Row
+from commonweight.model.config import PolicyFiles
 from commonweight.protocol.messages import TurnResult
 from commonweight.protocol.tokens import fingerprint, pack_tokens
-from commonweight.rollout.interface import PolicyFiles
 from commonweight.trainer.interface import StepReport, TrainedEpisode
 from commonweight.verification.checks import THRESHOLDS
 from commonweight.verification.interface import Replay

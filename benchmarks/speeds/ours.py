@@ -8,10 +8,11 @@ import torch
 from transformers import AutoTokenizer
 
 from benchmarks.speeds.work import LEARNING_RATE, QUESTIONS, Episode, Setup, Timing, timed
-from commonweight.rollout.checkpoints import build_skeleton
-from commonweight.rollout.interface import EngineSettings, PolicyFiles, TurnRequest
-from commonweight.rollout.models import load_pretrained, write_policy
-from commonweight.rollout.products import product
+from commonweight.model.config import PolicyFiles
+from commonweight.model.linear import product
+from commonweight.model.loading import load_pretrained, write_policy
+from commonweight.model.shards import build_skeleton
+from commonweight.rollout.interface import EngineSettings, TurnRequest
 from commonweight.rollout.transformers_engine import TransformersEngine
 from commonweight.trainer import trainer
 from commonweight.trainer.config import TrainConfig

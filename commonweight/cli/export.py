@@ -30,6 +30,6 @@ def export(options: Namespace) -> None:
 
 
 def _merge(shards: list[Path], folder: Path) -> list[Path]:
-    from commonweight.rollout.adapters import PolicyWeights  # torch takes seconds to import
+    from commonweight.model.shards import PolicyWeights
 
     return PolicyWeights(shards).write(folder)

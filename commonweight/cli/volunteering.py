@@ -9,11 +9,11 @@ from pathlib import Path
 
 from commonweight.errors import CommonweightError, UsageError
 from commonweight.ledger.reader import LEDGER_NAME
+from commonweight.model.worker import find_gpus
 from commonweight.node.allowance import Allowance
 from commonweight.node.daemon import KEY_NAME, NodeSettings, volunteer
 from commonweight.protocol.invite import Invite
 from commonweight.protocol.limits import MAX_NAME_CHARACTERS
-from commonweight.rollout.hardware import find_gpus
 from commonweight.runtime.files import lock_folder
 from commonweight.runtime.processes import Children, run_until_stopped, stop_with_parent_if_child
 from commonweight.runtime.terminal import LABEL_VARIABLE, expect_free_cores, human_bytes

@@ -14,11 +14,11 @@ from commonweight.coordinator.preparation import Parts
 from commonweight.environments.curriculum import Curriculum
 from commonweight.errors import UsageError
 from commonweight.ledger.writer import Ledger
+from commonweight.model.config import longest_turn
 from commonweight.protocol.ids import Cid
 from commonweight.protocol.messages import Context, Probe, Terms, Turn, TurnResult
 from commonweight.protocol.thresholds import Thresholds
 from commonweight.protocol.tokens import fingerprint, pack_tokens
-from commonweight.rollout.architecture import longest_turn
 from commonweight.rollout.interface import SampledTurn, TurnRequest
 from commonweight.runtime.tasks import Change
 from commonweight.verification.self_test import PROBE_TOKENS

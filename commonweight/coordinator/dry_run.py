@@ -19,9 +19,8 @@ from commonweight.coordinator.preparation import Data, Parts, start_parts
 from commonweight.coordinator.scheduler import Job
 from commonweight.environments.curriculum import Deck
 from commonweight.ledger.records import Group
+from commonweight.model.config import PolicyFiles, longest_turn
 from commonweight.protocol.thresholds import Thresholds
-from commonweight.rollout.architecture import longest_turn
-from commonweight.rollout.interface import PolicyFiles
 from commonweight.trainer.interface import StepReport
 from commonweight.weights.patches import make_patch
 

@@ -18,12 +18,12 @@ from commonweight.coordinator.scheduler import Applicant, Grant, Scheduler, Want
 from commonweight.errors import ProtocolError
 from commonweight.ledger.records import Assignment
 from commonweight.ledger.writer import Ledger
+from commonweight.model.config import vocab_size
 from commonweight.protocol.envelope import Signed
 from commonweight.protocol.ids import Cid, PeerId, content_id
 from commonweight.protocol.limits import MAX_OFFER_TURNS, MAX_TEXT_CHARACTERS
 from commonweight.protocol.messages import Ask, Lease, Outcome, Result, Terms, Turn, Verdict
 from commonweight.protocol.tokens import unpack_tokens
-from commonweight.rollout.architecture import vocab_size
 from commonweight.runtime.tasks import Change
 from commonweight.verification.checks import Finding, check_shape
 from commonweight.verification.cooldowns import Cooldowns

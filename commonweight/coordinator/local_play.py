@@ -13,10 +13,9 @@ from commonweight.coordinator.config import RunConfig
 from commonweight.coordinator.episodes import Player, VerifiedTurn
 from commonweight.coordinator.scheduler import WantedTurn
 from commonweight.errors import CommonweightError, RewardError, UsageError
-from commonweight.rollout.architecture import longest_turn
-from commonweight.rollout.batching import Batching
-from commonweight.rollout.choice import engine_worker
-from commonweight.rollout.interface import EngineInfo, EngineSettings, PolicyFiles, TurnRequest
+from commonweight.model.config import PolicyFiles, longest_turn
+from commonweight.rollout.client import EngineClient, engine_worker
+from commonweight.rollout.interface import EngineInfo, EngineSettings, TurnRequest
 from commonweight.runtime.tasks import in_background, run_together
 from commonweight.runtime.terminal import Progress
 
@@ -33,7 +32,7 @@ async def local_player(config: RunConfig, policy: PolicyFiles) -> AsyncIterator[
     """The engine runs where the trainer would."""
     settings = EngineSettings(config.verification.precision, config.train.device, config.train.threads)
     async with engine_worker("transformers", settings) as engine:
-        batching = Batching(engine, await engine.call_on(policy, "describe", returns=EngineInfo))
+        batching = EngineClient(engine, await engine.call_on(policy, "describe", returns=EngineInfo))
 
         async def request(wanted: WantedTurn, prompt: list[int]) -> VerifiedTurn:
             seed = hashlib.sha256(f"{config.seed} {wanted.job.name} {wanted.member} {wanted.index}".encode()).digest()

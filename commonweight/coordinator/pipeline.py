@@ -27,8 +27,8 @@ from commonweight.errors import CommonweightError, InterruptedCallError
 from commonweight.ledger.reader import Presence
 from commonweight.ledger.status import FINISHED
 from commonweight.ledger.writer import Ledger
+from commonweight.model.config import longest_turn
 from commonweight.protocol.messages import FULL_WEIGHTS, LORA
-from commonweight.rollout.architecture import longest_turn
 from commonweight.runtime.tasks import Change, Spawn, in_background, now
 from commonweight.weights.store import Policy, Store
 

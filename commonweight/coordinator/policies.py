@@ -13,9 +13,9 @@ import msgspec
 from commonweight.coordinator.folder import Signer
 from commonweight.errors import CommonweightError, UsageError
 from commonweight.ledger.reader import LedgerReader
+from commonweight.model.config import PolicyFiles
 from commonweight.protocol.ids import Cid
 from commonweight.protocol.messages import FULL_WEIGHTS, LORA, File, Manifest
-from commonweight.rollout.interface import PolicyFiles
 from commonweight.runtime.files import write_atomically
 from commonweight.runtime.tasks import now
 from commonweight.runtime.workers import Worker

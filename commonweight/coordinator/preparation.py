@@ -16,9 +16,9 @@ from commonweight.environments.kinds import open_environment
 from commonweight.environments.survey import Survey, survey
 from commonweight.environments.traces import Traces
 from commonweight.errors import UsageError
+from commonweight.model.config import longest_turn, portable
+from commonweight.model.worker import PolicyWorker
 from commonweight.protocol.limits import MAX_TURN_TOKENS
-from commonweight.rollout.architecture import longest_turn, portable
-from commonweight.rollout.policy_worker import PolicyWorker
 from commonweight.runtime.tasks import run_together
 from commonweight.runtime.workers import Worker
 from commonweight.trainer.interface import Trace

@@ -13,12 +13,12 @@ from itertools import islice
 from commonweight.coordinator.leases import Leases, OpenLease
 from commonweight.coordinator.policies import Policies
 from commonweight.errors import CommonweightError, DamageError, WorkerError
+from commonweight.model.worker import PolicyWorker
 from commonweight.protocol.ids import Cid
 from commonweight.protocol.limits import MAX_POLICIES
 from commonweight.protocol.messages import Outcome
 from commonweight.protocol.tokens import unpack_tokens
 from commonweight.rollout.interface import TurnRequest
-from commonweight.rollout.policy_worker import PolicyWorker
 from commonweight.runtime.tasks import Change, now, run_together
 from commonweight.verification.checks import Finding, check_replay
 from commonweight.verification.interface import Replay

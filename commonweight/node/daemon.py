@@ -11,6 +11,7 @@ from commonweight.errors import CommonweightError, UsageError
 from commonweight.ledger.reader import LEDGER_NAME
 from commonweight.ledger.receipts import ForkError, Receipts
 from commonweight.ledger.status import BANNED, FINISHED, FORKED
+from commonweight.model.worker import PolicyWorker
 from commonweight.node.activity import Activity
 from commonweight.node.allowance import Allowance, Quote, guard_memory
 from commonweight.node.link import Link
@@ -19,10 +20,8 @@ from commonweight.node.view import View
 from commonweight.protocol.ids import Identity
 from commonweight.protocol.invite import Invite
 from commonweight.protocol.messages import Offer
-from commonweight.rollout.batching import Batching
-from commonweight.rollout.choice import engine_worker
+from commonweight.rollout.client import EngineClient, engine_worker
 from commonweight.rollout.interface import EngineInfo, EngineSettings
-from commonweight.rollout.policy_worker import PolicyWorker
 from commonweight.runtime.files import lock_folder
 from commonweight.runtime.tasks import in_background
 from commonweight.runtime.workers import despite_crashes
@@ -141,7 +140,7 @@ async def _session(
         session = Session(
             link,
             terms,
-            Batching(engine, info, activity.note_tokens),
+            EngineClient(engine, info, activity.note_tokens),
             store,
             receipts,
             activity,

@@ -11,11 +11,11 @@ import psutil
 from msgspec import Struct
 
 from commonweight.errors import CommonweightError
+from commonweight.model.worker import find_gpus
 from commonweight.node.link import Link
 from commonweight.protocol.ids import Identity
 from commonweight.protocol.invite import Invite
-from commonweight.rollout.choice import describe_engine
-from commonweight.rollout.hardware import find_gpus
+from commonweight.rollout.client import describe_engine
 from commonweight.rollout.interface import EngineSettings
 from commonweight.runtime.tasks import run_together
 from commonweight.runtime.terminal import human_bytes

@@ -8,10 +8,10 @@ from collections.abc import Awaitable, Callable
 from typing import NamedTuple
 
 from commonweight.errors import CommonweightError, ProtocolError, UnreachableError
+from commonweight.model.config import parse_config
 from commonweight.protocol.ids import Cid
 from commonweight.protocol.limits import MAX_POLICIES
 from commonweight.protocol.messages import Manifest
-from commonweight.rollout.architecture import parse_config
 from commonweight.runtime.tasks import Change, in_background, now
 from commonweight.weights.exchange import OutdatedError, RunClient
 from commonweight.weights.follower import DiskError, Follower

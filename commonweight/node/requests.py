@@ -4,11 +4,11 @@ from collections import OrderedDict
 from collections.abc import Awaitable, Callable
 
 from commonweight.errors import ProtocolError
+from commonweight.model.config import longest_turn, vocab_size
 from commonweight.protocol import limits
 from commonweight.protocol.ids import Cid
 from commonweight.protocol.messages import Context, Lease, Probe
 from commonweight.protocol.tokens import unpack_tokens
-from commonweight.rollout.architecture import longest_turn, vocab_size
 from commonweight.rollout.interface import TurnRequest
 
 _MAX_CACHED_BYTES = 64 << 20

@@ -32,7 +32,7 @@ from commonweight.protocol.messages import (
     Verdict,
 )
 from commonweight.protocol.tokens import fingerprint_nats, unpack_tokens
-from commonweight.rollout.batching import Batching
+from commonweight.rollout.client import EngineClient
 from commonweight.rollout.interface import SampledTurn
 from commonweight.runtime.tasks import Change, in_background
 from commonweight.verification.self_test import self_test
@@ -52,7 +52,7 @@ class Session:
         self,
         link: Link,
         terms: Signed[Terms],
-        batching: Batching,
+        batching: EngineClient,
         store: Store,
         receipts: Receipts,
         activity: Activity,

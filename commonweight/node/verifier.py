@@ -8,6 +8,8 @@ from pathlib import Path
 import numpy as np
 
 from commonweight.errors import ProtocolError, UnreachableError
+from commonweight.model.config import PolicyFiles
+from commonweight.model.worker import PolicyWorker
 from commonweight.node.activity import Activity
 from commonweight.node.holdings import Holdings
 from commonweight.node.link import Link
@@ -15,8 +17,7 @@ from commonweight.protocol.ids import Cid
 from commonweight.protocol.invite import Invite
 from commonweight.protocol.reviews import MAX_CASE_TOKENS, Case, Review
 from commonweight.protocol.tokens import unpack_tokens
-from commonweight.rollout.interface import PolicyFiles, TurnRequest, check_requests
-from commonweight.rollout.policy_worker import PolicyWorker
+from commonweight.rollout.interface import TurnRequest, check_requests
 from commonweight.runtime.files import lock_folder
 from commonweight.runtime.tasks import Change, in_background
 from commonweight.swarm.home import load_identity

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from commonweight.errors import ProtocolError, UnreachableError, WorkerError
 from commonweight.ledger.receipts import Receipts
+from commonweight.model.config import PolicyFiles
 from commonweight.node.link import Link
 from commonweight.node.requests import Requests
 from commonweight.protocol import limits
@@ -13,8 +14,8 @@ from commonweight.protocol.envelope import Signed
 from commonweight.protocol.ids import Cid
 from commonweight.protocol.messages import Context, Decline, Lease, Recall, Result, TurnResult
 from commonweight.protocol.tokens import fingerprint, pack_tokens
-from commonweight.rollout.batching import Batching
-from commonweight.rollout.interface import PolicyFiles, SampledTurn, TurnRequest
+from commonweight.rollout.client import EngineClient
+from commonweight.rollout.interface import SampledTurn, TurnRequest
 from commonweight.runtime.tasks import Change, in_background
 from commonweight.weights.store import Policy, Store
 
@@ -31,7 +32,7 @@ class _Work:
 class Workload:
     """`outbox` holds what is still to be sent about each lease."""
 
-    def __init__(self, link: Link, batching: Batching, store: Store, receipts: Receipts, change: Change) -> None:
+    def __init__(self, link: Link, batching: EngineClient, store: Store, receipts: Receipts, change: Change) -> None:
         self._link = link
         self._batching = batching
         self._store = store

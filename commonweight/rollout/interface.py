@@ -3,25 +3,17 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
-from pathlib import Path
 
 from msgspec import Struct
 
 from commonweight.errors import CommonweightError, ProtocolError
+from commonweight.model.config import PolicyFiles, context_length, vocab_size
 from commonweight.protocol.noise import SEED_BYTES
 from commonweight.protocol.precision import Precision
-from commonweight.rollout import architecture
 from commonweight.runtime.terminal import Progress
 from commonweight.runtime.workers import raise_if_interrupted
 
 _PROGRESS_S = 0.25
-
-
-class PolicyFiles(Struct, frozen=True):
-    """One version of the weights on this machine. `config` is the JSON text of a transformers model config."""
-
-    config: str
-    shards: list[Path]
 
 
 class TurnRequest(Struct, frozen=True):
@@ -123,16 +115,16 @@ def check_requests(requests: Iterable[TurnRequest], config: str) -> None:
     """Raises unless the model can sample every turn. `config` is the loaded policy's, or empty if there is none."""
     if not config:
         raise CommonweightError("No policy is loaded.")
-    vocab_size, context_length = architecture.vocab_size(config), architecture.context_length(config)
+    vocabulary, context = vocab_size(config), context_length(config)
     for request in requests:
-        if not request.prompt or min(request.prompt) < 0 or max(request.prompt) >= vocab_size:
-            raise ProtocolError(f"A prompt must be one or more token ids below {vocab_size}.")
+        if not request.prompt or min(request.prompt) < 0 or max(request.prompt) >= vocabulary:
+            raise ProtocolError(f"A prompt must be one or more token ids below {vocabulary}.")
         if not 0 < request.temperature < math.inf or request.max_tokens < 1:
             raise ProtocolError("A turn's temperature and token cap must be positive.")
         if len(request.seed) != SEED_BYTES:
             raise ProtocolError(f"A seed must take {SEED_BYTES} bytes.")
-        if context_length and len(request.prompt) + request.max_tokens > context_length:
-            raise ProtocolError(f"A prompt and its token cap exceed the model's context of {context_length}.")
+        if context and len(request.prompt) + request.max_tokens > context:
+            raise ProtocolError(f"A prompt and its token cap exceed the model's context of {context}.")
 
 
 def not_finite_error(precision: Precision) -> CommonweightError:

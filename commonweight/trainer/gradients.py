@@ -11,8 +11,8 @@ from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from commonweight.rollout.devices import compute_precision, dtype_of
-from commonweight.rollout.scoring import Batch, Passage, Scorer
+from commonweight.model.devices import compute_precision, dtype_of
+from commonweight.model.scoring import Batch, ScoredSequence, Scorer
 from commonweight.trainer.config import TrainPrecision
 from commonweight.trainer.objectives import ChunkLoss, Objective
 
@@ -39,7 +39,7 @@ class Gradients:
 
     def idle(self) -> Tensor:
         """A pass that adds nothing, for a rank that has no micro-batch while others have."""
-        [batch] = self._scorer.batches([Passage([0, 0], [1])], 1)
+        [batch] = self._scorer.batches([ScoredSequence([0, 0], [1])], 1)
         return self._backward(batch, lambda chunk: 0 * chunk.pick(chunk.logprobs_RV()).sum())
 
     def accumulate(self, objective: Objective, batch: Batch) -> Tensor:

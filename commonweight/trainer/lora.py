@@ -8,10 +8,8 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from commonweight.errors import UsageError, missing_extra
-from commonweight.rollout import checkpoints
-from commonweight.rollout.adapters import LEFT, RIGHT
-from commonweight.rollout.models import config_text
-from commonweight.rollout.rounding import to_bfloat16
+from commonweight.model.loading import config_text
+from commonweight.model.shards import LEFT, RIGHT, build_skeleton, checkpoint_tensors, to_bfloat16, whole
 from commonweight.trainer.config import LoraConfig
 
 _NAME = "default"
@@ -22,8 +20,8 @@ def add_adapter(model: PreTrainedModel, config: LoraConfig, frozen_dtype: torch.
         import peft
     except ImportError:
         raise missing_extra("[train.lora]", "lora") from None
-    skeleton = checkpoints.build_skeleton(config_text(model))
-    published = {name: tensor.shape for name, tensor in checkpoints.checkpoint_tensors(skeleton, skeleton)}
+    skeleton = build_skeleton(config_text(model))
+    published = {name: tensor.shape for name, tensor in checkpoint_tensors(skeleton, skeleton)}
     for weight in model.parameters():
         weight.data = to_bfloat16(weight.data).to(frozen_dtype)
     is_transposed = any(type(module).__name__ == "Conv1D" for module in model.modules())
@@ -48,8 +46,8 @@ def add_adapter(model: PreTrainedModel, config: LoraConfig, frozen_dtype: torch.
 def adapter_tensors(model: PreTrainedModel) -> Iterator[tuple[str, Tensor]]:
     """Two factors for each weight, with peft's scale and layout folded in, so that nodes need no peft."""
     for name, layer in _adapted_layers(model):
-        left = checkpoints.whole(layer.lora_B[_NAME].weight.detach()) * layer.scaling[_NAME]
-        right = checkpoints.whole(layer.lora_A[_NAME].weight.detach())
+        left = whole(layer.lora_B[_NAME].weight.detach()) * layer.scaling[_NAME]
+        right = whole(layer.lora_A[_NAME].weight.detach())
         if layer.fan_in_fan_out:
             left, right = right.T, left.T
         yield name + LEFT, to_bfloat16(left.contiguous())

@@ -6,7 +6,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from commonweight.rollout.scoring import Batch, Chunk, Passage, Scorer
+from commonweight.model.scoring import Batch, Chunk, ScoredSequence, Scorer
 from commonweight.trainer.config import TrainConfig
 from commonweight.trainer.interface import Trace, TrainedEpisode
 from commonweight.trainer.loss import entropy, grpo_losses
@@ -15,7 +15,7 @@ ChunkLoss = Callable[[Chunk], Tensor]
 
 
 class Objective(Protocol):
-    passages: list[Passage]
+    passages: list[ScoredSequence]
 
     def loss_for(self, batch: Batch) -> ChunkLoss:
         """`batch` is made of our passages."""
@@ -80,12 +80,12 @@ class Grpo:
         return logprobs_N
 
 
-def _passage(episode: TrainedEpisode) -> Passage:
+def _passage(episode: TrainedEpisode) -> ScoredSequence:
     scored = [turn.start + offset for turn in episode.turns for offset in range(len(turn.logprobs))]
-    return Passage(episode.tokens, scored, episode.temperature)
+    return ScoredSequence(episode.tokens, scored, episode.temperature)
 
 
-def _imitated(trace: Trace) -> Passage:
+def _imitated(trace: Trace) -> ScoredSequence:
     given = {offset for start, end in trace.given for offset in range(start, end)}
     scored = [len(trace.prompt) + offset for offset in range(len(trace.completion)) if offset not in given]
-    return Passage(trace.prompt + trace.completion, scored, 1.0)
+    return ScoredSequence(trace.prompt + trace.completion, scored, 1.0)

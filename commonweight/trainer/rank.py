@@ -26,7 +26,7 @@ def main(folder: str, *devices: str) -> None:
     import torch
     import torch.distributed as dist
 
-    from commonweight.rollout.devices import pick_device
+    from commonweight.model.devices import pick_device
     from commonweight.trainer.ranks import Ranks
 
     device = pick_device(devices[int(os.environ["LOCAL_RANK"])])

@@ -17,9 +17,9 @@ from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from commonweight.errors import UsageError
-from commonweight.rollout.checkpoints import build_skeleton
-from commonweight.rollout.models import config_text, load_pretrained
-from commonweight.rollout.products import speed_up
+from commonweight.model.linear import speed_up
+from commonweight.model.loading import config_text, load_pretrained
+from commonweight.model.shards import build_skeleton
 
 T = TypeVar("T")
 Adapt = Callable[[PreTrainedModel], None]

@@ -19,11 +19,11 @@ from torch.optim import AdamW
 from transformers import PreTrainedModel
 
 from commonweight.errors import CommonweightError
-from commonweight.rollout.checkpoints import SHARD_BYTES, build_skeleton, checkpoint_tensors, whole, write_shards
-from commonweight.rollout.devices import is_out_of_memory, pick_device
-from commonweight.rollout.interface import PolicyFiles
-from commonweight.rollout.models import PolicyModel, config_text
-from commonweight.rollout.scoring import Scorer
+from commonweight.model.config import PolicyFiles
+from commonweight.model.devices import is_out_of_memory, pick_device
+from commonweight.model.loading import PolicyModel, config_text
+from commonweight.model.scoring import Scorer
+from commonweight.model.shards import SHARD_BYTES, build_skeleton, checkpoint_tensors, whole, write_shards
 from commonweight.runtime.terminal import Progress
 from commonweight.runtime.workers import raise_if_interrupted
 from commonweight.trainer.checkpoint import load_checkpoint, save_checkpoint

@@ -12,10 +12,10 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from commonweight.errors import CommonweightError, UsageError
+from commonweight.model.scoring import ScoredSequence, Scorer
 from commonweight.protocol.precision import Precision
 from commonweight.protocol.thresholds import Thresholds
 from commonweight.rollout.interface import TurnRequest
-from commonweight.rollout.scoring import Passage, Scorer
 from commonweight.runtime.workers import raise_if_interrupted
 from commonweight.verification.drawing import draw
 from commonweight.verification.floors import FLOORS, Room
@@ -48,7 +48,7 @@ def calibrate(
     scorer = Scorer(exact)
     for request, turn in zip(requests, turns, strict=True):
         raise_if_interrupted()
-        [batch] = scorer.batches([Passage.of_turn(request.prompt, turn.tokens)], 0)
+        [batch] = scorer.batches([ScoredSequence.of_turn(request.prompt, turn.tokens)], 0)
         exact_TV = torch.cat([chunk.logits_RV for chunk in scorer.chunks(scorer.states(batch))]).cpu()
         if not exact_TV.isfinite().all():
             raise CommonweightError("The model's logits are not finite, even in float32: its weights are broken.")

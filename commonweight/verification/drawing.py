@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from commonweight.rollout.decoding import Method, Sequences, choose_method
+from commonweight.model.decoding import Method, Sequences, choose_method
 from commonweight.rollout.interface import TurnRequest
 from commonweight.rollout.sampling import gumbel_noise, sample
 from commonweight.runtime.workers import raise_if_interrupted

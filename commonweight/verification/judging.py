@@ -7,13 +7,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from commonweight.errors import CommonweightError, ProtocolError
+from commonweight.model.config import PolicyFiles, longest_turn, vocab_size
 from commonweight.protocol import limits
 from commonweight.protocol.ids import Cid
 from commonweight.protocol.messages import WEIGHT_KINDS, Check, Outcome, Verdict
 from commonweight.protocol.precision import Precision
 from commonweight.protocol.tokens import unpack_tokens
-from commonweight.rollout.architecture import longest_turn, vocab_size
-from commonweight.rollout.interface import PolicyFiles, TurnRequest
+from commonweight.rollout.interface import TurnRequest
 from commonweight.verification.checks import Finding, check_replay, check_shape
 from commonweight.verification.proof_file import Evidence
 

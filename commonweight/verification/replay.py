@@ -5,13 +5,14 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from commonweight.errors import CommonweightError
+from commonweight.model.config import PolicyFiles
+from commonweight.model.devices import compute_precision, dtype_of, pick_device
+from commonweight.model.loading import PolicyModel
+from commonweight.model.scoring import Batch, ScoredSequence, Scorer
 from commonweight.protocol.precision import Precision
 from commonweight.protocol.thresholds import Thresholds
-from commonweight.rollout.devices import compute_precision, dtype_of, pick_device
-from commonweight.rollout.interface import PolicyFiles, SampledTurn, TurnRequest
-from commonweight.rollout.models import PolicyModel
+from commonweight.rollout.interface import SampledTurn, TurnRequest
 from commonweight.rollout.sampling import gumbel_noise, margins
-from commonweight.rollout.scoring import Batch, Passage, Scorer
 from commonweight.runtime.workers import raise_if_interrupted
 from commonweight.verification.calibration import calibrate
 from commonweight.verification.checksum import checksum
@@ -62,7 +63,7 @@ class Replayer:
         """One replay for each request, in order. Each turn's `tokens` are in range, and there is at least one."""
         scorer = self._scorer = self._scorer or Scorer(self._policy.model)
         passages = [
-            Passage.of_turn(request.prompt, turn, request.temperature)
+            ScoredSequence.of_turn(request.prompt, turn, request.temperature)
             for request, turn in zip(requests, tokens, strict=True)
         ]
         replays: dict[int, Replay] = {}

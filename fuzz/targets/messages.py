@@ -10,13 +10,13 @@ import msgspec
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from msgspec.msgpack import encode
 
+from commonweight.model.config import longest_turn, vocab_size
 from commonweight.node.requests import Requests
 from commonweight.protocol import limits
 from commonweight.protocol.blocks import MAX_LEADS_BYTES, BundleId, Leads, Seek
 from commonweight.protocol.envelope import sign, verify
 from commonweight.protocol.ids import Identity
 from commonweight.protocol.messages import Context, Lease, Manifest, Probe, Result
-from commonweight.rollout.architecture import longest_turn, vocab_size
 from commonweight.verification.checks import check_shape
 from commonweight.weights.bundle import Bundle, block_size
 from commonweight.weights.tracker import Tracker

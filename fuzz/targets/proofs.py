@@ -5,11 +5,11 @@ import hashlib
 import msgspec
 from msgspec.msgpack import encode
 
+from commonweight.model.config import vocab_size
 from commonweight.protocol import merkle
 from commonweight.protocol.ids import content_id
 from commonweight.protocol.messages import Delegation, Head, Lease, Manifest, Result, Terms, Verdict
 from commonweight.protocol.tokens import pack_tokens
-from commonweight.rollout.architecture import vocab_size
 from commonweight.verification.checks import check_shape
 from commonweight.verification.proof_file import FORMAT, MAGIC, ProofFile, open_proof
 from fuzz.samples import ANCESTOR, CONFIG_JSON, INVITE, sample

@@ -15,9 +15,9 @@ from hypothesis import strategies as st
 from commonweight.cli.parser import units
 from commonweight.coordinator import config
 from commonweight.errors import ProtocolError, UsageError
+from commonweight.model.config import longest_turn, vocab_size
 from commonweight.protocol.ids import Cid, cid_bytes, cid_of_digest
 from commonweight.protocol.invite import Invite
-from commonweight.rollout.architecture import longest_turn, vocab_size
 from commonweight.swarm.addresses import check_announce_address, endpoint_of, peer_of
 from commonweight.swarm.home import kept_listen_addresses, load_identity
 from commonweight.swarm.wire import read_frame

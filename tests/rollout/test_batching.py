@@ -4,10 +4,9 @@ import pytest
 from msgspec.structs import replace
 
 from commonweight.errors import ProtocolError
-from commonweight.rollout.batching import Batching
-from commonweight.rollout.choice import engine_worker
+from commonweight.model.loading import write_policy
+from commonweight.rollout.client import EngineClient, engine_worker
 from commonweight.rollout.interface import EngineInfo, EngineSettings, SampledTurn, TurnRequest
-from commonweight.rollout.models import write_policy
 from commonweight.runtime.tasks import Change, in_background
 from tests.tiny import tiny_model
 
@@ -23,7 +22,7 @@ async def test_orders_overtake_a_long_one_survive_a_crash_and_never_mix_policies
             await engine.call_on(each, "generate", SHORT, returns=list[SampledTurn]) for each in (old, new)
         ]
         sampling = Change()
-        batching = Batching(engine, await engine.call("describe", returns=EngineInfo), lambda _: sampling.notify())
+        batching = EngineClient(engine, await engine.call("describe", returns=EngineInfo), lambda _: sampling.notify())
 
         async def tokens(policy):
             return [turn.tokens for turn in await batching.sample(policy, SHORT)]

@@ -1,7 +1,7 @@
 import pytest
 
 from commonweight.errors import UsageError
-from commonweight.rollout.choice import choose
+from commonweight.rollout.client import choose
 
 
 @pytest.mark.parametrize(

@@ -5,13 +5,13 @@ import torch
 from msgspec.structs import replace
 
 from commonweight.errors import CommonweightError, ProtocolError
-from commonweight.rollout import products
-from commonweight.rollout.attention import FAST_ARCHITECTURES
-from commonweight.rollout.decoding import Method, choose_method
+from commonweight.model import linear
+from commonweight.model.attention import FAST_ARCHITECTURES
+from commonweight.model.decoding import Method, choose_method
+from commonweight.model.loading import load_pretrained, write_policy
 from commonweight.rollout.interface import EngineSettings, SampledTurn, TurnRequest
-from commonweight.rollout.models import load_pretrained, write_policy
 from commonweight.rollout.sampling import gumbel_noise, margins, sample
-from commonweight.rollout.transformers_engine import TransformersEngine, shelves
+from commonweight.rollout.transformers_engine import TransformersEngine, bucket_decoder
 from tests.tiny import QUIRKS, tiny_model
 
 PROMPTS = [[9], list(range(20, 31)), list(range(40, 51)), [7, 0, 0, 299]]
@@ -72,19 +72,19 @@ def record_shapes(engine, fails=lambda rows, call: False):
 @pytest.mark.parametrize("architecture", sorted(FAST_ARCHITECTURES))
 def test_the_fast_path_equals_a_naive_loop(architecture, engine_for, monkeypatch):
     monkeypatch.setattr("commonweight.rollout.transformers_engine.engine._CPU_LOGITS_AT_ONCE", 1000)
-    monkeypatch.setattr(shelves, "_SHORTEST_SHELF", 4)  # so that turns move up, and several shelves run at once
+    monkeypatch.setattr(bucket_decoder, "_SHORTEST_SHELF", 4)  # so that turns move up, and several shelves run at once
     model = published(architecture, **QUIRKS.get(architecture, {}))
     engine = engine_for(model)
     assert_naive(engine.generate(REQUESTS), model)
-    assert isinstance(engine._decoder, shelves.ShelfDecoder)
+    assert isinstance(engine._decoder, bucket_decoder.ShelfDecoder)
 
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this PyTorch has no oneDNN")
 @pytest.mark.parametrize("architecture", sorted(FAST_ARCHITECTURES))
 def test_packed_weights_equal_a_naive_loop_after_an_update_too(architecture, engine_for, monkeypatch, tmp_path):
     monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "AVX512")
-    monkeypatch.setattr(products, "_SMALLEST_WEIGHT", 0)
-    monkeypatch.setattr(products, "_TILE", 1)
+    monkeypatch.setattr(linear, "_SMALLEST_WEIGHT", 0)
+    monkeypatch.setattr(linear, "_TILE", 1)
     model, requests = published(architecture, **QUIRKS.get(architecture, {})), REQUESTS[:4]
     engine = engine_for(model)
     has_linear_layers = architecture != "gpt2"

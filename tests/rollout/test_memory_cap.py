@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
+from commonweight.model.loading import write_policy
+from commonweight.model.worker import PolicyWorker
 from commonweight.rollout.interface import EngineSettings, SampledTurn, TurnRequest
-from commonweight.rollout.models import write_policy
-from commonweight.rollout.policy_worker import PolicyWorker
 from commonweight.rollout.transformers_engine import TransformersEngine
 from tests.tiny import tiny_model
 

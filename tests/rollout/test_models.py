@@ -9,10 +9,9 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from commonweight.errors import ProtocolError, UsageError
-from commonweight.rollout.architecture import context_length, vocab_size
-from commonweight.rollout.devices import compute_precision, is_out_of_memory, pick_device
-from commonweight.rollout.interface import PolicyFiles
-from commonweight.rollout.models import PolicyModel, load_pretrained, write_policy
+from commonweight.model.config import PolicyFiles, context_length, vocab_size
+from commonweight.model.devices import compute_precision, is_out_of_memory, pick_device
+from commonweight.model.loading import PolicyModel, load_pretrained, write_policy
 from tests.tiny import ARCHITECTURES, tiny_model
 
 CPU = torch.device("cpu")

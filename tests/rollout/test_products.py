@@ -3,7 +3,7 @@ import copy
 import pytest
 import torch
 
-from commonweight.rollout import products
+from commonweight.model import linear
 
 pytestmark = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this PyTorch has no oneDNN")
 
@@ -16,7 +16,7 @@ def test_onednn_gives_pytorchs_own_outputs_and_gradients(rows, frozen, monkeypat
     plain = torch.nn.Linear(256, 320)
     plain.weight.requires_grad_(not frozen)
     fast = copy.deepcopy(plain)
-    products.speed_up(fast)
+    linear.speed_up(fast)
     assert type(fast) is not torch.nn.Linear
     inputs, found = torch.randn(2, rows, 256), []
     for layer in (plain, fast):

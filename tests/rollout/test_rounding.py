@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from commonweight.rollout.rounding import to_bfloat16
+from commonweight.model.shards import to_bfloat16
 
 
 @pytest.fixture

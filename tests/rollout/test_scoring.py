@@ -4,9 +4,9 @@ import random
 import pytest
 import torch
 
-from commonweight.rollout import prefix_tree, scoring
-from commonweight.rollout.attention import FAST_ARCHITECTURES
-from commonweight.rollout.scoring import Passage, Scorer
+from commonweight.model import attention, scoring
+from commonweight.model.attention import FAST_ARCHITECTURES
+from commonweight.model.scoring import ScoredSequence, Scorer
 from tests.tiny import ARCHITECTURES, QUIRKS, tiny_model
 
 
@@ -17,13 +17,13 @@ def ids(count, seed):
 def passages():
     first, second = ids(9, 1), ids(4, 1) + ids(3, 2)
     return [
-        Passage.of_turn(first, ids(6, 3)),
-        Passage.of_turn(second, ids(1, 4)),
-        Passage.of_turn(first, ids(3, 3) + ids(4, 5)),  # begins like its sibling
-        Passage.of_turn(first, ids(6, 3)),  # equals it
-        Passage.of_turn(first, ids(2, 3)),  # is a prefix of it
-        Passage(ids(14, 6), [1, 2, 7, 8, 11]),
-        Passage.of_turn(second, ids(5, 7)),
+        ScoredSequence.of_turn(first, ids(6, 3)),
+        ScoredSequence.of_turn(second, ids(1, 4)),
+        ScoredSequence.of_turn(first, ids(3, 3) + ids(4, 5)),  # begins like its sibling
+        ScoredSequence.of_turn(first, ids(6, 3)),  # equals it
+        ScoredSequence.of_turn(first, ids(2, 3)),  # is a prefix of it
+        ScoredSequence(ids(14, 6), [1, 2, 7, 8, 11]),
+        ScoredSequence.of_turn(second, ids(5, 7)),
     ]
 
 
@@ -60,8 +60,8 @@ def test_other_architectures_take_the_plain_path(architecture):
 
 def test_passages_past_the_trained_length_go_alone():
     model = tiny_model("llama", max_position_embeddings=8, rope_parameters={"rope_type": "dynamic", "factor": 2.0})
-    short = [Passage.of_turn([1, 2, 3], ids(4, seed)) for seed in (1, 2)]
-    batches = Scorer(model).batches([*short, Passage.of_turn([1, 2, 3], ids(9, 3))], 512)
+    short = [ScoredSequence.of_turn([1, 2, 3], ids(4, seed)) for seed in (1, 2)]
+    batches = Scorer(model).batches([*short, ScoredSequence.of_turn([1, 2, 3], ids(9, 3))], 512)
     assert [batch.indices for batch in batches if 2 in batch.indices] == [[2]]
 
 
@@ -77,13 +77,13 @@ def test_dropout_is_off():
 
 @pytest.mark.parametrize("max_tokens", [20, 512])
 def test_a_prompt_is_read_once_even_if_it_is_longer_than_a_batch(max_tokens):
-    group = [Passage.of_turn(ids(40, 0), [member, 7, 8]) for member in range(8)]
+    group = [ScoredSequence.of_turn(ids(40, 0), [member, 7, 8]) for member in range(8)]
     (batch,) = check_against_the_models_own_pass(tiny_model("llama"), group, max_tokens)
     assert batch.size == 40 + 8 * 2
 
 
 def test_a_long_prompt_is_not_held_once_for_each_member_and_the_gradient_is_the_same(monkeypatch):
-    group = [Passage.of_turn(ids(100, 0), [member, 7]) for member in range(32)]
+    group = [ScoredSequence.of_turn(ids(100, 0), [member, 7]) for member in range(32)]
 
     def held_bytes_and_gradient():
         model, storages = tiny_model("llama"), {}
@@ -100,7 +100,7 @@ def test_a_long_prompt_is_not_held_once_for_each_member_and_the_gradient_is_the_
         return sum(storages.values()), model.get_input_embeddings().weight.grad
 
     held, gradient = held_bytes_and_gradient()
-    monkeypatch.setattr(prefix_tree, "_MAX_COPIES", 1000)
+    monkeypatch.setattr(attention, "_MAX_COPIES", 1000)
     held_with_copies, expected = held_bytes_and_gradient()
     assert held < held_with_copies / 2
     torch.testing.assert_close(gradient, expected, atol=1e-4, rtol=1e-4)
@@ -120,11 +120,11 @@ def test_the_head_never_sees_a_whole_sequence(architecture, monkeypatch):
     scorer = Scorer(model)
     sizes = []
     model.get_output_embeddings().register_forward_hook(lambda _, __, output: sizes.append(output.numel()))
-    (batch,) = scorer.batches([Passage.of_turn(ids(30, 0), ids(30, 1))], 512)
+    (batch,) = scorer.batches([ScoredSequence.of_turn(ids(30, 0), ids(30, 1))], 512)
     assert sum(len(chunk.tokens_N) for chunk in scorer.chunks(scorer.states(batch))) == 30
     assert max(sizes) <= 300 * 8
 
 
 def test_the_first_token_cannot_be_scored():
     with pytest.raises(ValueError, match="after the first"):
-        Scorer(tiny_model("llama")).batches([Passage.of_turn([], [1, 2])], 512)
+        Scorer(tiny_model("llama")).batches([ScoredSequence.of_turn([], [1, 2])], 512)

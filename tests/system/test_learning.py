@@ -13,12 +13,12 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from commonweight.errors import UnreachableError
 from commonweight.ledger.reader import read_ledger
 from commonweight.ledger.records import Group, Step
+from commonweight.model.shards import to_bfloat16
 from commonweight.node.link import Link
 from commonweight.protocol.envelope import sign
 from commonweight.protocol.ids import Identity
 from commonweight.protocol.invite import Invite
 from commonweight.protocol.messages import BLOCKS_PROTOCOL, WORK_PROTOCOL, Hello, Lease, Manifest
-from commonweight.rollout.rounding import to_bfloat16
 from commonweight.swarm.host import Swarm
 from commonweight.weights.store import file_id
 from tests.commands import Daemon, commonweight, report

@@ -7,9 +7,9 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from commonweight.ledger.reader import read_ledger
+from commonweight.model.config import PolicyFiles
+from commonweight.model.loading import PolicyModel
 from commonweight.protocol.messages import Terms
-from commonweight.rollout.interface import PolicyFiles
-from commonweight.rollout.models import PolicyModel
 from commonweight.swarm.home import load_identity
 from commonweight.weights.history import rebuild_in
 from commonweight.weights.store import Store

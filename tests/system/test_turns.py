@@ -24,6 +24,7 @@ from commonweight.errors import ProtocolError, UsageError
 from commonweight.ledger.records import Drop, Group
 from commonweight.ledger.status import run_status
 from commonweight.ledger.writer import Ledger
+from commonweight.model.loading import write_policy
 from commonweight.node.requests import Requests
 from commonweight.protocol.envelope import sign
 from commonweight.protocol.ids import Identity, content_id
@@ -31,7 +32,6 @@ from commonweight.protocol.messages import Ask, Outcome, Refusal, Result, TurnRe
 from commonweight.protocol.reviews import Review
 from commonweight.protocol.tokens import fingerprint, pack_tokens, unpack_tokens
 from commonweight.rollout.interface import EngineSettings
-from commonweight.rollout.models import write_policy
 from commonweight.rollout.transformers_engine import TransformersEngine
 from commonweight.runtime.tasks import Change, in_background
 from commonweight.trainer.config import TrainConfig

@@ -3,8 +3,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from commonweight.errors import ProtocolError, UsageError
-from commonweight.rollout.adapters import LEFT, RIGHT
-from commonweight.rollout.models import PolicyModel
+from commonweight.model.loading import PolicyModel
+from commonweight.model.shards import LEFT, RIGHT
 from commonweight.trainer.config import LoraConfig, TrainConfig
 from commonweight.trainer.trainer import Trainer
 from tests.tiny import tiny_model

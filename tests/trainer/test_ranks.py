@@ -13,8 +13,8 @@ import torch.distributed as dist
 from msgspec.structs import asdict, replace
 
 from commonweight.errors import CommonweightError, CrashError, DamageError
-from commonweight.rollout.adapters import PolicyWeights
-from commonweight.rollout.interface import PolicyFiles
+from commonweight.model.config import PolicyFiles
+from commonweight.model.shards import PolicyWeights
 from commonweight.trainer.cluster import Cluster
 from commonweight.trainer.config import LoraConfig, TrainConfig
 from commonweight.trainer.interface import StepReport

@@ -8,9 +8,10 @@ import torch
 from msgspec.structs import replace
 
 from commonweight.errors import CommonweightError, InterruptedCallError
-from commonweight.rollout import scoring
-from commonweight.rollout.interface import EngineSettings, PolicyFiles, TurnRequest
-from commonweight.rollout.models import PolicyModel, write_policy
+from commonweight.model import scoring
+from commonweight.model.config import PolicyFiles
+from commonweight.model.loading import PolicyModel, write_policy
+from commonweight.rollout.interface import EngineSettings, TurnRequest
 from commonweight.rollout.transformers_engine import TransformersEngine
 from commonweight.runtime.workers import Worker
 from commonweight.trainer import trainer as trainer_module

@@ -5,8 +5,8 @@ import torch
 from msgspec.structs import astuple
 
 from commonweight.errors import CommonweightError, UsageError
+from commonweight.model.loading import write_policy
 from commonweight.rollout.interface import TurnRequest
-from commonweight.rollout.models import write_policy
 from commonweight.rollout.sampling import gumbel_noise, margins, sample
 from commonweight.verification.checks import THRESHOLDS
 from commonweight.verification.replay import Replayer

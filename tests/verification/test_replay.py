@@ -5,8 +5,8 @@ import torch
 from msgspec.structs import replace
 
 from commonweight.errors import CommonweightError
+from commonweight.model.loading import write_policy
 from commonweight.rollout.interface import TurnRequest
-from commonweight.rollout.models import write_policy
 from commonweight.rollout.sampling import gumbel_noise, sample
 from commonweight.verification.replay import Replayer
 from tests.tiny import tiny_model

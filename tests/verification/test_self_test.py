@@ -6,9 +6,9 @@ import pytest
 from msgspec.structs import replace
 
 from benchmarks.engines import Engine
+from commonweight.model.loading import write_policy
 from commonweight.protocol.tokens import fingerprint, fingerprint_nats
 from commonweight.rollout.interface import SampledTurn, TurnRequest
-from commonweight.rollout.models import write_policy
 from commonweight.verification.checks import THRESHOLDS
 from commonweight.verification.replay import Replayer
 from commonweight.verification.self_test import PROBE_TOKENS, self_test

@@ -5,9 +5,9 @@ from msgspec.structs import replace
 from safetensors.torch import load_file, save_file
 
 from commonweight.errors import CommonweightError, ProtocolError
-from commonweight.rollout.choice import engine_worker, installed_vllm
+from commonweight.model.loading import write_policy
+from commonweight.rollout.client import engine_worker, installed_vllm
 from commonweight.rollout.interface import Advance, EngineInfo, EngineSettings, SampledTurn, TurnRequest
-from commonweight.rollout.models import write_policy
 from commonweight.verification.replay import Replayer
 from tests.tiny import tiny_model
 

@@ -9,7 +9,7 @@ from commonweight.coordinator import policies as policies_module
 from commonweight.coordinator.folder import Signer
 from commonweight.coordinator.policies import Policies
 from commonweight.ledger.writer import Ledger
-from commonweight.rollout.interface import PolicyFiles
+from commonweight.model.config import PolicyFiles
 from commonweight.weights.history import rebuild_in
 from tests.weights.origin import OPERATOR, RUN, holds
 

@@ -9,7 +9,7 @@ from commonweight.rollout.interface import TurnRequest
 
 
 @dataclass(eq=False)
-class Turn:
+class RunningTurn:
     ticket: int
     request: TurnRequest
     tokens: list[int] = field(default_factory=list)
@@ -36,9 +36,9 @@ class Turn:
 class Decoder(Protocol):
     """One that has raised is thrown away."""
 
-    def add(self, turns: list[Turn]) -> None: ...
+    def add(self, turns: list[RunningTurn]) -> None: ...
 
-    def remove(self, turn: Turn) -> None: ...
+    def remove(self, turn: RunningTurn) -> None: ...
 
-    def next_logits(self) -> tuple[list[Turn], Tensor]:
+    def next_logits(self) -> tuple[list[RunningTurn], Tensor]:
         """Every turn, and a row of float32 logits for each. Each must have one more token before the next call."""

@@ -12,25 +12,26 @@ import torch
 from torch import Tensor
 
 from commonweight.errors import CommonweightError
-from commonweight.rollout import architecture, attention, products
-from commonweight.rollout.decoding import Method, choose_method
-from commonweight.rollout.devices import MemoryCap, compute_precision, dtype_of, is_out_of_memory, pick_device
+from commonweight.model.attention import take_over
+from commonweight.model.config import PolicyFiles, context_length, vocab_size
+from commonweight.model.decoding import Method, choose_method
+from commonweight.model.devices import MemoryCap, compute_precision, dtype_of, is_out_of_memory, pick_device
+from commonweight.model.linear import pack
+from commonweight.model.loading import PolicyModel
 from commonweight.rollout.interface import (
     Advance,
     Engine,
     EngineInfo,
     EngineSettings,
-    PolicyFiles,
     SampledTurn,
     TurnRequest,
     check_requests,
     not_finite_error,
 )
-from commonweight.rollout.models import PolicyModel
 from commonweight.rollout.sampling import gumbel_noise_at, sample
-from commonweight.rollout.transformers_engine.cohorts import CohortDecoder
-from commonweight.rollout.transformers_engine.decoder import Decoder, Turn
-from commonweight.rollout.transformers_engine.shelves import ShelfDecoder
+from commonweight.rollout.transformers_engine.bucket_decoder import BucketDecoder
+from commonweight.rollout.transformers_engine.decoder import Decoder, RunningTurn
+from commonweight.rollout.transformers_engine.padded_decoder import PaddedDecoder
 from commonweight.runtime.workers import raise_if_interrupted
 
 log = logging.getLogger(__name__)
@@ -59,24 +60,24 @@ class TransformersEngine(Engine):
         self._config = ""
         self._plain_method: Method | None = None
         self._decoder: Decoder | None = None
-        self._waiting: dict[int, Turn] = {}
-        self._running: dict[int, Turn] = {}
+        self._waiting: dict[int, RunningTurn] = {}
+        self._running: dict[int, RunningTurn] = {}
 
     def describe(self) -> EngineInfo:
-        context_length = architecture.context_length(self._config) if self._config else None
-        tokens = max(self._max_turns * _TOKENS_PER_TURN, context_length or 0)
+        context = context_length(self._config) if self._config else None
+        tokens = max(self._max_turns * _TOKENS_PER_TURN, context or 0)
         device, gpu_bytes = str(self._device), self._memory.gpu_bytes
         return EngineInfo("transformers", device, self._precision, self._max_turns, tokens, gpu_bytes)
 
     def load(self, policy: PolicyFiles) -> None:
-        architecture.vocab_size(policy.config)  # refuses a config without one
+        vocab_size(policy.config)  # refuses a config without one
         self._decoder, self._waiting, self._running = None, {}, {}
         self._memory.release()
         self._policy.load(policy)
-        if attention.take_over(self._policy.model):
+        if take_over(self._policy.model):
             self._plain_method = None
             # Only its own layer can read a packed weight. A head may be tied, and other architectures reach in.
-            products.pack(self._policy.model.base_model)
+            pack(self._policy.model.base_model)
         elif policy.config != self._config:
             self._plain_method = choose_method(self._policy.model)
         self._config = policy.config
@@ -85,7 +86,7 @@ class TransformersEngine(Engine):
         check_requests(requests.values(), self._config)
         if not self._waiting and not self._running:  # these turns may be shorter than those that didn't fit
             self._max_rows = min(self._max_rows + self._max_rows // 8 + 1, self._max_turns)
-        self._waiting |= {ticket: Turn(ticket, request) for ticket, request in requests.items()}
+        self._waiting |= {ticket: RunningTurn(ticket, request) for ticket, request in requests.items()}
 
     def drop(self, tickets: list[int]) -> None:
         for ticket in tickets:
@@ -107,7 +108,7 @@ class TransformersEngine(Engine):
                 break
         return Advance(finished, tokens)
 
-    def _step_within_memory(self) -> list[Turn]:
+    def _step_within_memory(self) -> list[RunningTurn]:
         while True:
             raise_if_interrupted()
             try:
@@ -127,7 +128,7 @@ class TransformersEngine(Engine):
             log.info("Out of memory; going on with %d turns at a time.", self._max_rows)
 
     @torch.inference_mode()
-    def _step(self) -> list[Turn]:
+    def _step(self) -> list[RunningTurn]:
         admitted = list(islice(self._waiting.values(), max(self._max_rows - len(self._running), 0)))
         self._running |= {turn.ticket: self._waiting.pop(turn.ticket) for turn in admitted}
         self._decoder = self._decoder or self._new_decoder()
@@ -138,11 +139,11 @@ class TransformersEngine(Engine):
 
     def _new_decoder(self) -> Decoder:
         if self._plain_method:
-            return CohortDecoder(self._policy.model, self._plain_method, architecture.context_length(self._config))
+            return PaddedDecoder(self._policy.model, self._plain_method, context_length(self._config))
         prefix_bytes = self._memory_bytes // _PREFIX_SHARE * self._max_rows // self._max_turns
-        return ShelfDecoder(self._policy.model, _CHUNK_TOKENS_PER_TURN * self._max_rows, prefix_bytes)
+        return BucketDecoder(self._policy.model, _CHUNK_TOKENS_PER_TURN * self._max_rows, prefix_bytes)
 
-    def _append_tokens(self, turns: list[Turn], logits_NV: Tensor) -> None:
+    def _append_tokens(self, turns: list[RunningTurn], logits_NV: Tensor) -> None:
         if not torch.stack(logits_NV.aminmax()).isfinite().all():
             raise not_finite_error(self._precision)
         noise_NK = gumbel_noise_at([(turn.request.seed, len(turn.tokens)) for turn in turns], logits_NV.shape[-1])

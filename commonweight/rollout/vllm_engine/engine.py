@@ -13,16 +13,15 @@ import torch
 from vllm import EngineArgs, LLMEngine
 
 from commonweight.errors import ProtocolError, WorkerError
-from commonweight.rollout import architecture, checkpoints
-from commonweight.rollout.adapters import PolicyWeights
-from commonweight.rollout.choice import CannotServeError
-from commonweight.rollout.devices import compute_precision, pick_device
+from commonweight.model.config import PolicyFiles, context_length, vocab_size
+from commonweight.model.devices import compute_precision, pick_device
+from commonweight.model.shards import Layout, PolicyWeights, build_skeleton, check_layout
+from commonweight.rollout.client import CannotServeError
 from commonweight.rollout.interface import (
     Advance,
     Engine,
     EngineInfo,
     EngineSettings,
-    PolicyFiles,
     SampledTurn,
     TurnRequest,
     check_requests,
@@ -52,7 +51,7 @@ class VllmEngine(Engine):
             self._gpu_bytes = int(min(free, settings.max_memory_bytes or free))
         self._vllm: LLMEngine | None = None
         self._config = ""
-        self._layout: checkpoints.Layout = {}
+        self._layout: Layout = {}
         self._turns: dict[int, SampledTurn] = {}
 
     def describe(self) -> EngineInfo:
@@ -65,7 +64,7 @@ class VllmEngine(Engine):
         layout = weights.layout
         is_alike = (policy.config, layout) == (self._config, self._layout)
         if not is_alike:  # vLLM would run what a config names, and keep the old value of a tensor that is missing
-            checkpoints.check_layout(layout, checkpoints.build_skeleton(policy.config))
+            check_layout(layout, build_skeleton(policy.config))
         self.drop(list(self._turns))
         self._config = ""  # a failure half-way must not leave a mix of two policies in use
         with _as_model_folder(policy, weights) as folder:
@@ -84,7 +83,7 @@ class VllmEngine(Engine):
             # vLLM would end the turn early, and the verifier would take that for cheating.
             raise ProtocolError(f"A prompt and its token cap exceed the {longest} tokens that vLLM has room for.")
         for ticket, request in requests.items():
-            params = sampling_params(request, architecture.vocab_size(self._config))
+            params = sampling_params(request, vocab_size(self._config))
             self._vllm.add_request(str(ticket), {"type": "token", "prompt_token_ids": request.prompt}, params)
             self._turns[ticket] = SampledTurn([], [])
 
@@ -156,7 +155,7 @@ def _forget_prefixes(vllm: LLMEngine) -> None:
 
 def _room_in_tokens(vllm: LLMEngine, config: str) -> int:
     cache, model = vllm.vllm_config.cache_config, vllm.model_config
-    if model.max_model_len < (architecture.context_length(config) or 0):
+    if model.max_model_len < (context_length(config) or 0):
         return int(model.max_model_len)  # it was cut to fit, and no one turn may be longer
     return int(max(cache.num_gpu_blocks * cache.block_size, model.max_model_len))
 

@@ -15,7 +15,7 @@ from vllm.v1.sample.logits_processor import LogitsProcessor as FirstRunnersProce
 from vllm.v1.sample.logits_processor.builtin import process_dict_updates
 from vllm.v1.worker.gpu.sample.logits_processor import LogitsProcessor as SecondRunnersProcessor
 
-from commonweight.rollout.devices import keep_arithmetic_exact
+from commonweight.model.devices import keep_arithmetic_exact
 from commonweight.rollout.interface import TurnRequest
 from commonweight.rollout.sampling import gumbel_noise_at, sample
 

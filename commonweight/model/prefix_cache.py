@@ -14,7 +14,7 @@ class _Entry(NamedTuple):
     cache: Tensor
 
 
-class Prefixes:
+class PrefixCache:
     """A cache's last axis but one counts tokens. The least recently used go first, and the latest always stays."""
 
     def __init__(self, max_bytes: int) -> None:

@@ -6,34 +6,34 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from commonweight.rollout.decoding import Method, Sequences
-from commonweight.rollout.transformers_engine.decoder import Turn
+from commonweight.model.decoding import Method, Sequences
+from commonweight.rollout.transformers_engine.decoder import RunningTurn
 
 
-class CohortDecoder:
+class PaddedDecoder:
     def __init__(self, model: PreTrainedModel, method: Method, context_length: int | None) -> None:
         self._model = model
         self._method = method
         self._context_length = context_length or math.inf
         self._cohorts: list[_Cohort] = []
 
-    def add(self, turns: list[Turn]) -> None:
+    def add(self, turns: list[RunningTurn]) -> None:
         turns = sorted(turns, key=lambda turn: turn.length)
         while turns:
             count = self._alike(turns)
             self._cohorts.append(_Cohort(self._model, self._method, turns[:count]))
             turns = turns[count:]
 
-    def remove(self, turn: Turn) -> None:
+    def remove(self, turn: RunningTurn) -> None:
         for cohort in self._cohorts:
             cohort.rows.pop(turn, None)
         self._cohorts = [cohort for cohort in self._cohorts if cohort.rows]
 
-    def next_logits(self) -> tuple[list[Turn], Tensor]:
+    def next_logits(self) -> tuple[list[RunningTurn], Tensor]:
         logits_NV = torch.cat([cohort.next_logits() for cohort in self._cohorts])
         return [turn for cohort in self._cohorts for turn in cohort.rows], logits_NV
 
-    def _alike(self, turns: list[Turn]) -> int:
+    def _alike(self, turns: list[RunningTurn]) -> int:
         """How many of the shortest turns can be padded to one length, within the model's context."""
         # One long prompt must not make every row pay for its length.
         widest = 2 * turns[0].length + 128 if self._method is Method.PADDED else turns[0].length
@@ -48,7 +48,7 @@ class CohortDecoder:
 class _Cohort:
     """Turns with equal prompts share a row until their first token."""
 
-    def __init__(self, model: PreTrainedModel, method: Method, turns: list[Turn]) -> None:
+    def __init__(self, model: PreTrainedModel, method: Method, turns: list[RunningTurn]) -> None:
         contexts: dict[tuple[int, ...], int] = {}
         self.rows = {turn: contexts.setdefault(tuple(turn.context), len(contexts)) for turn in turns}
         max_length = max(map(len, contexts)) + max(turn.request.max_tokens for turn in turns)
@@ -64,7 +64,7 @@ class _Cohort:
         self.rows = {turn: row for row, turn in enumerate(turns)}
         return self._sequences.next_logits()
 
-    def _close_ranks(self) -> list[Turn]:
+    def _close_ranks(self) -> list[RunningTurn]:
         """Each turn keeps its row if it can, and the others fill the gaps, so that most of the cache need not move."""
         keepers = {row: turn for turn, row in self.rows.items() if row < len(self.rows)}
         fillers = (turn for turn, row in self.rows.items() if keepers.get(row) is not turn)

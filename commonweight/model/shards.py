@@ -1,9 +1,23 @@
-"""The tensors that a config calls for, and the safetensors shards that hold them."""
+"""The tensors that a config calls for, and the safetensors shards that hold them.
 
+Rounds float32 master weights to the bfloat16 that is published.
+
+A pretrained model's weights lie exactly on bfloat16's grid, and a few small steps move them by far less than half its
+spacing. Rounding to the nearest would publish almost none of that, so nodes would sample from a model that the trainer
+has left behind. Here each weight has its own threshold between its two neighbours, so the published model follows the
+master on average. The thresholds never change: equal weights give equal bytes, and few values change between steps.
+
+A policy's weights, with its LoRA adapter merged if it has one. docs/weights.md gives the rule.
+
+Axes: O outputs, I inputs, R the adapter's rank.
+"""
+
+import hashlib
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from functools import cache
 from pathlib import Path
 
 import torch
@@ -15,8 +29,8 @@ from transformers.core_model_loading import revert_weight_conversion
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from commonweight.errors import ProtocolError
-from commonweight.rollout.architecture import parse_config
-from commonweight.rollout.rounding import to_bfloat16
+from commonweight.model.config import parse_config
+from commonweight.protocol.limits import MAX_LORA_RANK
 
 SHARD_BYTES = 256_000_000
 
@@ -24,6 +38,12 @@ _MAX_BUFFER_VALUES = 2**29
 _LAYER_PREFIX = re.compile(r".*?\.\d+\.|")
 
 Layout = dict[str, tuple[torch.dtype, tuple[int, ...]]]
+
+
+_PERIOD = 65521  # a prime, so that the thresholds don't repeat down a matrix's columns
+
+
+LEFT, RIGHT = ".lora_left", ".lora_right"  # after the name of the weight that their product is added to
 
 
 def build_skeleton(config_json: str) -> PreTrainedModel:
@@ -123,3 +143,64 @@ def check_layout(layout: Layout, skeleton: PreTrainedModel) -> None:
             raise ProtocolError(f"The policy's {name!r} is {str(found)[:200]}, but its config calls for {expected}.")
     if unclaimed:
         raise ProtocolError(f"The policy holds {min(unclaimed)[:200]!r}, which its config has no place for.")
+
+
+def to_bfloat16(weights: Tensor) -> Tensor:
+    """Values that bfloat16 can hold stay as they are."""
+    if weights.dtype != torch.float32:
+        return weights.to(torch.bfloat16)
+    flat_N = weights.detach().flatten()
+    bits_N = _offsets().to(flat_N.device).repeat(-(-len(flat_N) // _PERIOD))[: len(flat_N)]
+    # bfloat16 is the upper half of float32, so the lower half carries into it as often as it is large.
+    bits_N.add_(flat_N.view(torch.int32)).bitwise_right_shift_(16)
+    return bits_N.to(torch.int16).view(torch.bfloat16).view(weights.shape)
+
+
+@cache
+def _offsets() -> Tensor:
+    stream = bytearray(hashlib.shake_128(b"commonweight rounding").digest(2 * _PERIOD))
+    return torch.frombuffer(stream, dtype=torch.uint16).to(torch.int32)
+
+
+class PolicyWeights(Mapping[str, Tensor]):
+    """Each is merged as it is asked for, with products on `device`. The shards may be hostile."""
+
+    def __init__(self, shards: list[Path], device: torch.device | None = None) -> None:
+        tensors = map_shards(shards)
+        self._device = device if device and device.type == "cuda" else torch.device("cpu")  # MPS has no float64
+        self._factors = {name: tensor for name, tensor in tensors.items() if name.endswith((LEFT, RIGHT))}
+        self._base = {name: tensor for name, tensor in tensors.items() if name not in self._factors}
+        for name in self._factors:
+            self._check(name.removesuffix(LEFT if name.endswith(LEFT) else RIGHT))
+        self.layout = layout_of(self._base)
+
+    @property
+    def has_adapter(self) -> bool:
+        return bool(self._factors)
+
+    def __getitem__(self, name: str) -> Tensor:
+        if name + LEFT not in self._factors:
+            return self._base[name]
+        # In float64 the order of the sum doesn't show, so every machine gets the same weights.
+        parts = (self._base[name], self._factors[name + LEFT], self._factors[name + RIGHT])
+        weight_OI, left_OR, right_RI = (part.to(self._device).double() for part in parts)
+        return to_bfloat16(weight_OI.addmm_(left_OR, right_RI).float()).cpu()
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._base)
+
+    def __len__(self) -> int:
+        return len(self._base)
+
+    def write(self, folder: Path) -> list[Path]:
+        """As plain shards."""
+        return write_shards(self.items(), folder, SHARD_BYTES)
+
+    def _check(self, name: str) -> None:
+        parts = [self._base.get(name), self._factors.get(name + LEFT), self._factors.get(name + RIGHT)]
+        match [tuple(part.shape) for part in parts if part is not None and part.dtype == torch.bfloat16]:
+            case [(outputs, inputs), (rows, rank), right] if (rows, right) == (outputs, (rank, inputs)):
+                if rank > MAX_LORA_RANK:
+                    raise ProtocolError(f"The policy's adapter has a rank over the limit of {MAX_LORA_RANK}.")
+            case _:
+                raise ProtocolError(f"The policy's adapter does not fit {name[:200]!r}.")

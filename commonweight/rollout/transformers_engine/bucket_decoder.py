@@ -14,26 +14,26 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import PreTrainedModel
 
-from commonweight.rollout.attention import Attend, Layer, attend_causally, steered, visible
-from commonweight.rollout.transformers_engine.decoder import Turn
-from commonweight.rollout.transformers_engine.prefixes import Prefixes
+from commonweight.model.attention import Attend, Layer, attend_causally, steered, visible
+from commonweight.model.prefix_cache import PrefixCache
+from commonweight.rollout.transformers_engine.decoder import RunningTurn
 from commonweight.runtime.workers import raise_if_interrupted
 
 _SHORTEST_SHELF = 128
 
 
-class ShelfDecoder:
+class BucketDecoder:
     """For a model whose attention has been taken over. Prompts are read `chunk_tokens` at a time."""
 
     def __init__(self, model: PreTrainedModel, chunk_tokens: int, prefix_bytes: int) -> None:
         self._model = model
         self._chunk_tokens = chunk_tokens
-        self._prefixes = Prefixes(prefix_bytes)
+        self._prefixes = PrefixCache(prefix_bytes)
         self._shelves: dict[int, _Shelf] = {}
-        self._ended: list[Turn] = []
+        self._ended: list[RunningTurn] = []
         self._token_L2GD = self._cache_of_a_token()
 
-    def add(self, turns: list[Turn]) -> None:
+    def add(self, turns: list[RunningTurn]) -> None:
         """Reads all but the last token of each, which is left to `next_logits`."""
         self._clear_away()
         for shelf, count in Counter(map(self._shelf_for, turns)).items():
@@ -48,10 +48,10 @@ class ShelfDecoder:
             if known < len(tokens):
                 self._prefixes.keep(tokens, row_L2GTD)
 
-    def remove(self, turn: Turn) -> None:
+    def remove(self, turn: RunningTurn) -> None:
         self._ended.append(turn)  # clearing it away takes memory, which only the other two methods may run out of
 
-    def next_logits(self) -> tuple[list[Turn], Tensor]:
+    def next_logits(self) -> tuple[list[RunningTurn], Tensor]:
         self._clear_away()
         self._move_up()
         shelves = list(self._shelves.values())
@@ -80,12 +80,12 @@ class ShelfDecoder:
                 self._shelf_for(turn).add(turn)[..., : shelf.length, :] = shelf.row(turn)
                 self._take_off(shelf, turn)
 
-    def _take_off(self, shelf: "_Shelf", turn: Turn) -> None:
+    def _take_off(self, shelf: "_Shelf", turn: RunningTurn) -> None:
         shelf.remove(turn)
         if not shelf.turns:
             del self._shelves[shelf.length]
 
-    def _shelf_for(self, turn: Turn) -> "_Shelf":
+    def _shelf_for(self, turn: RunningTurn) -> "_Shelf":
         length = max(_SHORTEST_SHELF, 1 << (turn.length - 1).bit_length())
         if length not in self._shelves:
             self._shelves[length] = _Shelf(self._token_L2GD, length)
@@ -112,23 +112,23 @@ class _Shelf:
 
     def __init__(self, token_L2GD: Tensor, length: int) -> None:
         self.length = length
-        self.turns: list[Turn] = []
+        self.turns: list[RunningTurn] = []
         self._token_L2GD = token_L2GD
         self._cache_NL2GTD = _empty_cache(token_L2GD, 0, length)
 
-    def row(self, turn: Turn) -> Tensor:
+    def row(self, turn: RunningTurn) -> Tensor:
         return self._cache_NL2GTD[self.turns.index(turn)]
 
     def make_room(self, turns: int) -> None:
         if len(self.turns) + turns > len(self._cache_NL2GTD):
             self._resize(max(len(self.turns) + turns, 2 * len(self.turns)))
 
-    def add(self, turn: Turn) -> Tensor:
+    def add(self, turn: RunningTurn) -> Tensor:
         self.make_room(1)
         self.turns.append(turn)
         return self._cache_NL2GTD[len(self.turns) - 1]
 
-    def remove(self, turn: Turn) -> None:
+    def remove(self, turn: RunningTurn) -> None:
         row, last = self.turns.index(turn), self.turns.pop()
         if last is not turn:
             self.turns[row] = last

@@ -12,12 +12,19 @@ from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
 from transformers.utils.logging import disable_progress_bar
 
 from commonweight.errors import CommonweightError, ProtocolError, UsageError
-from commonweight.rollout import checkpoints
-from commonweight.rollout.adapters import PolicyWeights
-from commonweight.rollout.architecture import portable
-from commonweight.rollout.devices import is_out_of_memory
-from commonweight.rollout.interface import PolicyFiles
-from commonweight.rollout.products import overwrite, speed_up
+from commonweight.model.config import PolicyFiles, portable
+from commonweight.model.devices import is_out_of_memory
+from commonweight.model.linear import overwrite, speed_up
+from commonweight.model.shards import (
+    SHARD_BYTES,
+    Layout,
+    PolicyWeights,
+    build_skeleton,
+    check_layout,
+    checkpoint_tensors,
+    own_tensors,
+    write_shards,
+)
 
 
 def load_pretrained(name_or_folder: str, device: torch.device) -> PreTrainedModel:
@@ -34,7 +41,7 @@ def load_pretrained(name_or_folder: str, device: torch.device) -> PreTrainedMode
     if settings.get("quantization_config"):
         raise UsageError(f"The model {name_or_folder!r} is quantised, and can't be trained; use its original.")
     try:
-        skeleton = checkpoints.build_skeleton(json.dumps(portable(settings)))
+        skeleton = build_skeleton(json.dumps(portable(settings)))
         model, report = _build(skeleton, name_or_folder, dtype=torch.float32)
         looks_ahead = _looks_ahead(model)
     except Exception as error:  # files that can't be read raise many types, from several libraries
@@ -51,12 +58,12 @@ def load_pretrained(name_or_folder: str, device: torch.device) -> PreTrainedMode
     return model
 
 
-def write_policy(model: PreTrainedModel, folder: Path, shard_bytes: int = checkpoints.SHARD_BYTES) -> PolicyFiles:
+def write_policy(model: PreTrainedModel, folder: Path, shard_bytes: int = SHARD_BYTES) -> PolicyFiles:
     """Write bfloat16 shards into `folder`, one in memory at a time. Equal weights give equal bytes."""
     config = config_text(model)
     folder.mkdir(parents=True, exist_ok=True)
-    tensors = checkpoints.checkpoint_tensors(model, checkpoints.build_skeleton(config))
-    return PolicyFiles(config, checkpoints.write_shards(tensors, folder, shard_bytes))
+    tensors = checkpoint_tensors(model, build_skeleton(config))
+    return PolicyFiles(config, write_shards(tensors, folder, shard_bytes))
 
 
 class PolicyModel:
@@ -67,7 +74,7 @@ class PolicyModel:
         self._dtype = dtype
         self._model: PreTrainedModel | None = None
         self._config = ""
-        self._layout: checkpoints.Layout = {}
+        self._layout: Layout = {}
 
     @property
     def model(self) -> PreTrainedModel:
@@ -81,8 +88,8 @@ class PolicyModel:
         layout = tensors.layout
         if self._model is not None and (policy.config, layout) == (self._config, self._layout) and self._swap(tensors):
             return
-        skeleton = checkpoints.build_skeleton(policy.config)
-        checkpoints.check_layout(layout, skeleton)
+        skeleton = build_skeleton(policy.config)
+        check_layout(layout, skeleton)
         self._model = None  # two models may not fit
         try:
             self._model = self._rebuild(skeleton, dict(tensors))
@@ -94,7 +101,7 @@ class PolicyModel:
 
     def _swap(self, tensors: PolicyWeights) -> bool:
         """Copy in place, unless transformers renames or reshapes this architecture's tensors as it loads them."""
-        targets = checkpoints.own_tensors(self.model)
+        targets = own_tensors(self.model)
         if {name: t.shape for name, t in targets.items()} != {name: shape for name, (_, shape) in self._layout.items()}:
             return False
         model, self._model = self._model, None  # a failure half-way must not leave a mix of two policies

@@ -4,14 +4,15 @@ import logging
 
 from msgspec.structs import replace
 
-from commonweight.rollout.choice import CannotServeError, choose, installed_vllm
-from commonweight.rollout.devices import pick_device
-from commonweight.rollout.interface import Advance, Engine, EngineInfo, EngineSettings, PolicyFiles, TurnRequest
+from commonweight.model.config import PolicyFiles
+from commonweight.model.devices import pick_device
+from commonweight.rollout.client import CannotServeError, choose, installed_vllm
+from commonweight.rollout.interface import Advance, Engine, EngineInfo, EngineSettings, TurnRequest
 
 log = logging.getLogger(__name__)
 
 
-class ChosenEngine(Engine):
+class AutoEngine(Engine):
     def __init__(self, settings: EngineSettings, wanted: str) -> None:
         choice = choose(wanted, pick_device(settings.device).type, settings.tensor_parallel, installed_vllm())
         self._settings = settings

@@ -3,7 +3,10 @@
 import json
 import re
 from functools import lru_cache
+from pathlib import Path
 from typing import Any
+
+from msgspec import Struct
 
 from commonweight.errors import ProtocolError
 from commonweight.protocol.limits import MAX_TURN_TOKENS
@@ -23,6 +26,13 @@ _LOADING_KEY = re.compile(
     r"|(quantization|compression|kernel|fusion|distributed)_config|_implementation|timm|^model_args$|^(use_)?kernels|^__(?!float__$)"
 )
 _LOCATION = re.compile(r"[/\\:]")
+
+
+class PolicyFiles(Struct, frozen=True):
+    """One version of the weights on this machine. `config` is the JSON text of a transformers model config."""
+
+    config: str
+    shards: list[Path]
 
 
 def parse_config(config_json: str) -> dict[str, Any]:

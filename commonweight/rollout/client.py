@@ -1,22 +1,33 @@
 """Feeds turns to an engine's process as they are asked for, so they join the batch that is running.
 
 Importing this does not import torch.
+
+Which engine a node runs. Importing this does not import torch.
 """
 
 import asyncio
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
+from importlib import metadata
 from itertools import count
+from typing import NamedTuple
 
-from commonweight.errors import CommonweightError, WorkerError
-from commonweight.rollout.interface import Advance, EngineInfo, PolicyFiles, SampledTurn, TurnRequest
-from commonweight.rollout.policy_worker import PolicyWorker
+from commonweight.errors import CommonweightError, UsageError, WorkerError
+from commonweight.model.config import PolicyFiles
+from commonweight.model.worker import PolicyWorker
+from commonweight.rollout.interface import Advance, EngineInfo, EngineSettings, SampledTurn, TurnRequest
 from commonweight.runtime.tasks import Change
 from commonweight.runtime.workers import despite_crashes
 
 _ADVANCE_S = 0.25  # the longest that a new turn waits to join, and a finished one to leave
 _MAX_FAILURES_IN_A_ROW = 3
+
+
+ENGINES = ("auto", "transformers", "vllm")
+
+_VLLM_SERIES = "0.33"  # its logits processors and workers change from one series to the next
+_INSTALL = "run `pip install '.[vllm]'` in Commonweight's folder"
 
 
 @dataclass(eq=False)
@@ -27,7 +38,7 @@ class _Order:
     done: asyncio.Future[None] = field(default_factory=asyncio.Future)
 
 
-class Batching:
+class EngineClient:
     """`info` is the engine's latest, since its room depends on the model. `on_tokens` hears of each few sampled."""
 
     def __init__(
@@ -102,3 +113,63 @@ class Batching:
 
     def _open(self, policy: PolicyFiles | None = None) -> list[_Order]:
         return [order for order in self._orders if not order.done.done() and policy in (None, order.policy)]
+
+
+class Choice(NamedTuple):
+    engine: str
+    reason: str
+
+
+class CannotServeError(CommonweightError):
+    """vLLM can't run on this machine, or can't run this model. The transformers engine may."""
+
+    def __init__(self, reason: str, cause: Exception | None = None) -> None:
+        detail = " ".join(f"{type(cause).__name__}: {cause}".split())[:300]
+        self.reason = f"{reason} ({detail})" if cause else reason
+        super().__init__(f"{self.reason}; use --engine transformers, on one device.")
+
+
+def engine_worker(engine: str, settings: EngineSettings) -> PolicyWorker:
+    """`engine` is one of `ENGINES`, or names an `Engine` as "module:Class"."""
+    if engine in ENGINES:
+        return PolicyWorker("engine", "commonweight.rollout.auto_engine:AutoEngine", settings, engine)
+    return PolicyWorker("engine", engine, settings)
+
+
+async def describe_engine(engine: str, settings: EngineSettings) -> EngineInfo:
+    """What a node with these settings would run, and why."""
+    async with engine_worker(engine, settings) as worker:
+        return await worker.call("describe", returns=EngineInfo)
+
+
+def installed_vllm() -> str | None:
+    try:
+        return metadata.version("vllm")
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def choose(wanted: str, device_type: str, tensor_parallel: int, vllm_version: str | None) -> Choice:
+    obstacle = _vllm_obstacle(vllm_version)
+    if tensor_parallel > 1 and (wanted == "transformers" or (wanted == "auto" and device_type != "cuda")):
+        raise UsageError("Only vLLM divides a model, and between CUDA devices; leave out --tensor-parallel.")
+    if wanted == "transformers":
+        return Choice("transformers", "--engine asks for it")
+    if wanted == "vllm" or tensor_parallel > 1:
+        flag = "--engine" if wanted == "vllm" else "--tensor-parallel"
+        if obstacle:
+            raise UsageError(f"{flag} asks for vLLM, but {obstacle}; {_INSTALL}.")
+        return Choice("vllm", f"{flag} asks for it")
+    if device_type != "cuda":
+        return Choice("transformers", "the device is not a CUDA GPU")
+    if obstacle:
+        return Choice("transformers", f"{obstacle}; to use it, {_INSTALL}")
+    return Choice("vllm", "the device is a CUDA GPU, and vLLM is installed")
+
+
+def _vllm_obstacle(version: str | None) -> str | None:
+    if version is None:
+        return "vLLM is not installed"
+    if not version.startswith(f"{_VLLM_SERIES}."):
+        return f"the vLLM installed is {version}, not {_VLLM_SERIES}"
+    return None

@@ -16,14 +16,13 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from commonweight.rollout.attention import take_over
-from commonweight.rollout.prefix_tree import PrefixTree, shared_length
+from commonweight.model.attention import PrefixTree, shared_length, take_over
 
 _CPU_CHUNK_LOGITS = 2**24
 _ACCELERATOR_CHUNK_LOGITS = 2**27
 
 
-class Passage(NamedTuple):
+class ScoredSequence(NamedTuple):
     """`scored` indexes the tokens whose logits are wanted: at least one, ascending, and never the first token."""
 
     tokens: list[int]
@@ -31,7 +30,7 @@ class Passage(NamedTuple):
     temperature: float = 1.0
 
     @classmethod
-    def of_turn(cls, prompt: list[int], tokens: list[int], temperature: float = 1.0) -> "Passage":
+    def of_turn(cls, prompt: list[int], tokens: list[int], temperature: float = 1.0) -> "ScoredSequence":
         return cls(prompt + tokens, range(len(prompt), len(prompt) + len(tokens)), temperature)
 
     @property
@@ -43,7 +42,7 @@ class Passage(NamedTuple):
 class Batch(NamedTuple):
     """Passages of one temperature, their `indices` among all, and how many tokens the model reads for them."""
 
-    passages: list[Passage]
+    passages: list[ScoredSequence]
     indices: list[int]
     size: int
 
@@ -95,7 +94,7 @@ class Scorer:
         self._body_outputs: dict[nn.Module, object] = {}
         self.vocab_size, self._head_is_last = self._inspect_head()
 
-    def batches(self, passages: Sequence[Passage], max_tokens: int) -> list[Batch]:
+    def batches(self, passages: Sequence[ScoredSequence], max_tokens: int) -> list[Batch]:
         """Put passages that begin alike together. Only a passage longer than `max_tokens` makes a larger batch."""
         contexts = [passage.context for passage in passages]
         batches: list[Batch] = []
