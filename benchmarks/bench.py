@@ -17,7 +17,7 @@ from benchmarks.prompts import sum_question
 from commonweight.model.config import PolicyFiles
 from commonweight.model.loading import load_pretrained, write_policy
 from commonweight.rollout.interface import SampledTurn, TurnRequest
-from commonweight.verification.interface import Replay
+from commonweight.verification.client import Replay
 from commonweight.verification.replay import Replayer
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

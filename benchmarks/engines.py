@@ -16,7 +16,7 @@ from commonweight.protocol.precision import Precision
 from commonweight.rollout.interface import EngineSettings, SampledTurn, TurnRequest
 from commonweight.rollout.sampling import gumbel_noise
 from commonweight.rollout.transformers_engine import TransformersEngine
-from commonweight.verification.rounding import UpcastProducts
+from commonweight.verification.calibration import UpcastProducts
 
 # From a request, the position, the logits [1, V], the noise [1, K] and the honest token, to the token that is sent.
 Choice = Callable[[TurnRequest, int, Tensor, Tensor, int], int]

@@ -20,7 +20,7 @@ from benchmarks.simulation.coordinator import coordinator
 from benchmarks.simulation.node import Character, Node
 from commonweight.coordinator.launch import serve_desk
 from commonweight.ledger.writer import Ledger
-from commonweight.node.link import Link
+from commonweight.node.client import CoordinatorClient
 from commonweight.protocol.envelope import Message
 from commonweight.protocol.ids import Identity
 from commonweight.protocol.invite import Invite
@@ -74,7 +74,7 @@ async def _rate(ledger: Ledger, processes: list[psutil.Process], start: int, win
 
 
 async def _play_nodes(invite: Invite) -> None:
-    async def play(link: Link) -> None:
+    async def play(link: CoordinatorClient) -> None:
         async def call(message: Message) -> Message:
             return await link.call(message, Offer if isinstance(message, Ask) else Received)
 
@@ -85,7 +85,7 @@ async def _play_nodes(invite: Invite) -> None:
         links = []
         for identity in (Identity.generate() for _ in range(NODES)):
             swarm = await stack.enter_async_context(Swarm(identity, entry_peers=invite.addresses))
-            links.append(Link(swarm, identity, invite))
+            links.append(CoordinatorClient(swarm, identity, invite))
         await run_together(*map(play, links))
 
 

@@ -17,7 +17,7 @@ from commonweight.protocol.messages import TurnResult
 from commonweight.protocol.tokens import fingerprint, pack_tokens
 from commonweight.trainer.interface import StepReport, TrainedEpisode
 from commonweight.verification.checks import THRESHOLDS
-from commonweight.verification.interface import Replay
+from commonweight.verification.client import Replay
 
 MAX_TOKENS = 256
 

@@ -15,8 +15,8 @@ from commonweight.ledger.sharing import copy_public_ledger
 from commonweight.protocol.invite import Invite
 from commonweight.protocol.messages import Manifest
 from commonweight.runtime.terminal import printable
-from commonweight.verification.audit import Report, Tokens, audit_ledger
-from commonweight.verification.audit_log import Fault
+from commonweight.verification.audit.log import Fault
+from commonweight.verification.audit.report import Report, Tokens, audit_ledger
 from commonweight.weights.history import copy_history
 from commonweight.weights.store import Store
 

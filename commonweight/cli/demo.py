@@ -20,7 +20,7 @@ from commonweight.ledger.records import Evaluation, Scores
 from commonweight.ledger.status import RunStatus, run_status
 from commonweight.protocol.messages import Outcome
 from commonweight.runtime.processes import run_until_stopped
-from commonweight.verification.proofs import ProofSummary, list_proofs
+from commonweight.verification.proofs.explain import ProofSummary, list_proofs
 
 log = logging.getLogger(__name__)
 

@@ -12,8 +12,7 @@ from commonweight.errors import UsageError
 from commonweight.ledger.reader import read_ledger
 from commonweight.runtime.files import write_atomically
 from commonweight.runtime.terminal import human_bytes, printable
-from commonweight.verification.proof_file import MAGIC, make_proof, open_proof, read_proof
-from commonweight.verification.proofs import (
+from commonweight.verification.proofs.explain import (
     EpisodeTurn,
     Proof,
     ProvenEpisode,
@@ -22,6 +21,7 @@ from commonweight.verification.proofs import (
     find_result,
     list_proofs,
 )
+from commonweight.verification.proofs.file import MAGIC, make_proof, open_proof, read_proof
 
 SHORT_ID_CHARACTERS = 18
 

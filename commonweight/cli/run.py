@@ -8,7 +8,7 @@ from commonweight.coordinator.config import load_config
 from commonweight.coordinator.launch import launch
 from commonweight.coordinator.membership import allow
 from commonweight.dashboard.child import dashboard
-from commonweight.node.local import start_local_nodes
+from commonweight.node.daemon import start_local_nodes
 from commonweight.protocol.invite import Invite
 from commonweight.runtime.processes import Children, Shutdown, run_until_stopped
 

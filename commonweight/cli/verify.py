@@ -14,8 +14,8 @@ from commonweight.protocol.ids import Cid, PeerId
 from commonweight.protocol.invite import Invite
 from commonweight.protocol.messages import Check, Outcome
 from commonweight.runtime.terminal import printable
-from commonweight.verification.judging import Judge, Validity
-from commonweight.verification.proof_file import Evidence, open_proof, read_proof
+from commonweight.verification.proofs.file import OpenedProof, open_proof, read_proof
+from commonweight.verification.proofs.verify import ProofVerifier, Validity
 from commonweight.weights.history import rebuild_in
 from commonweight.weights.store import Store
 
@@ -67,7 +67,7 @@ def _answer(data: bytes, source: Path | Invite) -> _Answer:
     except ProtocolError as error:
         return _Answer(Validity.INVALID, f"The file is not a genuine proof. {error}".rstrip("."))
     with tempfile.TemporaryDirectory(prefix="commonweight-") as scratch:
-        judgement = Judge(lambda evidence: _shards(evidence, source, Path(scratch))).judge(evidence)
+        judgement = ProofVerifier(lambda evidence: _shards(evidence, source, Path(scratch))).judge(evidence)
     return _Answer(
         validity=judgement.validity,
         reason=judgement.reason,
@@ -84,10 +84,10 @@ def _answer(data: bytes, source: Path | Invite) -> _Answer:
     )
 
 
-def _shards(evidence: Evidence, source: Path | Invite, scratch: Path) -> list[Path]:
+def _shards(evidence: OpenedProof, source: Path | Invite, scratch: Path) -> list[Path]:
     """Anyone can make up a run around another's weights, so the source must know this very policy."""
     if isinstance(source, Invite):
-        from commonweight.node.history import fetch_past_policy
+        from commonweight.node.policies import fetch_past_policy
 
         if source.run != evidence.run:
             raise CommonweightError(f"The invite is to run {source.run}, and the proof is from another.")

@@ -10,8 +10,8 @@ from pathlib import Path
 from commonweight.errors import CommonweightError, UsageError
 from commonweight.ledger.reader import LEDGER_NAME
 from commonweight.model.worker import find_gpus
-from commonweight.node.allowance import Allowance
 from commonweight.node.daemon import KEY_NAME, NodeSettings, volunteer
+from commonweight.node.resources import Allowance
 from commonweight.protocol.invite import Invite
 from commonweight.protocol.limits import MAX_NAME_CHARACTERS
 from commonweight.runtime.files import lock_folder

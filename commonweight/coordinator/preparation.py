@@ -23,7 +23,7 @@ from commonweight.runtime.tasks import run_together
 from commonweight.runtime.workers import Worker
 from commonweight.trainer.interface import Trace
 from commonweight.trainer.launch import trainer_worker
-from commonweight.verification.interface import REPLAYER
+from commonweight.verification.client import REPLAYER
 
 log = logging.getLogger(__name__)
 

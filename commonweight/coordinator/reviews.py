@@ -16,7 +16,7 @@ from commonweight.protocol.messages import Refusal
 from commonweight.protocol.reviews import MAX_CASE_TOKENS, Case, Exhibit, Review
 from commonweight.protocol.tokens import pack_tokens
 from commonweight.runtime.tasks import Change, now
-from commonweight.verification.interface import Replay
+from commonweight.verification.client import Replay
 
 # After a loan's time another verifier may have its results too, and the first to answer counts.
 _SHORTEST_LOAN_S = 30.0

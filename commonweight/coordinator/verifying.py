@@ -21,7 +21,7 @@ from commonweight.protocol.tokens import unpack_tokens
 from commonweight.rollout.interface import TurnRequest
 from commonweight.runtime.tasks import Change, now, run_together
 from commonweight.verification.checks import Finding, check_replay
-from commonweight.verification.interface import Replay
+from commonweight.verification.client import Replay
 from commonweight.weights.store import Policy, file_id
 
 Batch = list[OpenLease]

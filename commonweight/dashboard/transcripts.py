@@ -11,7 +11,7 @@ from commonweight.dashboard.text import Decode, pieces
 from commonweight.ledger.reader import LedgerReader
 from commonweight.protocol.ids import Cid, PeerId
 from commonweight.protocol.messages import Count
-from commonweight.verification.proofs import EpisodeTurn, Proof, episode_turns, find_proof
+from commonweight.verification.proofs.explain import EpisodeTurn, Proof, episode_turns, find_proof
 
 PAGE_TURNS = 32
 PAGE_TOKENS = 20_000

@@ -9,7 +9,7 @@ from commonweight.coordinator.launch import launch
 from commonweight.dashboard.child import dashboard
 from commonweight.demo.problems import write_data
 from commonweight.errors import CommonweightError
-from commonweight.node.local import start_local_nodes
+from commonweight.node.daemon import start_local_nodes
 from commonweight.protocol.invite import Invite
 from commonweight.runtime.processes import Children, Shutdown
 

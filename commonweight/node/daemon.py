@@ -1,7 +1,11 @@
-"""The volunteer's daemon. It keeps everything in its home."""
+"""The volunteer's daemon. It keeps everything in its home.
+
+Nodes on the operator's own machine. Each is the daemon that a volunteer runs.
+"""
 
 import asyncio
 import logging
+import os
 from collections.abc import Sequence
 from contextlib import AsyncExitStack, closing
 from dataclasses import dataclass, field
@@ -12,16 +16,16 @@ from commonweight.ledger.reader import LEDGER_NAME
 from commonweight.ledger.receipts import ForkError, Receipts
 from commonweight.ledger.status import BANNED, FINISHED, FORKED
 from commonweight.model.worker import PolicyWorker
-from commonweight.node.activity import Activity
-from commonweight.node.allowance import Allowance, Quote, guard_memory
-from commonweight.node.link import Link
+from commonweight.node.client import CoordinatorClient
+from commonweight.node.resources import Allowance, Quote, guard_memory
 from commonweight.node.session import Session
-from commonweight.node.view import View
-from commonweight.protocol.ids import Identity
+from commonweight.node.status import Activity, View
+from commonweight.protocol.ids import Identity, PeerId
 from commonweight.protocol.invite import Invite
 from commonweight.protocol.messages import Offer
 from commonweight.rollout.client import EngineClient, engine_worker
 from commonweight.rollout.interface import EngineInfo, EngineSettings
+from commonweight.runtime.children import Children
 from commonweight.runtime.files import lock_folder
 from commonweight.runtime.tasks import in_background
 from commonweight.runtime.workers import despite_crashes
@@ -39,6 +43,7 @@ from commonweight.swarm.limits import Bandwidth
 from commonweight.weights.store import Store
 
 KEY_NAME = "node.key"
+
 
 log = logging.getLogger(__name__)
 
@@ -77,7 +82,7 @@ async def volunteer(invite: Invite, settings: NodeSettings) -> None:
         spawn = await stack.enter_async_context(in_background(_report_reachability(swarm, receipts)))
         if settings.allowance.memory_bytes:
             spawn(guard_memory(settings.allowance.memory_bytes))
-        link, activity = Link(swarm, identity, invite, home), Activity(settings.name)
+        link, activity = CoordinatorClient(swarm, identity, invite, home), Activity(settings.name)
         activity.on_report = receipts.set_activity
         receipts.set_activity(activity.state, activity.waiting_for)
         spawn(View(activity, receipts, store).run())
@@ -124,7 +129,7 @@ async def _report_reachability(swarm: Swarm, receipts: Receipts) -> None:
 
 
 async def _session(
-    link: Link, settings: NodeSettings, store: Store, receipts: Receipts, activity: Activity
+    link: CoordinatorClient, settings: NodeSettings, store: Store, receipts: Receipts, activity: Activity
 ) -> Offer | None:
     terms = await link.join(lambda reason: activity.report("waiting", reason))
     activity.report("starting", "its engine")
@@ -154,3 +159,18 @@ async def _session(
 async def _describe(engine: PolicyWorker) -> EngineInfo:
     await engine.start()
     return await engine.call("describe", returns=EngineInfo)
+
+
+async def start_local_nodes(children: Children, invite: Invite, homes: Path, count: int) -> list[PeerId]:
+    nodes = []
+    for number in range(1, count + 1):
+        home = homes.absolute() / str(number)
+        nodes.append(load_identity(home / KEY_NAME).peer_id)
+        options = ["--home", str(home), "--threads", str(max(_cores() // (count + 1), 1))]  # the trainer has a share
+        options += ["--engine", "transformers"]  # vLLM would take nearly all of the GPU that the trainer is on
+        await children.keep_running(f"node {number}", "commonweight", "node", str(invite), *options)
+    return nodes
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

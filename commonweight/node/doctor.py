@@ -12,7 +12,7 @@ from msgspec import Struct
 
 from commonweight.errors import CommonweightError
 from commonweight.model.worker import find_gpus
-from commonweight.node.link import Link
+from commonweight.node.client import CoordinatorClient
 from commonweight.protocol.ids import Identity
 from commonweight.protocol.invite import Invite
 from commonweight.rollout.client import describe_engine
@@ -72,7 +72,7 @@ async def _network(invite: Invite | None) -> Diagnosis:
             if invite is None:
                 return Diagnosis("network", True, "the network process starts; give an invite to try its run")
             async with asyncio.timeout(_PATIENCE_S):
-                terms = await Link(swarm, identity, invite).join(awaited.append)
+                terms = await CoordinatorClient(swarm, identity, invite).join(awaited.append)
     except TimeoutError:
         return Diagnosis("network", False, f"waited {_PATIENCE_S:.0f} s for {awaited[-1].partition('.')[0]}")
     except (CommonweightError, OSError):

@@ -11,10 +11,10 @@ from itertools import islice
 
 from commonweight.errors import CommonweightError, ProtocolError, UnreachableError, WorkerError
 from commonweight.ledger.receipts import Receipts
-from commonweight.node.activity import Activity
-from commonweight.node.holdings import Admit, Holdings
-from commonweight.node.link import Link
-from commonweight.node.workload import Workload
+from commonweight.node.client import CoordinatorClient
+from commonweight.node.policies import Admit, PolicyCache
+from commonweight.node.runner import LeaseRunner
+from commonweight.node.status import Activity
 from commonweight.protocol import limits
 from commonweight.protocol.envelope import Signed
 from commonweight.protocol.ids import Cid
@@ -50,7 +50,7 @@ log = logging.getLogger(__name__)
 class Session:
     def __init__(
         self,
-        link: Link,
+        link: CoordinatorClient,
         terms: Signed[Terms],
         batching: EngineClient,
         store: Store,
@@ -71,8 +71,8 @@ class Session:
         self._may_enclose = False
         self._testing: set[Cid] = set()
         self._change = Change()
-        self._holdings = Holdings(link, store, self._change, self._policies_in_use, admit)
-        self._workload = Workload(link, batching, store, receipts, self._change)
+        self._holdings = PolicyCache(link, store, self._change, self._policies_in_use, admit)
+        self._workload = LeaseRunner(link, batching, store, receipts, self._change)
         self._offered: list[Cid] = []  # the policies named in the request that is under way
 
     async def run(self) -> Offer | None:

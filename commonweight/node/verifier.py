@@ -10,9 +10,9 @@ import numpy as np
 from commonweight.errors import ProtocolError, UnreachableError
 from commonweight.model.config import PolicyFiles
 from commonweight.model.worker import PolicyWorker
-from commonweight.node.activity import Activity
-from commonweight.node.holdings import Holdings
-from commonweight.node.link import Link
+from commonweight.node.client import CoordinatorClient
+from commonweight.node.policies import PolicyCache
+from commonweight.node.status import Activity
 from commonweight.protocol.ids import Cid
 from commonweight.protocol.invite import Invite
 from commonweight.protocol.reviews import MAX_CASE_TOKENS, Case, Review
@@ -22,7 +22,7 @@ from commonweight.runtime.files import lock_folder
 from commonweight.runtime.tasks import Change, in_background
 from commonweight.swarm.home import load_identity
 from commonweight.swarm.host import Swarm
-from commonweight.verification.interface import REPLAYER, Replay
+from commonweight.verification.client import REPLAYER, Replay
 from commonweight.weights.store import Policy, Store
 
 _KEY_NAME = "verifier.key"
@@ -42,11 +42,11 @@ async def verify_for(invite: Invite, home: Path, device: str, threads: int | Non
         store = Store(folder)
         store.create()
         swarm = await stack.enter_async_context(Swarm(identity, entry_peers=invite.addresses))
-        link, activity = Link(swarm, identity, invite, home), Activity()
+        link, activity = CoordinatorClient(swarm, identity, invite, home), Activity()
         terms = await link.join(lambda reason: activity.report("waiting", reason))
         replayer = PolicyWorker("verifier", REPLAYER, terms.message.replay_precision, device, threads)
         await stack.enter_async_context(replayer)
-        holdings = Holdings(link, store, change := Change(), in_use=lambda: set(offered))
+        holdings = PolicyCache(link, store, change := Change(), in_use=lambda: set(offered))
         offered: list[Cid] = []
         await stack.enter_async_context(in_background(holdings.follow()))
 

@@ -1,4 +1,9 @@
-"""The verifier process: one prefill for each turn, which shows how far its tokens were from the sampling rule's."""
+"""The verifier process: one prefill for each turn, which shows how far its tokens were from the sampling rule's.
+
+Tells whether the weights in memory are still the same, for less than a forward pass costs.
+"""
+
+import hashlib
 
 import torch
 from torch import Tensor
@@ -14,14 +19,16 @@ from commonweight.protocol.thresholds import Thresholds
 from commonweight.rollout.interface import SampledTurn, TurnRequest
 from commonweight.rollout.sampling import gumbel_noise, margins
 from commonweight.runtime.workers import raise_if_interrupted
-from commonweight.verification.calibration import calibrate
-from commonweight.verification.checksum import checksum
-from commonweight.verification.drawing import draw
-from commonweight.verification.interface import Replay
+from commonweight.verification.calibration import calibrate, draw
+from commonweight.verification.client import Replay
 from commonweight.verification.self_test import PROBE_TOKENS
 
 _CPU_BATCH_TOKENS = 512  # enough to keep its products efficient, and few enough to stay in its caches
 _ACCELERATOR_BATCH_TOKENS = 4096
+
+
+_ROWS_AT_ONCE = 1024  # each is widened to 64 bits, so that changed signs can't wrap around to nothing
+_INTEGER_OF_SIZE = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class Replayer:
@@ -108,3 +115,13 @@ def _measure(scorer: Scorer, batch: Batch, seeds: list[bytes]) -> Tensor:
         logprobs_N = raw_N if batch.temperature == 1 else chunk.pick(chunk.logprobs_RV(batch.temperature))
         found_3N[:, places_N] = torch.stack([margins_N, logprobs_N, raw_N]).cpu()
     return found_3N
+
+
+def checksum(model: torch.nn.Module) -> bytes:
+    """Each row's bits are summed on its device. It finds accidents, such as any one changed value, and not forgery."""
+    digest = hashlib.sha256()
+    for weights in model.state_dict().values():
+        words = torch.atleast_1d(weights).view(_INTEGER_OF_SIZE[weights.element_size()])
+        for rows in words.split(_ROWS_AT_ONCE):
+            digest.update(rows.sum(dim=-1, dtype=torch.int64).cpu().numpy().tobytes())
+    return digest.digest()

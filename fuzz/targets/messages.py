@@ -11,7 +11,7 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from msgspec.msgpack import encode
 
 from commonweight.model.config import longest_turn, vocab_size
-from commonweight.node.requests import Requests
+from commonweight.node.runner import Requests
 from commonweight.protocol import limits
 from commonweight.protocol.blocks import MAX_LEADS_BYTES, BundleId, Leads, Seek
 from commonweight.protocol.envelope import sign, verify

@@ -11,7 +11,7 @@ from commonweight.protocol.ids import content_id
 from commonweight.protocol.messages import Delegation, Head, Lease, Manifest, Result, Terms, Verdict
 from commonweight.protocol.tokens import pack_tokens
 from commonweight.verification.checks import check_shape
-from commonweight.verification.proof_file import FORMAT, MAGIC, ProofFile, open_proof
+from commonweight.verification.proofs.file import FORMAT, MAGIC, ProofFile, open_proof
 from fuzz.samples import ANCESTOR, CONFIG_JSON, INVITE, sample
 from fuzz.targets.harness import Target, envelope, unpack
 

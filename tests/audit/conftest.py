@@ -17,15 +17,15 @@ from commonweight.errors import CommonweightError
 from commonweight.ledger.reader import read_ledger
 from commonweight.ledger.status import run_status
 from commonweight.ledger.writer import Ledger
-from commonweight.node.link import Link
+from commonweight.node.client import CoordinatorClient
 from commonweight.protocol.envelope import sign
 from commonweight.protocol.ids import Identity, content_id
 from commonweight.protocol.invite import Invite
 from commonweight.protocol.messages import Ask, Lease, Offer, Received
 from commonweight.swarm.home import load_identity
 from commonweight.swarm.host import Swarm
-from commonweight.verification.audit import audit_ledger
-from commonweight.verification.proof_file import make_proof, open_proof
+from commonweight.verification.audit.report import audit_ledger
+from commonweight.verification.proofs.file import make_proof, open_proof
 from commonweight.weights.store import Store
 from tests.commands import Daemon, wait_until
 from tests.toy import write_toy_inputs
@@ -60,7 +60,7 @@ def proof_with_pruned_policy(folder):
 async def send_again(invite, identity, result, take_lease=False):
     """What the coordinator answers to an accepted result that comes again, in several guises."""
     async with Swarm(identity, entry_peers=invite.addresses) as swarm:
-        link = Link(swarm, identity, invite)
+        link = CoordinatorClient(swarm, identity, invite)
         await link.join(lambda _: None)
 
         async def answer(raw):

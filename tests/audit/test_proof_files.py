@@ -13,8 +13,8 @@ from commonweight.protocol.envelope import sign
 from commonweight.protocol.invite import Invite
 from commonweight.protocol.messages import Check, Context, Outcome
 from commonweight.protocol.tokens import pack_tokens
-from commonweight.verification.judging import Judge, Validity
-from commonweight.verification.proof_file import make_proof, open_proof
+from commonweight.verification.proofs.file import make_proof, open_proof
+from commonweight.verification.proofs.verify import ProofVerifier, Validity
 from commonweight.weights.history import rebuild_in
 from commonweight.weights.store import Store
 
@@ -26,7 +26,7 @@ def evidence(toy):
 
 @pytest.fixture
 def judge(toy, tmp_path):
-    return Judge(lambda evidence: rebuild_in(tmp_path, evidence.policy.message, Store(toy.run))).judge
+    return ProofVerifier(lambda evidence: rebuild_in(tmp_path, evidence.policy.message, Store(toy.run))).judge
 
 
 def with_message(signed, **changes):
@@ -112,7 +112,7 @@ def test_a_file_that_is_no_proof_blames_no_node(toy, cli, tmp_path):
 def test_a_wrong_model_fails(toy, evidence, tmp_path):
     with read_ledger(toy.run) as ledger:
         untrained = ledger.policy_at(0).message
-    judgement = Judge(lambda _: rebuild_in(tmp_path, untrained, Store(toy.run))).judge(evidence)
+    judgement = ProofVerifier(lambda _: rebuild_in(tmp_path, untrained, Store(toy.run))).judge(evidence)
     assert (judgement.validity, judgement.agrees) == (Validity.INVALID, False)
 
 

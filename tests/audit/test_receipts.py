@@ -13,7 +13,7 @@ from commonweight.protocol import limits, merkle
 from commonweight.protocol.envelope import verify
 from commonweight.protocol.ids import content_id
 from commonweight.protocol.messages import Check, Head, Offer, Receipt, Received, Turn, Verdict
-from commonweight.verification.proof_file import open_proof
+from commonweight.verification.proofs.file import open_proof
 
 
 @pytest.fixture

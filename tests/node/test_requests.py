@@ -1,7 +1,7 @@
 import pytest
 
 from commonweight.errors import ProtocolError
-from commonweight.node.requests import Requests
+from commonweight.node.runner import Requests
 from commonweight.protocol.messages import Context, Lease, Turn
 from commonweight.protocol.tokens import pack_tokens
 

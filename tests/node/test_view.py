@@ -6,8 +6,7 @@ from rich.console import Console
 
 from commonweight.ledger.receipts import Receipts
 from commonweight.node import doctor
-from commonweight.node.activity import Activity
-from commonweight.node.view import View
+from commonweight.node.status import Activity, View
 from commonweight.protocol.ids import Identity, content_id
 from commonweight.protocol.invite import Invite
 from commonweight.protocol.messages import Offer

@@ -18,10 +18,10 @@ from commonweight.cli.parser import build_parser
 from commonweight.cli.parser.units import rate, size
 from commonweight.errors import CommonweightError, UsageError
 from commonweight.ledger.status import node_status
-from commonweight.node import allowance, daemon
-from commonweight.node.allowance import Allowance, Quote, guard_memory
+from commonweight.node import daemon, resources
+from commonweight.node.client import CoordinatorClient
 from commonweight.node.daemon import KEY_NAME, NodeSettings, volunteer
-from commonweight.node.link import Link
+from commonweight.node.resources import Allowance, Quote, guard_memory
 from commonweight.protocol.envelope import sign
 from commonweight.protocol.ids import Identity, content_id
 from commonweight.protocol.invite import Invite
@@ -107,7 +107,7 @@ async def test_settings_that_cannot_work_are_refused_before_a_home_is_made(tmp_p
     ],
 )
 async def test_a_model_that_cannot_fit_is_refused(caps, engine, model_bytes, refusal, monkeypatch):
-    monkeypatch.setattr(allowance, "_machine_bytes", lambda: 16 * GB)
+    monkeypatch.setattr(resources, "_machine_bytes", lambda: 16 * GB)
     quote = Quote(Allowance(**caps), engine)
     await quote.admit(manifest_of(GB // 100))
     with pytest.raises(CommonweightError, match=refusal):
@@ -115,7 +115,7 @@ async def test_a_model_that_cannot_fit_is_refused(caps, engine, model_bytes, ref
 
 
 async def test_the_cost_is_said_once(caplog, monkeypatch):
-    monkeypatch.setattr(allowance, "log", logging.getLogger("cost"))
+    monkeypatch.setattr(resources, "log", logging.getLogger("cost"))
     caplog.set_level(logging.INFO, "cost")
     quote = Quote(Allowance(download_bytes_per_s=1e5), CPU)
     for _ in range(2):
@@ -179,7 +179,7 @@ async def test_a_restarted_node_finds_the_coordinator_that_it_remembers_with_no_
 
     async def join():
         async with Swarm(node, entry_peers=invite.addresses) as swarm, asyncio.timeout(120):
-            return await Link(swarm, node, invite, tmp_path).join(lambda _: None)
+            return await CoordinatorClient(swarm, node, invite, tmp_path).join(lambda _: None)
 
     async def welcome(peer, request):
         return sign(key, invite.run, Welcome(sign(ROOT, invite.run, Delegation(0, key.peer_id)).raw, terms.raw)).raw

@@ -76,7 +76,7 @@ def test_the_fast_path_equals_a_naive_loop(architecture, engine_for, monkeypatch
     model = published(architecture, **QUIRKS.get(architecture, {}))
     engine = engine_for(model)
     assert_naive(engine.generate(REQUESTS), model)
-    assert isinstance(engine._decoder, bucket_decoder.ShelfDecoder)
+    assert isinstance(engine._decoder, bucket_decoder.BucketDecoder)
 
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this PyTorch has no oneDNN")

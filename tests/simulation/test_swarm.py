@@ -6,7 +6,7 @@ import pytest
 
 from benchmarks.simulation.swarm import Phase, Scale, simulate
 from commonweight.ledger.reader import read_ledger
-from commonweight.verification.audit import audit_ledger
+from commonweight.verification.audit.report import audit_ledger
 from commonweight.weights.store import Store
 
 FIRST, LAST = map(int, os.environ.get("SIMULATION_SEEDS", "1-3").split("-"))

@@ -14,7 +14,7 @@ from commonweight.errors import UnreachableError
 from commonweight.ledger.reader import read_ledger
 from commonweight.ledger.records import Group, Step
 from commonweight.model.shards import to_bfloat16
-from commonweight.node.link import Link
+from commonweight.node.client import CoordinatorClient
 from commonweight.protocol.envelope import sign
 from commonweight.protocol.ids import Identity
 from commonweight.protocol.invite import Invite
@@ -38,7 +38,7 @@ async def send_garbage(invite):
         sign(Identity.generate(), invite.run, Hello()).raw,
     ]
     async with Swarm(identity, entry_peers=invite.addresses) as swarm:
-        link = Link(swarm, identity, invite)
+        link = CoordinatorClient(swarm, identity, invite)
         await link.join(lambda _: None)
         for protocol in (WORK_PROTOCOL, BLOCKS_PROTOCOL):
             for request in garbage:

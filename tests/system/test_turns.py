@@ -25,7 +25,7 @@ from commonweight.ledger.records import Drop, Group
 from commonweight.ledger.status import run_status
 from commonweight.ledger.writer import Ledger
 from commonweight.model.loading import write_policy
-from commonweight.node.requests import Requests
+from commonweight.node.runner import Requests
 from commonweight.protocol.envelope import sign
 from commonweight.protocol.ids import Identity, content_id
 from commonweight.protocol.messages import Ask, Outcome, Refusal, Result, TurnResult

@@ -8,9 +8,9 @@ from commonweight.errors import CommonweightError, UsageError
 from commonweight.model.loading import write_policy
 from commonweight.rollout.interface import TurnRequest
 from commonweight.rollout.sampling import gumbel_noise, margins, sample
+from commonweight.verification.calibration import UpcastProducts
 from commonweight.verification.checks import THRESHOLDS
 from commonweight.verification.replay import Replayer
-from commonweight.verification.rounding import UpcastProducts
 from tests.tiny import tiny_model
 
 

@@ -11,7 +11,7 @@ from commonweight.protocol.messages import Context, Lease, Outcome, Result, Turn
 from commonweight.protocol.thresholds import Thresholds
 from commonweight.protocol.tokens import fingerprint, pack_tokens
 from commonweight.verification.checks import THRESHOLDS, check_replay, check_shape
-from commonweight.verification.interface import Replay
+from commonweight.verification.client import Replay
 
 CID = content_id(b"")
 STOP = 9

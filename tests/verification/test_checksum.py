@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from commonweight.verification.checksum import checksum
+from commonweight.verification.replay import checksum
 
 
 @pytest.fixture(params=["float32", "float16", "bfloat16"])

@@ -9,7 +9,7 @@ from commonweight.protocol.limits import MAX_OFFER_TURNS
 from commonweight.protocol.messages import Outcome, Result, TurnResult
 from commonweight.protocol.tokens import fingerprint, pack_tokens
 from commonweight.verification.checks import THRESHOLDS, Finding, check_replay
-from commonweight.verification.interface import Replay
+from commonweight.verification.client import Replay
 from commonweight.verification.sequential import weigh
 from commonweight.verification.standing import (
     FEWEST_TURNS,

@@ -9,7 +9,7 @@ from contextlib import asynccontextmanager
 import pytest
 import zstandard
 
-from commonweight.node.holdings import Holdings
+from commonweight.node.policies import PolicyCache
 from commonweight.protocol.ids import Identity
 from commonweight.protocol.messages import Patch
 from commonweight.runtime.tasks import Change, in_background
@@ -22,7 +22,7 @@ from tests.weights.origin import holds
 class Node:
     def __init__(self, line, store):
         self.change, self.in_use = Change(), set()
-        self.holdings = Holdings(line, store, self.change, lambda: self.in_use)
+        self.holdings = PolicyCache(line, store, self.change, lambda: self.in_use)
 
     async def until(self, condition):
         async with asyncio.timeout(60):

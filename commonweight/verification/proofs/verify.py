@@ -15,13 +15,13 @@ from commonweight.protocol.precision import Precision
 from commonweight.protocol.tokens import unpack_tokens
 from commonweight.rollout.interface import TurnRequest
 from commonweight.verification.checks import Finding, check_replay, check_shape
-from commonweight.verification.proof_file import Evidence
+from commonweight.verification.proofs.file import OpenedProof
 
 if TYPE_CHECKING:
     from commonweight.verification.replay import Replayer
 
 # Gives the shards of the evidence's policy, checked against their ids.
-GetShards = Callable[[Evidence], list[Path]]
+GetShards = Callable[[OpenedProof], list[Path]]
 
 
 class Validity(StrEnum):
@@ -42,7 +42,7 @@ class Judgement:
     agrees: bool | None = None
 
 
-class Judge:
+class ProofVerifier:
     """Keeps the last policy loaded, so hand it results a policy at a time."""
 
     def __init__(self, get_shards: GetShards) -> None:
@@ -50,7 +50,7 @@ class Judge:
         self._replayer: Replayer | None = None
         self._loaded: tuple[Cid, Precision] | None = None
 
-    def judge(self, evidence: Evidence) -> Judgement:
+    def judge(self, evidence: OpenedProof) -> Judgement:
         try:
             finding = self._finding(evidence)
         except (CommonweightError, OSError) as error:
@@ -59,14 +59,14 @@ class Judge:
             return Judgement(Validity.CANT_TELL, f"The replay failed with {type(error).__name__}: {error}"[:500])
         return _compare(finding, evidence.verdict)
 
-    def _finding(self, evidence: Evidence) -> Finding:
+    def _finding(self, evidence: OpenedProof) -> Finding:
         requests, result = _requests(evidence), evidence.result.message
         if rejection := check_shape(evidence.lease, result, vocab_size(evidence.policy.message.config)):
             return rejection
         replays = self._load(evidence).replay(requests, [unpack_tokens(turn.tokens) for turn in result.turns])
         return check_replay(result, replays, evidence.terms.thresholds)
 
-    def _load(self, evidence: Evidence) -> "Replayer":
+    def _load(self, evidence: OpenedProof) -> "Replayer":
         precision = evidence.terms.replay_precision
         if self._replayer is None or self._loaded != (evidence.policy.id, precision):
             self._loaded = None
@@ -79,7 +79,7 @@ class Judge:
         return self._replayer
 
 
-def _requests(evidence: Evidence) -> list[TurnRequest]:
+def _requests(evidence: OpenedProof) -> list[TurnRequest]:
     """Raises `ProtocolError` for a lease or a model that a node would have refused."""
     lease, manifest = evidence.lease, evidence.policy.message
     if manifest.kind not in WEIGHT_KINDS:

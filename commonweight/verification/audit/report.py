@@ -12,10 +12,10 @@ from commonweight.protocol.ids import Cid, PeerId
 from commonweight.protocol.invite import Invite
 from commonweight.protocol.messages import Manifest, Outcome
 from commonweight.runtime.terminal import Progress
-from commonweight.verification.audit_books import Books
-from commonweight.verification.audit_log import Fault, Faults, LogWalk
-from commonweight.verification.judging import Judge, Validity
-from commonweight.verification.proof_file import make_proof, open_proof
+from commonweight.verification.audit.log import Fault, Faults, LogWalk
+from commonweight.verification.audit.rules import Books
+from commonweight.verification.proofs.file import make_proof, open_proof
+from commonweight.verification.proofs.verify import ProofVerifier, Validity
 from commonweight.weights.history import lasting_files, rebuild_in
 from commonweight.weights.store import Store, file_id
 
@@ -122,7 +122,7 @@ def _replay(ledger: LedgerReader, books: Books, store: Store, count: int, report
         return
     progress = Progress("Replaying", count)
     with tempfile.TemporaryDirectory(prefix="commonweight-") as scratch:
-        judge = Judge(lambda evidence: rebuild_in(Path(scratch), evidence.policy.message, store))
+        judge = ProofVerifier(lambda evidence: rebuild_in(Path(scratch), evidence.policy.message, store))
         for lease, result, outcome in books.rows(query, report.proven_entries, count):
             with faults.under("replay", f"result {result}"):
                 judgement = judge.judge(open_proof(make_proof(ledger, lease).encode()))

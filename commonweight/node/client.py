@@ -33,7 +33,7 @@ _RETRY_S = 1.0
 log = logging.getLogger(__name__)
 
 
-class Link:
+class CoordinatorClient:
     """With a `home` it remembers where the coordinator is, and finds it after a restart with no entry peer."""
 
     def __init__(self, swarm: Swarm, identity: Identity, invite: Invite, home: Path | None = None) -> None:

@@ -18,7 +18,7 @@ from commonweight.ledger.records import Assignment, Ban, Drop, Group, Rewind, St
 from commonweight.protocol.envelope import Signed
 from commonweight.protocol.ids import Cid, PeerId
 from commonweight.protocol.messages import Lease, Manifest, Outcome, Result, Terms, Verdict
-from commonweight.verification.audit_log import Entry, Faults
+from commonweight.verification.audit.log import Entry, Faults
 
 # `tokens` and `slots` are JSON lists with an item for each turn. `trained` counts the tokens that a step used.
 _SCHEMA = """

@@ -53,7 +53,7 @@ class ProofFile(Struct, frozen=True, array_like=True):
 
 
 @dataclass(frozen=True)
-class Evidence:
+class OpenedProof:
     """What a proof file holds, once every signature and link in it is checked. Its tokens are yet to be replayed."""
 
     run: Cid
@@ -102,7 +102,7 @@ def read_proof(path: Path) -> bytes:
         return file.read(limits.MAX_PROOF_FILE_BYTES + 1)
 
 
-def open_proof(data: bytes) -> Evidence:
+def open_proof(data: bytes) -> OpenedProof:
     """Raises `ProtocolError` unless every byte is accounted for by a signature or a hash."""
     file = _decode(data)
     run, root = run_id(file.root_key, file.nonce), peer_id_of(file.root_key)
@@ -122,7 +122,7 @@ def open_proof(data: bytes) -> Evidence:
     if not merkle.is_included(leaf, file.position, file.path, head.size, head.root):
         raise ProtocolError("The verdict is not in the log under the signed head.")
     prompts = _prompts(lease.message, file.contexts)
-    return Evidence(run, root, terms.message, policy, lease.message, prompts, result, verdict.message)
+    return OpenedProof(run, root, terms.message, policy, lease.message, prompts, result, verdict.message)
 
 
 def _decode(data: bytes) -> ProofFile:

@@ -1,11 +1,16 @@
-"""Shows a volunteer how the node is doing: a panel that redraws on a terminal, and a line now and then elsewhere."""
+"""What a node is doing, and how that is going. Its session reports here, and `status`, the log and the view follow.
+
+Shows a volunteer how the node is doing: a panel that redraws on a terminal, and a line now and then elsewhere.
+"""
 
 import asyncio
 import logging
+import math
 import os
 import sys
 import time
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from rich.console import Console
@@ -16,15 +21,67 @@ from rich.table import Table
 from rich.text import Text
 
 from commonweight.ledger.receipts import Receipts, outcome_counts
-from commonweight.node.activity import Activity
+from commonweight.protocol.messages import Offer
+from commonweight.rollout.interface import EngineInfo
 from commonweight.runtime.terminal import LABEL_VARIABLE, human_bytes, printable
 from commonweight.weights.store import Store
+
+_LOG_AFTER_S = {"waiting": 2.0, "idle": 60.0}
+_SPEED_WINDOW_S = 10.0
+
 
 _REDRAW_S = 0.5
 _SUMMARY_S = 30.0
 _COLOURS = {"generating": "green", "finished": "green", "banned": "red", "forked": "red"}
 
+
 log = logging.getLogger(__name__)
+
+
+class Activity:
+    def __init__(self, name: str = "", clock: Callable[[], float] = time.monotonic) -> None:
+        self.name = name
+        self.state, self.waiting_for = "starting", "the network"
+        self.model = ""
+        self.engine: EngineInfo | None = None
+        self.step = self.steps = 0
+        self.warning = ""
+        self.tokens = 0
+        self.tokens_per_second = 0.0
+        self.on_report: Callable[[str, str], None] = lambda state, waiting_for: None
+        self._clock = clock
+        self.since = clock()
+        self._log_at = math.inf
+        self._counts: deque[tuple[float, int]] = deque()
+
+    def report(self, state: str, waiting_for: str) -> None:
+        """What the node is waiting for is logged once that has lasted."""
+        if (state, waiting_for) != (self.state, self.waiting_for):
+            self.state, self.waiting_for, self.since = state, waiting_for, self._clock()
+            self.on_report(state, waiting_for)
+            self._log_at = self.since + _LOG_AFTER_S.get(state, math.inf)
+        if self._clock() >= self._log_at:
+            self._log_at = math.inf
+            log.info("Waiting for %s", waiting_for)
+
+    def note_offer(self, offer: Offer) -> None:
+        if offer.warning and offer.warning != self.warning:
+            log.warning("The coordinator says: %s", offer.warning)
+        self.step, self.steps, self.warning = offer.step, offer.steps, offer.warning
+
+    def note_tokens(self, count: int) -> None:
+        if count and not self.tokens:
+            log.info("Generating turns")
+        self.tokens += count
+
+    def measure_speed(self) -> None:
+        """Over the last few seconds, idle ones included. Call it at least once a second."""
+        now, counts = self._clock(), self._counts
+        counts.append((now, self.tokens))
+        while len(counts) > 2 and now - counts[1][0] >= _SPEED_WINDOW_S:
+            counts.popleft()
+        then, tokens = counts[0]
+        self.tokens_per_second = (self.tokens - tokens) / (now - then) if now > then else 0.0
 
 
 class View:

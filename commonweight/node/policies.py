@@ -1,19 +1,28 @@
 """The policies that a node holds. The next one arrives while the engine generates on this one.
 
 A policy that is refused changes nothing: the node goes on with those that it has.
+
+A peer that follows a run's policies and passes them on, and does no other work.
+
+Gets a past policy from a live run, for someone who checks a proof and does no work.
 """
 
+import asyncio
 import logging
 from collections.abc import Awaitable, Callable
+from pathlib import Path
 from typing import NamedTuple
 
 from commonweight.errors import CommonweightError, ProtocolError, UnreachableError
 from commonweight.model.config import parse_config
-from commonweight.protocol.ids import Cid
+from commonweight.node.client import CoordinatorClient
+from commonweight.protocol.ids import Cid, Identity
+from commonweight.protocol.invite import Invite
 from commonweight.protocol.limits import MAX_POLICIES
 from commonweight.protocol.messages import Manifest
 from commonweight.runtime.tasks import Change, in_background, now
 from commonweight.weights.exchange import OutdatedError, RunClient
+from commonweight.swarm.host import Swarm
 from commonweight.weights.follower import DiskError, Follower
 from commonweight.weights.store import Policy, Store
 
@@ -21,6 +30,12 @@ Admit = Callable[[Manifest], Awaitable[None]]  # the volunteer's say, before a d
 
 _RETRY_S = 2.0
 _MAX_RETRY_S = 60.0
+
+
+_POLL_S = 1.0
+
+
+_JOIN_TIMEOUT_S = 20.0
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +46,7 @@ class _Setback(NamedTuple):
     pause_s: float
 
 
-class Holdings:
+class PolicyCache:
     def __init__(
         self, line: RunClient, store: Store, change: Change, in_use: Callable[[], set[Cid]], admit: Admit | None = None
     ) -> None:
@@ -121,3 +136,49 @@ class Holdings:
 
 def _newest(policies: dict[Cid, Policy]) -> Policy | None:
     return max(policies.values(), key=lambda policy: policy.message.version, default=None)
+
+
+async def seed(swarm: Swarm, identity: Identity, invite: Invite, store: Store) -> None:
+    """Runs until cancelled. It deletes whatever else `store` holds."""
+    said = ""
+
+    def say(state: str) -> None:
+        nonlocal said
+        if state != said:
+            log.info("%s", said := state)
+
+    async def join() -> None:
+        await link.join(lambda reason: say(f"The seed is waiting for {reason}"))
+
+    link, change = CoordinatorClient(swarm, identity, invite), Change()
+    await join()
+    holdings = PolicyCache(link, store, change, in_use=set)
+    async with in_background(holdings.follow()):
+        while True:
+            try:
+                holdings.wanted = [await holdings.follower.latest()]
+            except ProtocolError as error:
+                say(f"The seed is waiting. {error}")
+            except UnreachableError:
+                await join()
+            else:
+                change.notify()
+                if holdings.newest:
+                    say(f"Seeding the policy of step {holdings.newest.message.step}")
+            await asyncio.sleep(_POLL_S)
+
+
+async def fetch_past_policy(invite: Invite, policy: Policy, folder: Path) -> list[Path]:
+    store, identity = Store(folder), Identity.generate()
+    store.create()
+    async with Swarm(identity, entry_peers=invite.addresses) as swarm:
+        link = CoordinatorClient(swarm, identity, invite)
+        try:
+            async with asyncio.timeout(_JOIN_TIMEOUT_S):
+                await link.join(lambda _: None)
+        except TimeoutError:
+            raise UnreachableError(
+                f"The run's coordinator did not answer in {_JOIN_TIMEOUT_S:g} s; ask its operator for a copy."
+            ) from None
+        await Follower(link, store).fetch_past(policy)
+    return store.paths(policy.message.shards)

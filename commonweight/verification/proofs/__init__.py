@@ -1,0 +1,1 @@
+"""One result's proof: explained, exported as a file, and verified."""
