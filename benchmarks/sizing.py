@@ -10,8 +10,7 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 from msgspec.structs import replace
 
 from commonweight.cli.output import print_table
-from commonweight.coordinator.config import load_config
-from commonweight.coordinator.devices_config import DevicesConfig
+from commonweight.coordinator.config import DevicesConfig, load_config
 from commonweight.coordinator.placement import placement, trainer_bytes
 from commonweight.runtime.terminal import human_bytes
 

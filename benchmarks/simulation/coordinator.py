@@ -9,10 +9,9 @@ from pathlib import Path
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from benchmarks.simulation import model
-from commonweight.coordinator.charter import Charter, terms_for
 from commonweight.coordinator.config import RunConfig
-from commonweight.coordinator.folder import Signer
-from commonweight.coordinator.pipeline import Pipeline
+from commonweight.coordinator.folder import RunIdentity, Signer, terms_for
+from commonweight.coordinator.orchestrator import Orchestrator
 from commonweight.coordinator.preparation import Parts
 from commonweight.environments.config import SamplingConfig
 from commonweight.environments.curriculum import Curriculum
@@ -30,8 +29,8 @@ GROUP_SIZE = 8
 
 @dataclass(frozen=True)
 class Coordinator:
-    pipeline: Pipeline
-    charter: Charter
+    pipeline: Orchestrator
+    charter: RunIdentity
     ledger: Ledger
     trainer: model.Trainer
 
@@ -54,11 +53,11 @@ def coordinator(
     root, nonce = seeded_identity(rng), rng.randbytes(16)
     signer = Signer(seeded_identity(rng), run_id(root.public_key, nonce), rng.randbytes(32))
     delegation = sign(root, signer.run, Delegation(0, signer.identity.peer_id))
-    charter = Charter(root.public_key, nonce, signer, delegation, terms_for(config, signer, None))
+    charter = RunIdentity(root.public_key, nonce, signer, delegation, terms_for(config, signer, None))
     trainer, curriculum = model.Trainer(step_s), Curriculum([model.Environment()], None, seed=0)
     parts = Parts(None, curriculum, None, [], trainer, [model.Replayer(replayed_per_second)])
     Store(folder).create()
     with closing(Ledger(folder)) as ledger:
         opening = Opening(root.public_key, nonce, config.steps)
         ledger.add_launch(opening, Launch("", {}, salt=""), delegation, charter.terms)
-        yield Coordinator(Pipeline(config, parts, charter, folder, ledger), charter, ledger, trainer)
+        yield Coordinator(Orchestrator(config, parts, charter, folder, ledger), charter, ledger, trainer)

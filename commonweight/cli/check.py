@@ -8,9 +8,8 @@ from pathlib import Path
 from commonweight.cli.check_report import Filtered, build_report, print_report
 from commonweight.cli.output import print_json
 from commonweight.coordinator.config import RunConfig, load_config
-from commonweight.coordinator.dry_run import DryRun, dry_run
-from commonweight.coordinator.episodes import Player
-from commonweight.coordinator.local_play import local_player
+from commonweight.coordinator.dry_run import DryRun, dry_run, local_player
+from commonweight.coordinator.episodes import GroupRunner
 from commonweight.coordinator.preparation import Data, read_data
 from commonweight.environments.data import write_rows
 from commonweight.environments.rows import Row
@@ -73,7 +72,7 @@ def _files_to_write(options: Namespace, environments: int) -> list[Path]:
     return files
 
 
-async def _filter(run: DryRun, player: Player, files: list[Path], bounds: list[float] | None) -> list[Filtered]:
+async def _filter(run: DryRun, player: GroupRunner, files: list[Path], bounds: list[float] | None) -> list[Filtered]:
     filtered = []
     for deck, file in zip(run.parts.curriculum.decks, files, strict=False):
         rates = await run.pass_rates(player, deck)

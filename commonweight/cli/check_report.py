@@ -7,7 +7,7 @@ from msgspec import Struct
 from msgspec.structs import asdict
 
 from commonweight.cli.output import print_table
-from commonweight.coordinator.batcher import QueuedGroup
+from commonweight.coordinator.buffer import QueuedGroup
 from commonweight.coordinator.config import RunConfig
 from commonweight.coordinator.dry_run import DryRun, TrialStep
 from commonweight.coordinator.placement import Placed, parameters_in, placement, trainer_bytes

@@ -4,7 +4,7 @@ import asyncio
 import logging
 from argparse import Namespace
 
-from commonweight.coordinator.dashboard_config import DashboardConfig
+from commonweight.coordinator.config import DashboardConfig
 from commonweight.dashboard.server import Server
 from commonweight.errors import UsageError
 from commonweight.ledger.reader import read_ledger

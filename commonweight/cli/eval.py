@@ -12,11 +12,11 @@ from msgspec.structs import asdict, replace
 from commonweight.cli.eval_report import Result, check_can_plot, plot, print_results
 from commonweight.cli.output import print_json
 from commonweight.coordinator.config import RunConfig, load_config
-from commonweight.coordinator.episodes import Player
-from commonweight.coordinator.local_play import local_player, play_all
+from commonweight.coordinator.dry_run import local_player, play_all
+from commonweight.coordinator.episodes import GroupRunner
+from commonweight.coordinator.evaluation import Played, by_budget, mean_of, pass_at, summarise
 from commonweight.coordinator.preparation import forcing_fault, new_trainer, open_environments
-from commonweight.coordinator.scheduler import Job
-from commonweight.coordinator.scores import Played, by_budget, mean_of, pass_at, summarise
+from commonweight.coordinator.scheduler import ActiveTask
 from commonweight.environments.chat import Chat
 from commonweight.environments.curriculum import Curriculum, Deck
 from commonweight.environments.interface import TaskSource
@@ -69,12 +69,12 @@ async def _evaluate(config: RunConfig, options: Namespace) -> None:
 
 
 async def _score(
-    config: RunConfig, variants: list[list[TaskSource]], chat: Chat, player: Player, samples: int
+    config: RunConfig, variants: list[list[TaskSource]], chat: Chat, player: GroupRunner, samples: int
 ) -> list[Result]:
     async def play(held_out: tuple[Deck, int, int | None]) -> Played:
         deck, row, budget = held_out
         # Seeds follow from the name, so forced and free replies begin alike, and two models get the same luck.
-        job = Job(f"eval/{deck.name}/{row}/{budget}", config.sampling.temperature)
+        job = ActiveTask(f"eval/{deck.name}/{row}/{budget}", config.sampling.temperature)
         _, scored = await player.play(deck.held_out_task(row, budget), job, samples)
         return Played(deck, row, budget, scored)
 

@@ -1,4 +1,9 @@
-"""run.toml. Each part of the system owns its section; this puts them together and explains what is wrong."""
+"""The `[dashboard]` and `[metrics]` sections of run.toml.
+
+The `[devices]` section of run.toml, which divides one machine between the parts of a run.
+
+run.toml. Each part of the system owns its section; this puts them together and explains what is wrong.
+"""
 
 import difflib
 import os
@@ -12,16 +17,23 @@ import msgspec
 from msgspec import Meta, Struct, inspect
 from msgspec.structs import replace
 
-from commonweight.coordinator.dashboard_config import DashboardConfig, MetricsConfig
-from commonweight.coordinator.devices_config import DevicesConfig, full_name
 from commonweight.environments.budget_config import BudgetConfig
 from commonweight.environments.config import EnvironmentConfig, SamplingConfig
 from commonweight.environments.source_config import JudgeConfig
 from commonweight.errors import UsageError
 from commonweight.runtime.files import read_text
 from commonweight.swarm.config import SwarmConfig
+from commonweight.trainer.cluster import Cluster, is_meeting
 from commonweight.trainer.config import TrainConfig, WarmupConfig
 from commonweight.verification.config import VerificationConfig
+
+USUAL_ADDRESS = "127.0.0.1:7470"
+
+_HOST = r"[A-Za-z0-9_.-]{1,253}|\[[0-9A-Fa-f:.]{2,45}]"
+
+
+_MAX_PROCESSES = 64
+
 
 _Part = TypeVar("_Part", TrainConfig, VerificationConfig, JudgeConfig)
 
@@ -36,6 +48,80 @@ _TYPE_NAMES = {
     "array": "a list",
     "object": "a table",
 }
+
+
+class DashboardConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    listen: Annotated[
+        str | None, Meta(description=f"HOST:PORT. Without it, {USUAL_ADDRESS}, or any free port if that one is taken.")
+    ] = None
+    hosts: Annotated[
+        list[str], Meta(description="The names that visitors reach it by, besides loopback and the host in `listen`.")
+    ] = []
+
+    def __post_init__(self) -> None:
+        if self.listen is not None:
+            split_address(self.listen)
+        for host in self.hosts:
+            if not re.fullmatch(_HOST, host):
+                raise ValueError(f"{host!r} is not a host's name; write it like run.example.org, with no port or path")
+
+
+class MetricsConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    tensorboard: Annotated[
+        bool, Meta(description="Write TensorBoard's events to `tensorboard/` in the run's folder.")
+    ] = False
+    wandb_project: Annotated[
+        Annotated[str, Meta(min_length=1)] | None, Meta(description="Send metrics to this Weights & Biases project.")
+    ] = None
+
+
+def split_address(address: str) -> tuple[str, int]:
+    """An IPv6 host keeps its brackets."""
+    found = re.fullmatch(rf"({_HOST}):([0-9]{{1,5}})", address)
+    if not found or int(found[2]) >= 1 << 16:
+        raise ValueError(f"{address!r} is not HOST:PORT; write it like {USUAL_ADDRESS}")
+    return found[1], int(found[2])
+
+
+class DevicesConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    trainer: Annotated[
+        list[str],
+        Meta(max_length=_MAX_PROCESSES, description="One rank on each, in place of `train.device`: cpu or cuda:N."),
+    ] = []
+    trainer_machines: Annotated[
+        int, Meta(ge=1, le=1024, description="This one, and those that run `commonweight trainer`.")
+    ] = 1
+    trainer_meeting: Annotated[
+        str | None, Meta(description="This machine's HOST:PORT, on a private network, where they meet.")
+    ] = None
+    verifiers: Annotated[
+        list[str],
+        Meta(max_length=_MAX_PROCESSES, description="One replay process on each, in place of `verification.device`."),
+    ] = []
+    judge: Annotated[str | None, Meta(description="For every local judge, in place of its own `device`.")] = None
+
+    def __post_init__(self) -> None:
+        for name in (*self.trainer, *self.verifiers, *([] if self.judge is None else [self.judge])):
+            if not re.fullmatch(r"cpu|mps|cuda(:(0|[1-9][0-9]{0,3}))?", name):
+                raise ValueError(f"{name[:40]!r} is not a device; use cpu, mps, cuda or cuda:N")
+        if self.trainer_machines > 1 and not is_meeting(self.trainer_meeting or ""):
+            raise ValueError("`trainer_machines` needs a `trainer_meeting`, such as 10.0.0.1:29500")
+        if "mps" in self.trainer and len(self.trainer) * self.trainer_machines > 1:
+            raise ValueError("the trainer can't be divided on mps; give it one device")
+        ranks = [full_name(name) for name in self.trainer]
+        if len({name.partition(":")[0] for name in ranks}) > 1:
+            raise ValueError("`trainer` mixes kinds of device; list only GPUs, or only cpu")
+        if shared := next((name for name in ranks if name != "cpu" and ranks.count(name) > 1), None):
+            raise ValueError(f"`trainer` names {shared} twice; each rank needs a GPU of its own")
+
+    @property
+    def cluster(self) -> Cluster:
+        return Cluster(self.trainer_machines, self.trainer_meeting)
+
+
+def full_name(device: str) -> str:
+    """One spelling for each device."""
+    return {"cuda": "cuda:0", "cpu:0": "cpu", "mps:0": "mps"}.get(device, device)
 
 
 class RunConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):

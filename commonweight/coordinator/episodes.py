@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from msgspec.structs import asdict
 
-from commonweight.coordinator.scheduler import Job, WantedTurn
+from commonweight.coordinator.scheduler import ActiveTask, WantedTurn
 from commonweight.environments.interface import Score, Task
 from commonweight.errors import UsageError
 from commonweight.ledger.records import ScoredEpisode
@@ -34,7 +34,7 @@ RequestTurn = Callable[[WantedTurn, list[int]], Awaitable[VerifiedTurn]]
 class Episode:
     """The `Sampler` that an environment is handed, and the record of what it asked for."""
 
-    def __init__(self, job: Job, member: int, request: RequestTurn, context_length: int) -> None:
+    def __init__(self, job: ActiveTask, member: int, request: RequestTurn, context_length: int) -> None:
         self._job = job
         self._member = member
         self._request = request
@@ -74,11 +74,11 @@ class Episode:
 
 
 @dataclass(frozen=True)
-class Player:
+class GroupRunner:
     request: RequestTurn
     context_length: int
 
-    async def play(self, task: Task, job: Job, members: int) -> tuple[list[Episode], list[ScoredEpisode]]:
+    async def play(self, task: Task, job: ActiveTask, members: int) -> tuple[list[Episode], list[ScoredEpisode]]:
         """Raises `RewardError` or `UsageError` if the task can't be played or scored."""
         episodes = [Episode(job, member, self.request, self.context_length) for member in range(members)]
         scores = await run_together(*(task.play(episode) for episode in episodes))

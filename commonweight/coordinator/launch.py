@@ -1,25 +1,32 @@
-"""Starts or resumes a run. What the user may have got wrong is checked before anything is written."""
+"""Starts or resumes a run. What the user may have got wrong is checked before anything is written.
+
+What may change when a run resumes. Everything may, but for the model, its adapter's shape and its tokenizer.
+"""
 
 import logging
-from collections.abc import Awaitable, Callable
+import os
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import AsyncExitStack, closing
 from pathlib import Path
 
-from commonweight.coordinator.charter import draw_up
-from commonweight.coordinator.checkpoints import Checkpoints
+import msgspec
+
 from commonweight.coordinator.config import RunConfig
-from commonweight.coordinator.desk import Desk
-from commonweight.coordinator.folder import RunFolder
-from commonweight.coordinator.pipeline import Pipeline
+from commonweight.coordinator.folder import RunFolder, draw_up
+from commonweight.coordinator.orchestrator import Orchestrator
 from commonweight.coordinator.preparation import read_data, start_parts
-from commonweight.coordinator.resuming import changed_settings, check_tokenizer, has_begun
-from commonweight.errors import CrashError
+from commonweight.coordinator.server import CoordinatorServer
+from commonweight.coordinator.training import Checkpoints
+from commonweight.environments.chat import Chat
+from commonweight.errors import CrashError, UsageError
+from commonweight.ledger.reader import LEDGER_NAME
+from commonweight.ledger.receipts import RECEIPTS_NAME
 from commonweight.ledger.records import Launch, Opening
 from commonweight.ledger.writer import Ledger
 from commonweight.protocol import limits
 from commonweight.protocol.blocks import MAX_SEEK_BYTES, TRACKER_PROTOCOL
 from commonweight.protocol.invite import Invite
-from commonweight.protocol.messages import BLOCKS_PROTOCOL, WORK_PROTOCOL
+from commonweight.protocol.messages import BLOCKS_PROTOCOL, WORK_PROTOCOL, Manifest
 from commonweight.runtime.files import lock_folder
 from commonweight.runtime.processes import Shutdown
 from commonweight.runtime.workers import Worker
@@ -28,6 +35,7 @@ from commonweight.swarm.host import Swarm
 from commonweight.weights.store import Store
 
 _MAX_CRASHES_IN_ONE_PLACE = 5
+
 
 log = logging.getLogger(__name__)
 
@@ -58,7 +66,7 @@ async def launch(
         Store(folder.path).create()
         ledger = stack.enter_context(closing(Ledger(folder.path)))
         charter = draw_up(config, folder, ledger)
-        current = _Relaunching(lambda: Pipeline(config, parts, charter, folder.path, ledger), parts.trainer)
+        current = _Relaunching(lambda: Orchestrator(config, parts, charter, folder.path, ledger), parts.trainer)
 
         peers = config.swarm
         listen = kept_listen_addresses(folder.path, peers.listen)
@@ -78,7 +86,7 @@ async def launch(
         await current.run(shutdown)
 
 
-async def serve_desk(swarm: Swarm, desk: Callable[[], Desk]) -> None:
+async def serve_desk(swarm: Swarm, desk: Callable[[], CoordinatorServer]) -> None:
     swarm.favour(lambda peer: desk().is_established(peer))
     for protocol, handler, limit in (
         (WORK_PROTOCOL, lambda *call: desk().answer(*call), limits.MAX_REQUEST_BYTES),
@@ -91,7 +99,7 @@ async def serve_desk(swarm: Swarm, desk: Callable[[], Desk]) -> None:
 class _Relaunching:
     """Runs a pipeline, and a new one whenever the trainer dies, which resumes just as a new process would."""
 
-    def __init__(self, build: Callable[[], Pipeline], trainer: Worker) -> None:
+    def __init__(self, build: Callable[[], Orchestrator], trainer: Worker) -> None:
         self._build = build
         self._trainer = trainer
         self.pipeline = build()
@@ -110,3 +118,46 @@ class _Relaunching:
                 log.warning("%s Starting another, from the last checkpoint.", error)
             self.pipeline = self._build()
             await self._trainer.start()
+
+
+def has_begun(config: RunConfig, folder: Path) -> bool:
+    """Whether the folder holds a run with weights. Raises `UsageError` if `config` can't go on with it."""
+    if (folder / RECEIPTS_NAME).exists():
+        raise UsageError(f"{folder} is a node's home; choose another --dir.")
+    if not (folder / LEDGER_NAME).exists():
+        return False
+    with closing(Ledger(folder)) as ledger:
+        launched = ledger.last_record(Launch)
+        if not (launched and ledger.last_message(Manifest)):
+            return False
+    model = launched.config["model"]
+    moved = os.path.isabs(model) and os.path.isabs(config.model) and not os.path.exists(model)
+    if config.model != model and not moved:
+        raise UsageError(f"This run trains {model}, not {config.model}; restore `model`, or start in another --dir.")
+    if launched.config["train"].get("lora") != config.as_plain_data()["train"]["lora"]:
+        raise UsageError("[train.lora] is not as it was when this run began; restore it, or start in another --dir.")
+    return True
+
+
+def check_tokenizer(config: RunConfig, kept: Chat) -> None:
+    """A hub's model may be revised by its makers, and the run then goes on with the tokenizer that it kept."""
+    if os.path.isabs(config.model) and not kept.is_same_as(Chat.load(config.model)):
+        raise UsageError(
+            f"The tokenizer or chat template in {config.model} is not the one that this run began with; "
+            "copy the run's `tokenizer` folder over it, or start in another --dir."
+        )
+
+
+def changed_settings(config: RunConfig, earlier: Launch | None) -> list[str]:
+    now = msgspec.json.decode(msgspec.json.encode(config.as_plain_data()))
+    return list(_differences(earlier.config, now, ())) if earlier else []
+
+
+def _differences(old: object, new: object, place: tuple[object, ...]) -> Iterator[str]:
+    if isinstance(old, dict) and isinstance(new, dict):
+        for key in (key for key in new if key in old):  # one that an earlier release lacked is no change
+            yield from _differences(old[key], new[key], (*place, key))
+    elif place == ("environment",) and isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
+        yield from _differences(dict(enumerate(old)), dict(enumerate(new)), place)
+    elif old != new:
+        yield ".".join(map(str, place))

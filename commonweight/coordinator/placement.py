@@ -6,8 +6,7 @@ from pathlib import Path
 from msgspec import Struct
 from safetensors import safe_open
 
-from commonweight.coordinator.config import RunConfig
-from commonweight.coordinator.devices_config import full_name
+from commonweight.coordinator.config import RunConfig, full_name
 
 _TRAINED_BYTES = 16  # a float32 weight, its gradient and two moments
 _FLOAT32_BYTES = 4

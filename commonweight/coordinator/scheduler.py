@@ -5,6 +5,8 @@ back keeps its task's place, so nothing is dropped for being slow or spoiled.
 
 A turn may be set aside for a while: an episode's next one for the node that holds its prefix, and one that came back
 for dependable nodes, as the trainer may be waiting for it.
+
+Keeps nodes on probation, whose keys are free, from holding up the rest. No I/O: the time is handed in.
 """
 
 import heapq
@@ -15,9 +17,10 @@ from dataclasses import dataclass, field
 from itertools import count
 from operator import attrgetter
 
-from commonweight.coordinator.pace import Pace
+from commonweight.coordinator.nodes import Pace
 from commonweight.protocol import limits
 from commonweight.protocol.ids import Cid, PeerId
+from commonweight.protocol.limits import MAX_OFFER_TURNS
 from commonweight.protocol.messages import Context
 
 FOR_HOLDER_S = 5.0
@@ -29,8 +32,13 @@ _ANYONE, _DEPENDABLE = "anyone", "dependable"  # the other queues are named by a
 _arrivals = count()
 
 
+SHARE = 0.5
+
+_ESTABLISHED_PRESENT_S = 30.0
+
+
 @dataclass(eq=False)
-class Job:
+class ActiveTask:
     """A task as the scheduler sees it. It runs on `policy` if that is set, or else on any from `min_step` on."""
 
     name: str
@@ -49,7 +57,7 @@ class WantedTurn:
     `holder` sampled the turn before it.
     """
 
-    job: Job
+    job: ActiveTask
     member: int
     index: int
     prompt: Context
@@ -86,7 +94,7 @@ class Grant:
 
 
 @dataclass(frozen=True)
-class Applicant:
+class NodeCapacity:
     """A node with room for `turns`, `tokens` and `tasks` more, that has `backlog` capped tokens still to generate.
 
     `held` gives the step of each policy that it can generate on.
@@ -104,9 +112,9 @@ class Applicant:
 class Scheduler:
     def __init__(self) -> None:
         self.pace = Pace()
-        self._queues: dict[str, dict[Job, list[WantedTurn]]] = {}
+        self._queues: dict[str, dict[ActiveTask, list[WantedTurn]]] = {}
         self._queue_of: dict[WantedTurn, str] = {}
-        self._jobs: Counter[Job] = Counter()
+        self._jobs: Counter[ActiveTask] = Counter()
         self._lapses: list[tuple[float, int, str, WantedTurn]] = []
         self._order = count()
         self._dependable_heard_at = -math.inf
@@ -141,7 +149,7 @@ class Scheduler:
         if not self._jobs[turn.job]:
             del self._jobs[turn.job]
 
-    def grant(self, applicant: Applicant, now: float) -> list[Grant]:
+    def grant(self, applicant: NodeCapacity, now: float) -> list[Grant]:
         """Fill the room that a node has."""
         self._release_lapsed(now)
         dependable = applicant.established and self.pace.is_brisk(applicant.node)
@@ -163,7 +171,7 @@ class Scheduler:
             turn.job.leased[turn.member, turn.index] += 1
         return grants
 
-    def _choose(self, applicant: Applicant, queues: list[str]) -> list[tuple[Cid, list[WantedTurn]]]:
+    def _choose(self, applicant: NodeCapacity, queues: list[str]) -> list[tuple[Cid, list[WantedTurn]]]:
         turns, tokens = min(applicant.turns, limits.MAX_OFFER_TURNS), min(applicant.tokens, limits.MAX_OFFER_TOKENS)
         load = self.pace.fair_load(applicant.node) - applicant.backlog
         chosen: list[tuple[Cid, list[WantedTurn]]] = []
@@ -189,7 +197,7 @@ class Scheduler:
                 break
         return chosen
 
-    def _oldest_first(self, queues: list[str]) -> Iterator[tuple[Job, list[WantedTurn]]]:
+    def _oldest_first(self, queues: list[str]) -> Iterator[tuple[ActiveTask, list[WantedTurn]]]:
         for name in queues:
             queue = self._queues.get(name, {})
             yield from ((job, queue[job]) for job in sorted(queue, key=attrgetter("arrival")))
@@ -207,7 +215,7 @@ class Scheduler:
                 self._add(turn, _ANYONE)
 
 
-def _policy_for(job: Job, held: Mapping[Cid, int]) -> Cid | None:
+def _policy_for(job: ActiveTask, held: Mapping[Cid, int]) -> Cid | None:
     if job.policy:
         return job.policy if job.policy in held else None
     newest = max(held, key=held.__getitem__, default=None)
@@ -222,3 +230,42 @@ def _first_that_fit(turns: list[WantedTurn], max_turns: int, max_tokens: int) ->
             break
         taken.append(turn)
     return taken
+
+
+class Newcomers:
+    """Counts tasks and not turns, because one turn that is held back holds up its whole group."""
+
+    def __init__(self) -> None:
+        self._leased: Counter[ActiveTask] = Counter()
+        self._held: Counter[ActiveTask] = Counter()  # by newcomers
+        self._established_heard_at = -math.inf
+
+    def hear_established(self, now: float) -> None:
+        self._established_heard_at = now
+
+    def add(self, job: ActiveTask, by_newcomer: bool) -> None:
+        self._leased[job] += 1
+        if by_newcomer:
+            self._held[job] += 1
+
+    def remove(self, job: ActiveTask, by_newcomer: bool) -> None:
+        for counts in (self._leased, self._held)[: 1 + by_newcomer]:
+            counts[job] -= 1
+            if not counts[job]:
+                del counts[job]
+
+    def room(self, waiting_tasks: int, now: float) -> int:
+        """How many more tasks they may have a hand in, all together."""
+        if not self._established_are_here(now):
+            return MAX_OFFER_TURNS
+        return self._share(waiting_tasks) - len(self._held)
+
+    def at_risk(self, waiting_tasks: int, now: float) -> int:
+        """How many of their tasks are not to be counted on."""
+        return min(len(self._held), self._share(waiting_tasks)) if self._established_are_here(now) else 0
+
+    def _share(self, waiting_tasks: int) -> int:
+        return max(int(SHARE * (len(self._leased) + waiting_tasks)), 1)
+
+    def _established_are_here(self, now: float) -> bool:
+        return now - self._established_heard_at < _ESTABLISHED_PRESENT_S

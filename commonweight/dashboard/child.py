@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from pathlib import Path
 
-from commonweight.coordinator.dashboard_config import DashboardConfig, MetricsConfig
+from commonweight.coordinator.config import DashboardConfig, MetricsConfig
 from commonweight.errors import CommonweightError
 from commonweight.runtime.tasks import in_background
 from commonweight.runtime.workers import Worker, despite_crashes

@@ -16,7 +16,7 @@ from pathlib import Path
 
 import msgspec
 
-from commonweight.coordinator.dashboard_config import MetricsConfig
+from commonweight.coordinator.config import MetricsConfig
 from commonweight.dashboard.history import History, Lineage, Point
 from commonweight.errors import missing_extra
 from commonweight.ledger.reader import read_ledger

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import uvicorn
 
-from commonweight.coordinator.dashboard_config import USUAL_ADDRESS, DashboardConfig, MetricsConfig, split_address
+from commonweight.coordinator.config import USUAL_ADDRESS, DashboardConfig, MetricsConfig, split_address
 from commonweight.dashboard.app import HEADERS, make_app
 from commonweight.dashboard.history import History
 from commonweight.dashboard.recording import choose_sinks, record

@@ -3,9 +3,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from commonweight.coordinator.batcher import MAX_SLOW_STEPS, PATIENCE_S, SLOW_S, Batcher, QueuedGroup
+from commonweight.coordinator.buffer import MAX_SLOW_STEPS, PATIENCE_S, SLOW_S, QueuedGroup, RolloutBuffer
 from commonweight.coordinator.episodes import VerifiedTurn
-from commonweight.coordinator.scheduler import Job
+from commonweight.coordinator.scheduler import ActiveTask
 from commonweight.ledger.records import Group, ScoredEpisode
 from commonweight.trainer.config import TrainConfig
 
@@ -19,18 +19,18 @@ def group(job, *steps, node="a"):
 
 
 def batcher(step=0, max_lag=1, groups=2, last_step=1000):
-    return Batcher(TrainConfig(groups_per_step=groups, max_lag=max_lag), step, last_step)
+    return RolloutBuffer(TrainConfig(groups_per_step=groups, max_lag=max_lag), step, last_step)
 
 
 def admitted(batching, name="task", **rule):
-    batching.admit(job := Job(name, 1.0), **rule)
+    batching.admit(job := ActiveTask(name, 1.0), **rule)
     return job
 
 
 def admit_all(batching):
     jobs = []
     while batching.has_room():
-        batching.admit(job := Job("task", 1.0))
+        batching.admit(job := ActiveTask("task", 1.0))
         jobs.append(job)
     return jobs
 
@@ -118,7 +118,7 @@ def test_slow_episodes_do_not_pile_up_without_end():
 @pytest.mark.parametrize(("credit", "flat"), [(1, False), (0, True)])
 def test_equal_outcomes_teach_something_if_turn_rewards_differ(credit, flat):
     episodes = [ScoredEpisode([("lease", 0)] * 2, 0, 0, 0, False, turn_rewards=[found, 0]) for found in (0, 1)]
-    assert Batcher(TrainConfig(turn_credit=credit), 0, 1).is_flat(episodes) == flat
+    assert RolloutBuffer(TrainConfig(turn_credit=credit), 0, 1).is_flat(episodes) == flat
 
 
 def test_the_trainer_waits_a_bounded_time_for_a_task_on_its_second_attempt():

@@ -5,9 +5,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from commonweight.coordinator.batcher import Batcher
-from commonweight.coordinator.collecting import Collecting
-from commonweight.coordinator.drawing import Drawing
+from commonweight.coordinator.buffer import RolloutBuffer
+from commonweight.coordinator.tasks import TaskRunner, TaskSampler
 from commonweight.environments.budget_config import BudgetConfig
 from commonweight.environments.config import SamplingConfig
 from commonweight.environments.curriculum import Curriculum
@@ -37,8 +36,11 @@ class Swarm:
 
 
 async def collect(ledger, sources, rewards, groups):
-    batcher, curriculum = Batcher(TrainConfig(groups_per_step=groups, max_lag=0), 0, 10), Curriculum(sources, None, 0)
-    collecting = Collecting(curriculum, SamplingConfig(), Swarm(rewards), batcher, Standings({}), ledger, Change())
+    batcher, curriculum = (
+        RolloutBuffer(TrainConfig(groups_per_step=groups, max_lag=0), 0, 10),
+        Curriculum(sources, None, 0),
+    )
+    collecting = TaskRunner(curriculum, SamplingConfig(), Swarm(rewards), batcher, Standings({}), ledger, Change())
     async with asyncio.timeout(120), in_background(collecting.run()):
         while batcher.queued < groups:
             await asyncio.sleep(0)
@@ -46,7 +48,7 @@ async def collect(ledger, sources, rewards, groups):
 
 def draw(ledger, sources, count, accuracy=None, seed=0, **sampling):
     """One launch, in which every task is settled. Returns the tasks."""
-    drawing, tasks = Drawing(Curriculum(sources, None, seed), SamplingConfig(**sampling), ledger.draws), []
+    drawing, tasks = TaskSampler(Curriculum(sources, None, seed), SamplingConfig(**sampling), ledger.draws), []
     for _ in range(count):
         drawn = drawing.draw()
         tasks.append(drawn.deck.task(drawn.number))

@@ -2,7 +2,7 @@ from dataclasses import replace
 
 import pytest
 
-from commonweight.coordinator.diagnosis import Snapshot, diagnose
+from commonweight.coordinator.orchestrator import Snapshot, diagnose
 
 HEALTHY = Snapshot("training", False, 2, True, False, 0, generating=3, to_verify=0, queued=1, needed=4, flat_in_a_row=0)
 

@@ -5,8 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from commonweight.coordinator.config import RunConfig
-from commonweight.coordinator.evaluating import Evaluating
-from commonweight.coordinator.scores import Played, pass_at, summarise
+from commonweight.coordinator.evaluation import Evaluator, Played, pass_at, summarise
 from commonweight.environments.budget_config import BudgetConfig
 from commonweight.environments.config import SamplingConfig
 from commonweight.environments.curriculum import Curriculum
@@ -48,7 +47,7 @@ async def test_evaluations_come_every_n_steps_and_make_way_for_training_until_it
     sizes = {"sampling": SamplingConfig(group_size=3), "train": TrainConfig(groups_per_step=2)}
     config = RunConfig(model="m", environment=[source.config], steps=7, eval_every=3, **sizes)
     with closing(Ledger(tmp_path)) as ledger:
-        evaluating = Evaluating(config, Curriculum([source], None, 0), swarm, ledger)
+        evaluating = Evaluator(config, Curriculum([source], None, 0), swarm, ledger)
         assert [step for step in range(8) if evaluating.is_due(policy(step))] == [0, 3, 6, 7]
 
         first = asyncio.create_task(evaluating.evaluate(policy(0)))

@@ -1,9 +1,8 @@
-from commonweight.coordinator.newcomers import Newcomers
-from commonweight.coordinator.scheduler import Job
+from commonweight.coordinator.scheduler import ActiveTask, Newcomers
 
 
 def test_newcomers_have_a_hand_in_half_the_tasks_while_established_nodes_are_here():
-    newcomers, jobs = Newcomers(), [Job(str(number), 1.0) for number in range(30)]
+    newcomers, jobs = Newcomers(), [ActiveTask(str(number), 1.0) for number in range(30)]
     for job in jobs[:20] * 2:
         newcomers.add(job, by_newcomer=True)
     assert newcomers.room(80, now=0) > 80 and newcomers.at_risk(80, now=0) == 0

@@ -14,9 +14,9 @@ from benchmarks.simulation.clock import VirtualLoop
 from benchmarks.simulation.coordinator import coordinator, seeded_identity
 from benchmarks.simulation.node import Character, Node
 from commonweight.cli.main import exit_after
-from commonweight.coordinator.calibrating import Calibrating
-from commonweight.coordinator.checkpoints import Checkpoints
-from commonweight.coordinator.resuming import check_tokenizer
+from commonweight.coordinator.launch import check_tokenizer
+from commonweight.coordinator.terms import Calibrator
+from commonweight.coordinator.training import Checkpoints
 from commonweight.environments.chat import Chat
 from commonweight.errors import CommonweightError, DamageError, UnreachableError, UsageError
 from commonweight.protocol.envelope import sign, verify
@@ -134,4 +134,4 @@ def test_a_pipeline_that_follows_a_dead_trainer_goes_on_from_the_last_terms(tmp_
         renewed = run.charter.signer.sign(replace(run.charter.terms.message, number=7))
         run.ledger.add_terms(renewed)
         parts = SimpleNamespace(curriculum=None, replayers=[None])
-        assert Calibrating(None, parts, run.charter, None, None, run.ledger, None).terms == renewed
+        assert Calibrator(None, parts, run.charter, None, None, run.ledger, None).terms == renewed

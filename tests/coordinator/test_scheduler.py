@@ -1,17 +1,24 @@
-from commonweight.coordinator.scheduler import FOR_DEPENDABLE_S, FOR_HOLDER_S, Applicant, Job, Scheduler, WantedTurn
+from commonweight.coordinator.scheduler import (
+    FOR_DEPENDABLE_S,
+    FOR_HOLDER_S,
+    ActiveTask,
+    NodeCapacity,
+    Scheduler,
+    WantedTurn,
+)
 from commonweight.protocol.messages import Context
 
 HELD = {"old": 3, "new": 4}
 
 
 def want(scheduler, name, members=4, max_tokens=10, holder=None, **settings):
-    job = Job(name, 1.0, **settings)
+    job = ActiveTask(name, 1.0, **settings)
     for member in range(members):
         scheduler.want(WantedTurn(job, member, 0, Context(None, b"abcd"), None, 10, max_tokens, [], holder), 0.0)
 
 
 def grant(scheduler, node="a", held=HELD, turns=100, tokens=100_000, now=0.0, **applicant):
-    return scheduler.grant(Applicant(node, held, turns, tokens, **applicant), now)
+    return scheduler.grant(NodeCapacity(node, held, turns, tokens, **applicant), now)
 
 
 def shape(grants):

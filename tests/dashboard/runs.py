@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import httpx
 
 from benchmarks.dashboard_rig import THRESHOLD, Scribe
-from commonweight.coordinator.dashboard_config import DashboardConfig
+from commonweight.coordinator.config import DashboardConfig
 from commonweight.dashboard.server import Server
 from commonweight.ledger.reader import Presence
 from commonweight.ledger.records import Failure, ScoredEpisode

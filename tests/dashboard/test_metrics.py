@@ -8,7 +8,7 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from benchmarks.dashboard_rig import Scribe
-from commonweight.coordinator.dashboard_config import MetricsConfig
+from commonweight.coordinator.config import MetricsConfig
 from commonweight.dashboard import recording
 from commonweight.dashboard.curves import MAX_POINTS, curves
 from commonweight.dashboard.history import History, Lineage, Point

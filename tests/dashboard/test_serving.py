@@ -13,7 +13,7 @@ import pytest
 from benchmarks.dashboard_rig import Scribe
 from commonweight.cli.dashboard import dashboard
 from commonweight.cli.parser import build_parser
-from commonweight.coordinator.dashboard_config import DashboardConfig, MetricsConfig
+from commonweight.coordinator.config import DashboardConfig, MetricsConfig
 from commonweight.dashboard import child, server
 from commonweight.errors import UsageError
 from commonweight.ledger.reader import LEDGER_NAME

@@ -1,9 +1,9 @@
 import pytest
 from transformers import GenerationConfig
 
-from commonweight.coordinator.batcher import Batcher, QueuedGroup
-from commonweight.coordinator.episodes import Player, VerifiedTurn
-from commonweight.coordinator.scheduler import Job
+from commonweight.coordinator.buffer import QueuedGroup, RolloutBuffer
+from commonweight.coordinator.episodes import GroupRunner, VerifiedTurn
+from commonweight.coordinator.scheduler import ActiveTask
 from commonweight.environments.budget_config import BudgetConfig
 from commonweight.environments.chat import Chat
 from commonweight.environments.config import EnvironmentConfig
@@ -77,7 +77,7 @@ def test_a_row_without_an_answer_is_named_before_the_run(tmp_path):
 
 
 async def test_a_forced_ending_is_in_no_sampled_turn_and_is_not_trained_on(tmp_path):
-    opening, job = chat(ROLES + "<think>"), Job("train/0", 1.0)
+    opening, job = chat(ROLES + "<think>"), ActiveTask("train/0", 1.0)
     environment = questions(tmp_path, budget=BudgetConfig(tokens=[4], force=True))
 
     async def request(wanted, prompt):
@@ -87,10 +87,10 @@ async def test_a_forced_ending_is_in_no_sampled_turn_and_is_not_trained_on(tmp_p
 
     async with environment:
         task = environment.pose(environment.training_rows[2], 4, opening)
-        episodes, scored = await Player(request, 200).play(task, job, members=2)
+        episodes, scored = await GroupRunner(request, 200).play(task, job, members=2)
     assert [(each.reward, each.thinking_tokens, len(each.turns)) for each in scored] == [(1, 4, 2), (0, 4, 2)]
 
-    batcher = Batcher(TrainConfig(), 0, 1)
+    batcher = RolloutBuffer(TrainConfig(), 0, 1)
     batcher.admit(job)
     right, _ = batcher.episodes([QueuedGroup("id", Group("train/0", "", 4, scored, "queued"), job, episodes)])
     assert opening.decode(right.tokens).endswith("<think>on a\n</think>\n\n3<eos>")

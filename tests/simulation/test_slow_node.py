@@ -9,7 +9,7 @@ import pytest
 from benchmarks.simulation.clock import VirtualLoop
 from benchmarks.simulation.coordinator import coordinator, seeded_identity
 from benchmarks.simulation.node import Character, Node
-from commonweight.coordinator.pace import Pace
+from commonweight.coordinator.nodes import Pace
 from commonweight.protocol.envelope import Signed, sign
 from commonweight.protocol.messages import Offer, Result
 from commonweight.runtime.tasks import in_background, now

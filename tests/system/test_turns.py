@@ -10,14 +10,13 @@ import torch
 from msgspec.structs import replace
 from transformers import GenerationConfig
 
-from commonweight.coordinator.batcher import Batcher, QueuedGroup
-from commonweight.coordinator.episodes import Player
+from commonweight.coordinator.buffer import QueuedGroup, RolloutBuffer
+from commonweight.coordinator.dispatcher import Dispatcher
+from commonweight.coordinator.episodes import GroupRunner
 from commonweight.coordinator.folder import Signer
-from commonweight.coordinator.leases import Leases
 from commonweight.coordinator.membership import load_standings
-from commonweight.coordinator.reviews import Reviews
-from commonweight.coordinator.scheduler import FOR_HOLDER_S, Job
-from commonweight.coordinator.verifying import Verifying
+from commonweight.coordinator.scheduler import FOR_HOLDER_S, ActiveTask
+from commonweight.coordinator.verifier_pool import RemoteVerifiers, VerifierPool
 from commonweight.environments.chat import Chat
 from commonweight.environments.interface import Score
 from commonweight.errors import ProtocolError, UsageError
@@ -73,10 +72,10 @@ class Bench:
         self.chat = Chat(byte_tokenizer(template), GenerationConfig())
         self.ledger, self.now = Ledger(folder), 0.0
         signer = Signer(Identity.generate(), RUN, bytes(32))
-        self.leases = Leases(self.ledger, signer, Change(), lambda: self.now)
+        self.leases = Dispatcher(self.ledger, signer, Change(), lambda: self.now)
         self.policy = SimpleNamespace(id=RUN, message=SimpleNamespace(step=0, config=self.files.config))
-        self.job = Job("train/0", 0.8)
-        self.playing = asyncio.create_task(Player(self.leases.request, 512).play(TwoTurns(self.chat), self.job, 4))
+        self.job = ActiveTask("train/0", 0.8)
+        self.playing = asyncio.create_task(GroupRunner(self.leases.request, 512).play(TwoTurns(self.chat), self.job, 4))
 
     def close(self):
         self.playing.cancel()
@@ -126,7 +125,7 @@ async def test_sampler_verifier_and_trainer_see_the_same_ids(tmp_path, architect
             requests, result = await bench.work(Identity.generate())
             assert bench.deliver(requests, result).outcome is Outcome.ACCEPTED
         episodes, scored = await bench.playing
-    batcher = Batcher(CONFIG, 0, 1)
+    batcher = RolloutBuffer(CONFIG, 0, 1)
     batcher.admit(bench.job)
     batcher.enqueue(QueuedGroup(RUN, Group("train/0", "here", None, scored, "queued"), bench.job, episodes))
     trained = batcher.episodes(batcher.take(0))
@@ -190,7 +189,7 @@ async def test_a_ban_needs_a_second_replay(bench):
     bench.leases.receive(result)
     policies = SimpleNamespace(pinned=lambda _: nullcontext(SimpleNamespace(shards=[])))
     replayer = SimpleNamespace(call_on=call_on, forget_policy=lambda: asyncio.sleep(0))
-    async with in_background(Verifying([replayer], bench.leases, policies, Change()).run()):
+    async with in_background(VerifierPool([replayer], bench.leases, policies, Change()).run()):
         while bench.leases.open:
             await asyncio.sleep(0)
     assert len(passes) == 2
@@ -233,7 +232,7 @@ async def test_one_outage_shrinks_a_quota_once(bench):
     node = Identity.generate()
     bench.leases.standings = Standings({node.peer_id: Standing(quota=512, accepted_tokens=1)})
     bench.leases.settle(bench.leases.open[(await bench.lease(Identity.generate())).id], Finding(Outcome.LOST, ""))
-    other = Player(bench.leases.request, 512).play(TwoTurns(bench.chat), Job("train/1", 0.8), 4)
+    other = GroupRunner(bench.leases.request, 512).play(TwoTurns(bench.chat), ActiveTask("train/1", 0.8), 4)
     async with in_background(other):
         while bench.leases.scheduler.waiting_tasks < 2:
             await asyncio.sleep(0)
@@ -268,7 +267,7 @@ async def test_a_lease_that_ran_out_keeps_its_one_outcome_and_is_leased_again(be
 
 async def test_a_prompt_too_long_for_the_model_is_an_error_and_is_never_cut(bench):
     with pytest.raises(UsageError, match="context of 30"):
-        await Player(bench.leases.request, 30).play(TwoTurns(bench.chat), bench.job, 1)
+        await GroupRunner(bench.leases.request, 30).play(TwoTurns(bench.chat), bench.job, 1)
 
 
 def test_seeds_differ_by_run_task_member_turn_and_attempt():
@@ -308,8 +307,8 @@ class InProcess:
 
 def verifying_for(bench):
     policies = SimpleNamespace(pinned=lambda _: nullcontext(SimpleNamespace(shards=[])), latest=bench.policy)
-    verifying = Verifying([replayer := InProcess(bench)], bench.leases, policies, Change())
-    return verifying, Reviews(["ours"], verifying, bench.leases, policies, Change()), replayer
+    verifying = VerifierPool([replayer := InProcess(bench)], bench.leases, policies, Change())
+    return verifying, RemoteVerifiers(["ours"], verifying, bench.leases, policies, Change()), replayer
 
 
 async def outcome_of(bench, result, work):
@@ -359,8 +358,7 @@ async def test_results_that_a_verifier_holds_too_long_are_offered_again(bench):
 
 async def test_a_slow_verifier_is_given_twice_as_long_as_it_last_took(bench, monkeypatch):
     verifying, reviews, _ = verifying_for(bench)
-    for module in ("verifying", "reviews"):
-        monkeypatch.setattr(f"commonweight.coordinator.{module}.now", lambda: bench.now)
+    monkeypatch.setattr("commonweight.coordinator.verifier_pool.now", lambda: bench.now)
     _, result = await bench.work(Identity.generate())
     bench.leases.receive(result)
     case = await reviews.answer("ours", Review([RUN], RUN))

@@ -5,9 +5,9 @@ from contextlib import closing
 import pytest
 from safetensors.numpy import save_file
 
-from commonweight.coordinator import policies as policies_module
+from commonweight.coordinator import publisher as policies_module
 from commonweight.coordinator.folder import Signer
-from commonweight.coordinator.policies import Policies
+from commonweight.coordinator.publisher import Publisher
 from commonweight.ledger.writer import Ledger
 from commonweight.model.config import PolicyFiles
 from commonweight.weights.history import rebuild_in
@@ -22,7 +22,7 @@ class Operator:
         self.launch()
 
     def launch(self):
-        self.policies = Policies(self.store, self.ledger, Signer(OPERATOR, RUN, b""), max_lag=1)
+        self.policies = Publisher(self.store, self.ledger, Signer(OPERATOR, RUN, b""), max_lag=1)
 
     async def call(self, method, folder, returns):
         self.weights["a"][::5000] += 1

@@ -1,17 +1,30 @@
-"""How fast each node is, and so how much it is given and for how long. No I/O: the time is handed in.
+"""Which nodes are here. No I/O: the time is handed in.
+
+How fast each node is, and so how much it is given and for how long. No I/O: the time is handed in.
 
 A node *straggles* if it is slow and has kept the others waiting. Slowness alone proves nothing, as a fast GPU with a
 small load looks slow too. A straggler's load is cut to what it can finish along with the others, and if even one turn
 is too much for that, it rests between leases.
+
+Makes redraws cost time. No I/O: the time is handed in.
+
+A turn that comes to nothing is leased again with a new seed, so a node could hold back results that it dislikes, and
+even the smallest quota would not stop it. Such turns run up a debt instead, which only accepted work pays off.
 """
 
 import math
 import statistics
 from collections import OrderedDict
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from commonweight.protocol.ids import PeerId
+from commonweight.protocol.ids import Cid, PeerId
+from commonweight.protocol.messages import Ask
+
+SILENCE_S = 30.0
+MAX_NODES = 100_000
+
 
 BASE_SECONDS = 120  # to load a policy and cross the network
 SLACK = 4
@@ -27,6 +40,68 @@ _REST_LAPS = 30
 _LONGEST_REST_S = 3600.0
 _RECENT_NODES = 64
 _MAX_NODES = 100_000
+
+
+FREE_TURNS = 16
+SECONDS_PER_TURN = 0.125
+MAX_SECONDS = 60.0
+ACCEPTED_PER_WASTED = 10
+
+
+@dataclass(slots=True)
+class NodeState:
+    """What a node last said of itself, and how fast it last was."""
+
+    name: str = ""
+    engine: str = ""
+    policies: tuple[Cid, ...] = ()
+    tokens_per_second: float = 0.0
+    heard_at: float = 0.0
+    has_asked: bool = False
+
+
+class Nodes:
+    def __init__(self) -> None:
+        self._visitors: OrderedDict[PeerId, NodeState] = OrderedDict()  # the longest silent first
+
+    def __contains__(self, node: PeerId) -> bool:
+        return node in self._visitors
+
+    def __len__(self) -> int:
+        """With those that have said hello and are still starting, who should hear of the run's end too."""
+        return len(self._visitors)
+
+    def __iter__(self) -> Iterator[tuple[PeerId, NodeState]]:
+        return ((node, visitor) for node, visitor in self._visitors.items() if visitor.has_asked)
+
+    def expect(self, node: PeerId, now: float) -> NodeState:
+        visitor = self._visitors.setdefault(node, NodeState())
+        self.hear(node, now)
+        if len(self._visitors) > MAX_NODES:
+            self._visitors.popitem(last=False)
+        return visitor
+
+    def enter(self, node: PeerId, ask: Ask, now: float) -> None:
+        visitor = self.expect(node, now)
+        visitor.name, visitor.engine, visitor.policies = ask.name, ask.engine, tuple(ask.policies)
+        visitor.has_asked = True
+
+    def hear(self, node: PeerId, now: float) -> None:
+        """Any request counts: delivering many results over a slow link can take longer than the silence allowed."""
+        if visitor := self._visitors.get(node):
+            visitor.heard_at = now
+            self._visitors.move_to_end(node)
+
+    def note_speed(self, node: PeerId, tokens_per_second: float) -> None:
+        if visitor := self._visitors.get(node):
+            visitor.tokens_per_second = tokens_per_second
+
+    def remove(self, node: PeerId) -> None:
+        self._visitors.pop(node, None)
+
+    def remove_silent(self, now: float) -> None:
+        while self._visitors and now - next(iter(self._visitors.values())).heard_at >= SILENCE_S:
+            self._visitors.popitem(last=False)
 
 
 class _Lap(NamedTuple):
@@ -110,3 +185,27 @@ class Pace:
 
     def _speed(self, node: PeerId) -> float:
         return self._laps[node].tokens_per_second if node in self._laps else UNKNOWN_TOKENS_PER_SECOND
+
+
+class Cooldowns:
+    def __init__(self) -> None:
+        self._debts: dict[PeerId, float] = {}
+        self._wasted_at: dict[PeerId, float] = {}
+
+    def debt(self, node: PeerId) -> float:
+        return self._debts.get(node, 0)
+
+    def wasted_at(self, node: PeerId) -> float:
+        return self._wasted_at.get(node, -math.inf)
+
+    def is_waiting(self, node: PeerId, now: float) -> bool:
+        seconds = min((self.debt(node) - FREE_TURNS) * SECONDS_PER_TURN, MAX_SECONDS)
+        return now < self.wasted_at(node) + seconds
+
+    def waste(self, node: PeerId, turns: int, now: float) -> None:
+        self._debts[node] = self.debt(node) + turns
+        self._wasted_at[node] = now
+
+    def accept(self, node: PeerId, turns: int) -> None:
+        if node in self._debts:
+            self._debts[node] = max(self._debts[node] - turns / ACCEPTED_PER_WASTED, 0)

@@ -12,9 +12,8 @@ from dataclasses import dataclass
 from commonweight.coordinator.episodes import VerifiedTurn
 from commonweight.coordinator.folder import Signer
 from commonweight.coordinator.membership import load_standings
-from commonweight.coordinator.newcomers import Newcomers
-from commonweight.coordinator.roster import Roster
-from commonweight.coordinator.scheduler import Applicant, Grant, Scheduler, WantedTurn
+from commonweight.coordinator.nodes import Cooldowns, Nodes
+from commonweight.coordinator.scheduler import Grant, Newcomers, NodeCapacity, Scheduler, WantedTurn
 from commonweight.errors import ProtocolError
 from commonweight.ledger.records import Assignment
 from commonweight.ledger.writer import Ledger
@@ -26,7 +25,6 @@ from commonweight.protocol.messages import Ask, Lease, Outcome, Result, Terms, T
 from commonweight.protocol.tokens import unpack_tokens
 from commonweight.runtime.tasks import Change
 from commonweight.verification.checks import Finding, check_shape
-from commonweight.verification.cooldowns import Cooldowns
 from commonweight.weights.store import Policy
 
 log = logging.getLogger(__name__)
@@ -49,7 +47,7 @@ class _Waiter:
     future: asyncio.Future[VerifiedTurn]
 
 
-class Leases:
+class Dispatcher:
     def __init__(self, ledger: Ledger, signer: Signer, change: Change, clock: Callable[[], float]) -> None:
         self._ledger = ledger
         self._signer = signer
@@ -61,7 +59,7 @@ class Leases:
         self.standings = load_standings(ledger)
         self._cooldowns = Cooldowns()
         self._newcomers = Newcomers()
-        self.roster = Roster()
+        self.roster = Nodes()
         self.open: dict[Cid, OpenLease] = {}
         self.to_verify: dict[Cid, OpenLease] = {}  # those with a result, in the order that they came
         self._of_node: dict[PeerId, list[OpenLease]] = {}
@@ -106,7 +104,7 @@ class Leases:
             tasks = min(tasks, self.room_for_newcomers(), tasks if standing.accepted_tokens else 1 - len(unsettled))
         else:
             self._newcomers.hear_established(self._clock())
-        applicant = Applicant(
+        applicant = NodeCapacity(
             node,
             held={cid: policies[cid].message.step for cid in ask.policies if cid in policies},
             turns=min(ask.turns, self.standings.quota(node) - sum(len(lease.grant.turns) for lease in unsettled)),

@@ -34,7 +34,7 @@ class _Index(msgspec.Struct):
     kept: list[Cid]
 
 
-class Policies:
+class Publisher:
     def __init__(
         self, store: Store, ledger: LedgerReader, signer: Signer, max_lag: int, kind: str = FULL_WEIGHTS
     ) -> None:

@@ -6,11 +6,11 @@ import logging
 
 from msgspec.structs import replace
 
-from commonweight.coordinator.charter import Charter
 from commonweight.coordinator.config import RunConfig
-from commonweight.coordinator.leases import Leases
-from commonweight.coordinator.policies import Policies
+from commonweight.coordinator.dispatcher import Dispatcher
+from commonweight.coordinator.folder import RunIdentity
 from commonweight.coordinator.preparation import Parts
+from commonweight.coordinator.publisher import Publisher
 from commonweight.environments.curriculum import Curriculum
 from commonweight.errors import UsageError
 from commonweight.ledger.writer import Ledger
@@ -32,14 +32,14 @@ _PROBE_TURNS = 4
 log = logging.getLogger(__name__)
 
 
-class Calibrating:
+class Calibrator:
     def __init__(
         self,
         config: RunConfig,
         parts: Parts,
-        charter: Charter,
-        policies: Policies,
-        leases: Leases,
+        charter: RunIdentity,
+        policies: Publisher,
+        leases: Dispatcher,
         ledger: Ledger,
         change: Change,
     ) -> None:

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from commonweight.coordinator.episodes import Episode
-from commonweight.coordinator.scheduler import Job
+from commonweight.coordinator.scheduler import ActiveTask
 from commonweight.ledger.records import Group, ScoredEpisode
 from commonweight.protocol.ids import Cid, PeerId
 from commonweight.trainer.advantages import turn_advantages
@@ -28,7 +28,7 @@ MAX_SLOW_STEPS = 4  # how many steps' worth of slow tasks may be in play beside 
 class QueuedGroup:
     id: Cid
     record: Group
-    job: Job
+    job: ActiveTask
     episodes: list[Episode]
 
     @cached_property
@@ -56,21 +56,23 @@ class _Admission:
     multi_turn: bool
 
 
-class Batcher:
+class RolloutBuffer:
     def __init__(self, config: TrainConfig, step: int, last_step: int, at_risk: Callable[[], int] = lambda: 0) -> None:
         """`at_risk` counts the tasks that only newcomers hold. They may never come back, so take up no room."""
         self._at_risk = at_risk
         self._config = config
         self.step = step
         self._last_step = last_step
-        self._open: dict[Job, _Admission] = {}  # from admission until trained on or given up
-        self._retried: set[Job] = set()
+        self._open: dict[ActiveTask, _Admission] = {}  # from admission until trained on or given up
+        self._retried: set[ActiveTask] = set()
         self._queue: dict[QueuedGroup, int] = {}  # with the step that its lag is counted from
         self._held_since: float | None = None
         self._now = 0.0
-        self._playing_since: dict[Job, float | None] = {}  # multi-turn tasks only; None until a node has taken one up
+        self._playing_since: dict[
+            ActiveTask, float | None
+        ] = {}  # multi-turn tasks only; None until a node has taken one up
         self._usual_seconds: deque[float] = deque(maxlen=64)
-        self._slow: set[Job] = set()
+        self._slow: set[ActiveTask] = set()
 
     @property
     def queued(self) -> int:
@@ -80,7 +82,7 @@ class Batcher:
         steps_ahead = min(self._config.max_lag + 1, self._last_step - self.step)
         return self._places_taken() < steps_ahead * self._config.groups_per_step
 
-    def admit(self, job: Job, max_lag: int | None = None, multi_turn: bool = False) -> None:
+    def admit(self, job: ActiveTask, max_lag: int | None = None, multi_turn: bool = False) -> None:
         """`max_lag` is the environment's own, if it has one."""
         max_lag = self._config.max_lag if max_lag is None else max_lag
         due = self.step + self._places_taken() // self._config.groups_per_step
@@ -89,14 +91,14 @@ class Batcher:
         if multi_turn:
             self._playing_since[job] = None
 
-    def retry(self, job: Job) -> None:
+    def retry(self, job: ActiveTask) -> None:
         job.min_step = self.step
         if self._open[job].multi_turn:
             self._playing_since[job] = None
         else:
             self._retried.add(job)
 
-    def close(self, job: Job) -> None:
+    def close(self, job: ActiveTask) -> None:
         self._stop_playing(job)
         self._open.pop(job, None)
 
@@ -188,13 +190,13 @@ class Batcher:
             if since is not None and since < started_before:
                 self._slow.add(job)
 
-    def _stop_playing(self, job: Job) -> None:
+    def _stop_playing(self, job: ActiveTask) -> None:
         self._retried.discard(job)
         self._slow.discard(job)
         if (since := self._playing_since.pop(job, None)) is not None:
             self._usual_seconds.append(self._now - since)
 
-    def _is_stale(self, job: Job, sampled_at_step: int) -> bool:
+    def _is_stale(self, job: ActiveTask, sampled_at_step: int) -> bool:
         return self.step - sampled_at_step > self._open[job].max_lag
 
     def _remove(self, groups: list[QueuedGroup]) -> list[QueuedGroup]:

@@ -1,28 +1,29 @@
-"""The run's main loop. Generation, verification, training and weight transfer all overlap from here."""
+"""The run's main loop. Generation, verification, training and weight transfer all overlap from here.
+
+What a run is waiting for, in words. A run that is alive but going nowhere says why.
+"""
 
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from commonweight.coordinator.batcher import Batcher, QueuedGroup
-from commonweight.coordinator.calibrating import Calibrating
-from commonweight.coordinator.charter import Charter
-from commonweight.coordinator.checkpoints import Checkpoints
-from commonweight.coordinator.collecting import Collecting
+from commonweight.coordinator.buffer import QueuedGroup, RolloutBuffer
 from commonweight.coordinator.config import RunConfig
-from commonweight.coordinator.desk import Desk
-from commonweight.coordinator.diagnosis import Snapshot, diagnose
-from commonweight.coordinator.episodes import Player
-from commonweight.coordinator.evaluating import Evaluating
-from commonweight.coordinator.leases import Leases
-from commonweight.coordinator.policies import Policies
+from commonweight.coordinator.dispatcher import Dispatcher
+from commonweight.coordinator.episodes import GroupRunner
+from commonweight.coordinator.evaluation import Evaluator
+from commonweight.coordinator.folder import RunIdentity
 from commonweight.coordinator.preparation import Parts
-from commonweight.coordinator.reviews import Reviews
-from commonweight.coordinator.training import Training
-from commonweight.coordinator.verifying import Verifying
+from commonweight.coordinator.publisher import Publisher
+from commonweight.coordinator.server import CoordinatorServer
+from commonweight.coordinator.tasks import TaskRunner
+from commonweight.coordinator.terms import Calibrator
+from commonweight.coordinator.training import Checkpoints, Training
+from commonweight.coordinator.verifier_pool import RemoteVerifiers, VerifierPool
 from commonweight.errors import CommonweightError, InterruptedCallError
 from commonweight.ledger.reader import Presence
 from commonweight.ledger.status import FINISHED
@@ -37,11 +38,14 @@ _PRESENCE_S_PER_NODE = 0.01
 _REMINDER_S = 30.0
 _FAREWELL_S = 15.0
 
+
+_MANY_FLAT_GROUPS = 8
+
 log = logging.getLogger(__name__)
 
 
-class Pipeline:
-    def __init__(self, config: RunConfig, parts: Parts, charter: Charter, folder: Path, ledger: Ledger) -> None:
+class Orchestrator:
+    def __init__(self, config: RunConfig, parts: Parts, charter: RunIdentity, folder: Path, ledger: Ledger) -> None:
         self._config = config
         self._parts = parts
         self._ledger = ledger
@@ -49,15 +53,15 @@ class Pipeline:
         self._change = change = Change()
         signer = charter.signer
         kind = LORA if config.train.lora else FULL_WEIGHTS
-        self._policies = policies = Policies(Store(folder), ledger, signer, config.train.max_lag, kind)
-        self._leases = leases = Leases(ledger, signer, change, now)
-        self._calibrating = Calibrating(config, parts, charter, policies, leases, ledger, change)
-        self._verifying = Verifying(parts.replayers, leases, policies, change)
-        self._reviews = Reviews(config.verification.verifiers, self._verifying, leases, policies, change)
+        self._policies = policies = Publisher(Store(folder), ledger, signer, config.train.max_lag, kind)
+        self._leases = leases = Dispatcher(ledger, signer, change, now)
+        self._calibrating = Calibrator(config, parts, charter, policies, leases, ledger, change)
+        self._verifying = VerifierPool(parts.replayers, leases, policies, change)
+        self._reviews = RemoteVerifiers(config.verification.verifiers, self._verifying, leases, policies, change)
         self._training = Training(config, parts.trainer, folder, Checkpoints(folder), ledger, policies)
-        self._batcher = Batcher(config.train, 0, config.steps, leases.tasks_at_risk)
-        self._collecting: Collecting | None = None
-        self.desk = Desk(
+        self._batcher = RolloutBuffer(config.train, 0, config.steps, leases.tasks_at_risk)
+        self._collecting: TaskRunner | None = None
+        self.desk = CoordinatorServer(
             signer,
             charter.delegation,
             self._calibrating,
@@ -122,9 +126,9 @@ class Pipeline:
 
     async def _learn(self, start: Policy) -> None:
         config, ledger, standings = self._config, self._ledger, self._leases.standings
-        player = Player(self._leases.request, longest_turn(start.message.config))
-        evaluating = Evaluating(config, self._parts.curriculum, player, ledger)
-        self._collecting = collecting = Collecting(
+        player = GroupRunner(self._leases.request, longest_turn(start.message.config))
+        evaluating = Evaluator(config, self._parts.curriculum, player, ledger)
+        self._collecting = collecting = TaskRunner(
             self._parts.curriculum, config.sampling, player, self._batcher, standings, ledger, self._change
         )
         async with in_background(
@@ -142,7 +146,7 @@ class Pipeline:
             while self.desk.pinned and not self._stopping:
                 await self._change.wait()
 
-    async def _take_steps(self, collecting: Collecting, evaluate: Callable[[Policy | None], None]) -> None:
+    async def _take_steps(self, collecting: TaskRunner, evaluate: Callable[[Policy | None], None]) -> None:
         batcher = self._batcher
         # The first checkpoint spares a resume the warm-up.
         if self._config.warmup:
@@ -156,7 +160,7 @@ class Pipeline:
             if batcher.step % self._config.train.checkpoint_every == 0:
                 await self._training.save_checkpoint(batcher.step)
 
-    async def _next_batch(self, collecting: Collecting) -> list[QueuedGroup] | None:
+    async def _next_batch(self, collecting: TaskRunner) -> list[QueuedGroup] | None:
         self._trainer_is_busy = False
         batch = None
         while not batch and not self._stopping:
@@ -166,7 +170,7 @@ class Pipeline:
         self._trainer_is_busy = True
         return batch
 
-    def _evaluate_if_due(self, evaluating: Evaluating, background: Spawn, policy: Policy | None) -> None:
+    def _evaluate_if_due(self, evaluating: Evaluator, background: Spawn, policy: Policy | None) -> None:
         async def evaluate(policy: Policy) -> None:
             await evaluating.evaluate(policy)
             self.desk.pinned.discard(policy.id)
@@ -221,7 +225,7 @@ class Pipeline:
             for node, visitor in self._leases.roster
         ]
 
-    def _snapshot(self) -> Snapshot:
+    def _snapshot(self) -> "Snapshot":
         to_verify = len(self._leases.to_verify)
         return Snapshot(
             state=self._state,
@@ -236,3 +240,40 @@ class Pipeline:
             needed=self._config.train.groups_per_step,
             flat_in_a_row=self._collecting.flat_in_a_row if self._collecting else 0,
         )
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    state: str
+    trainer_is_busy: bool
+    nodes: int
+    calibrated: bool
+    bans_paused: bool
+    banned: int
+    generating: int
+    to_verify: int
+    queued: int
+    needed: int
+    flat_in_a_row: int
+
+
+def diagnose(run: Snapshot) -> str:
+    if run.trainer_is_busy:
+        return {"starting": "the model to load", "warming up": "the warm-up"}.get(run.state, "the trainer")
+    if not run.nodes and not run.to_verify:
+        return f"an honest node to join ({run.banned} banned so far)" if run.banned else "a node to join"
+    if not run.calibrated:
+        return "the verifier to calibrate its thresholds"
+    if run.bans_paused:
+        return "a look at the verifier: most established nodes drift from it together, so bans are paused"
+    if run.flat_in_a_row >= _MANY_FLAT_GROUPS:
+        return (
+            f"rewards that differ within a group: in the last {run.flat_in_a_row} they were all equal, "
+            "so the problems may be too hard or too easy, or the reward broken"
+        )
+    goal = "for the evaluation" if run.state == "evaluating" else f"({run.queued} of {run.needed} groups are ready)"
+    if run.to_verify > run.generating:
+        return f"the verifier to replay {run.to_verify} results {goal}"
+    if run.generating:
+        return f"nodes to answer {run.generating} leases {goal}"
+    return f"nodes to fetch the policy and take leases {goal}"

@@ -1,23 +1,29 @@
 """Shares results out between the verifiers, a policy at a time, and settles their leases.
 
 Only the first verifier of this machine can end in a ban: whatever would, it replays again, alone.
+
+Lends results to the operator's verifiers on other machines. They ask, so they need no open port.
 """
 
 import asyncio
 import logging
 import math
+import secrets
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
-from itertools import islice
+from collections.abc import Callable, Collection, Sequence
+from itertools import accumulate, islice
 
-from commonweight.coordinator.leases import Leases, OpenLease
-from commonweight.coordinator.policies import Policies
+import numpy as np
+
+from commonweight.coordinator.dispatcher import Dispatcher, OpenLease
+from commonweight.coordinator.publisher import Publisher
 from commonweight.errors import CommonweightError, DamageError, WorkerError
 from commonweight.model.worker import PolicyWorker
-from commonweight.protocol.ids import Cid
+from commonweight.protocol.ids import Cid, PeerId
 from commonweight.protocol.limits import MAX_POLICIES
-from commonweight.protocol.messages import Outcome
-from commonweight.protocol.tokens import unpack_tokens
+from commonweight.protocol.messages import Outcome, Refusal
+from commonweight.protocol.reviews import MAX_CASE_TOKENS, Case, Exhibit, Review
+from commonweight.protocol.tokens import pack_tokens, unpack_tokens
 from commonweight.rollout.interface import TurnRequest
 from commonweight.runtime.tasks import Change, now, run_together
 from commonweight.verification.checks import Finding, check_replay
@@ -30,11 +36,21 @@ _LEASES_PER_CALL = 16
 _NEWCOMERS_SHARE = 0.25
 _MAX_FAILURES_IN_A_ROW = 5
 
+
+# After a loan's time another verifier may have its results too, and the first to answer counts.
+_SHORTEST_LOAN_S = 30.0
+_LONGEST_LOAN_S = 600.0
+_WAIT_S = 5.0
+_FETCHING_WAIT_S = 0.5
+
+
 log = logging.getLogger(__name__)
 
 
-class Verifying:
-    def __init__(self, replayers: Sequence[PolicyWorker], leases: Leases, policies: Policies, change: Change) -> None:
+class VerifierPool:
+    def __init__(
+        self, replayers: Sequence[PolicyWorker], leases: Dispatcher, policies: Publisher, change: Change
+    ) -> None:
         self._replayers = replayers
         self._leases = leases
         self._policies = policies
@@ -151,3 +167,72 @@ def _findings(batch: Batch, replays: list[Replay]) -> list[Finding]:
         for lease in batch
         if lease.result
     ]
+
+
+class RemoteVerifiers:
+    def __init__(
+        self,
+        verifiers: Collection[PeerId],
+        verifying: VerifierPool,
+        leases: Dispatcher,
+        policies: Publisher,
+        change: Change,
+    ) -> None:
+        self.verifiers = verifiers
+        self.finished = False
+        self._verifying = verifying
+        self._leases = leases
+        self._policies = policies
+        self._change = change
+        self._lent: dict[PeerId, tuple[int, Batch, float]] = {}
+        self._loan_s: dict[PeerId, float] = {}
+
+    async def answer(self, verifier: PeerId, review: Review) -> Case | Refusal:
+        if verifier not in self.verifiers:
+            return Refusal(f"Its operator has not listed {verifier} in `verification.verifiers`.")
+        if verifier not in self._loan_s:
+            self._loan_s[verifier] = _SHORTEST_LOAN_S
+            log.info("Verifier %s has joined", verifier)
+        self._take_in(verifier, review)
+
+        def suits(lease: OpenLease) -> bool:
+            return lease.policy.id in review.policies and _size(lease) <= MAX_CASE_TOKENS
+
+        deadline = now() + (_WAIT_S if review.latest in review.policies else _FETCHING_WAIT_S)
+        while not (batch := self._verifying.take(self._loan_s[verifier], suits)):
+            wanted = self._wanted()
+            if self.finished or next(iter(wanted), None) != review.latest or now() >= deadline:
+                return Case(wanted, finished=self.finished)
+            await self._change.wait(deadline - now())
+        return self._lend(verifier, batch)
+
+    def _lend(self, verifier: PeerId, batch: Batch) -> Case:
+        fitting = sum(total <= MAX_CASE_TOKENS for total in accumulate(map(_size, batch)))
+        batch, rest = batch[:fitting], batch[fitting:]
+        self._verifying.give_back(rest)
+        number = secrets.randbits(52)  # a count would start again with the coordinator, and match an old answer
+        self._lent[verifier] = number, batch, now()
+        exhibits = [
+            Exhibit(pack_tokens(request.prompt), request.seed, request.temperature, pack_tokens(tokens))
+            for request, tokens in zip(*turns_of(batch), strict=True)
+        ]
+        return Case(self._wanted(), number, batch[0].policy.id, exhibits)
+
+    def _take_in(self, verifier: PeerId, review: Review) -> None:
+        if verifier not in self._lent:
+            return
+        number, batch, lent_at = self._lent.pop(verifier)
+        if review.case == number and list(map(len, review.found)) == [12 * len(turn) for turn in turns_of(batch)[1]]:
+            rows = (np.frombuffer(found, "<f4").reshape(3, -1).tolist() for found in review.found)
+            self._verifying.hand_in(batch, [Replay(*row) for row in rows])
+            self._loan_s[verifier] = min(max(2 * (now() - lent_at), _SHORTEST_LOAN_S), _LONGEST_LOAN_S)
+        else:
+            self._verifying.give_back(batch)
+
+    def _wanted(self) -> list[Cid]:
+        latest = self._policies.latest
+        return [latest.id, *sorted(self._leases.policies_in_use() - {latest.id})][:MAX_POLICIES] if latest else []
+
+
+def _size(lease: OpenLease) -> int:
+    return sum(turn.size for turn in lease.grant.turns)
