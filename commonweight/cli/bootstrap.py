@@ -12,8 +12,8 @@ log = logging.getLogger(__name__)
 
 
 def bootstrap(options: Namespace) -> None:
-    from commonweight.swarm.bootstrap import serve
     from commonweight.node.policies import seed
+    from commonweight.swarm.bootstrap import serve
     from commonweight.swarm.config import SwarmConfig
     from commonweight.swarm.host import Swarm
     from commonweight.weights.store import Store

@@ -23,8 +23,8 @@ from commonweight.environments.interface import TaskSource
 from commonweight.environments.survey import survey
 from commonweight.errors import UsageError
 from commonweight.ledger.reader import LEDGER_NAME
-from commonweight.runtime.processes import run_until_stopped
 from commonweight.model.config import PolicyFiles
+from commonweight.runtime.processes import run_until_stopped
 
 _FORCING = {"both": (False, True), "off": (False,), "on": (True,)}
 

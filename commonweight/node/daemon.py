@@ -25,8 +25,8 @@ from commonweight.protocol.invite import Invite
 from commonweight.protocol.messages import Offer
 from commonweight.rollout.client import EngineClient, engine_worker
 from commonweight.rollout.interface import EngineInfo, EngineSettings
-from commonweight.runtime.children import Children
 from commonweight.runtime.files import lock_folder
+from commonweight.runtime.processes import Children
 from commonweight.runtime.tasks import in_background
 from commonweight.runtime.workers import despite_crashes
 from commonweight.swarm.addresses import (

@@ -21,8 +21,8 @@ from commonweight.protocol.invite import Invite
 from commonweight.protocol.limits import MAX_POLICIES
 from commonweight.protocol.messages import Manifest
 from commonweight.runtime.tasks import Change, in_background, now
-from commonweight.weights.exchange import OutdatedError, RunClient
 from commonweight.swarm.host import Swarm
+from commonweight.weights.exchange import OutdatedError, RunClient
 from commonweight.weights.follower import DiskError, Follower
 from commonweight.weights.store import Policy, Store
 
