@@ -2,10 +2,9 @@
 
 from unittest.mock import patch
 
-from commonweight.rollout.choice import engine_worker
-
 from commonweight.cli.main import main
 from commonweight.node import daemon
+from commonweight.rollout.client import engine_worker
 
 if __name__ == "__main__":
     with patch.object(daemon, "engine_worker", lambda _, given: engine_worker("tests.half_engine:HalfEngine", given)):
