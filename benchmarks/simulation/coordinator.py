@@ -55,7 +55,7 @@ def coordinator(
     delegation = sign(root, signer.run, Delegation(0, signer.identity.peer_id))
     charter = RunIdentity(root.public_key, nonce, signer, delegation, terms_for(config, signer, None))
     trainer, curriculum = model.Trainer(step_s), Curriculum([model.Environment()], None, seed=0)
-    parts = Parts(None, curriculum, None, [], trainer, [model.Replayer(replayed_per_second)])
+    parts = Parts(None, curriculum, None, [], trainer, [model.Verifier(replayed_per_second)])
     Store(folder).create()
     with closing(Ledger(folder)) as ledger:
         opening = Opening(root.public_key, nonce, config.steps)

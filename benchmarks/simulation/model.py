@@ -3,7 +3,6 @@
 import asyncio
 import json
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from safetensors.numpy import save_file
@@ -14,7 +13,10 @@ from commonweight.environments.interface import Sampler, Score
 from commonweight.environments.rows import Problem, Row
 from commonweight.model.config import PolicyFiles
 from commonweight.protocol.messages import TurnResult
+from commonweight.protocol.precision import Precision
+from commonweight.protocol.thresholds import Thresholds
 from commonweight.protocol.tokens import fingerprint, pack_tokens
+from commonweight.rollout.interface import TurnRequest
 from commonweight.trainer.interface import StepReport, TrainedEpisode
 from commonweight.verification.checks import THRESHOLDS
 from commonweight.verification.client import Replay
@@ -46,37 +48,39 @@ class Trainer:
         self._weights = np.zeros(8, np.float16)
         self.forged = 0
 
-    async def call(self, method: str, argument: Any, returns: type = object) -> object:
-        if method == "step":
-            return await self._step(argument)
-        if method == "write_policy":
-            save_file({"weights": self._weights}, argument / "shard")
-            return PolicyFiles(_CONFIG, [Path(argument / "shard")])
-        return None
+    async def write_policy(self, folder: Path) -> PolicyFiles:
+        save_file({"weights": self._weights}, folder / "shard")
+        return PolicyFiles(_CONFIG, [folder / "shard"])
+
+    async def save(self, folder: Path) -> None:
+        pass
 
     def interrupt(self) -> None:
         pass
 
-    async def _step(self, episodes: list[TrainedEpisode]) -> StepReport:
+    async def step(self, episodes: list[TrainedEpisode]) -> StepReport:
         self.forged += sum(episode.tokens[-2] == _FORGED for episode in episodes)
         await asyncio.sleep(self._step_s)
         self._weights += 1
         return StepReport(0, 0, 0, 0, 0, sum(len(episode.tokens) for episode in episodes), self._step_s)
 
 
-class Replayer:
+class Verifier:
+    """Stands in for a verifier's process."""
+
     def __init__(self, tokens_per_second: float) -> None:
         self._tokens_per_second = tokens_per_second
 
     async def forget_policy(self) -> None:
         pass
 
-    async def call_on(self, _: PolicyFiles, method: str, *arguments: Any, returns: type) -> Any:
-        if method == "checksum":
-            return b"sound"
-        requests, given = arguments
-        if method == "calibrate":
-            return THRESHOLDS[given]
+    async def checksum(self, _: PolicyFiles) -> bytes:
+        return b"sound"
+
+    async def calibrate(self, _: PolicyFiles, requests: list[TurnRequest], precision: Precision) -> Thresholds:
+        return THRESHOLDS[precision]
+
+    async def replay(self, _: PolicyFiles, requests: list[TurnRequest], given: list[list[int]]) -> list[Replay]:
         await asyncio.sleep(sum(map(len, given)) / self._tokens_per_second)
         replays = []
         for request, tokens in zip(requests, given, strict=True):

@@ -23,7 +23,6 @@ from commonweight.environments.interface import TaskSource
 from commonweight.environments.survey import survey
 from commonweight.errors import UsageError
 from commonweight.ledger.reader import LEDGER_NAME
-from commonweight.model.config import PolicyFiles
 from commonweight.runtime.processes import run_until_stopped
 
 _FORCING = {"both": (False, True), "off": (False,), "on": (True,)}
@@ -57,7 +56,7 @@ async def _evaluate(config: RunConfig, options: Namespace) -> None:
         variants.pop()
     with tempfile.TemporaryDirectory(prefix="commonweight-") as scratch:
         async with new_trainer(config) as trainer:  # for the weights exactly as nodes would get them
-            policy = await trainer.call("write_policy", Path(scratch), returns=PolicyFiles)
+            policy = await trainer.write_policy(Path(scratch))
         async with local_player(config, policy) as player:
             results = await _score(config, variants, chat, player, options.samples)
     if options.json:

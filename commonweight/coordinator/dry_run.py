@@ -33,7 +33,6 @@ from commonweight.rollout.client import EngineClient, engine_worker
 from commonweight.rollout.interface import EngineInfo, EngineSettings, TurnRequest
 from commonweight.runtime.tasks import in_background, run_together
 from commonweight.runtime.terminal import Progress
-from commonweight.trainer.interface import StepReport
 from commonweight.weights.patches import make_patch
 
 T = TypeVar("T")
@@ -93,9 +92,9 @@ class DryRun:
         for group in batch:
             batcher.admit(group.job)
         if self.config.train.kl_weight:
-            await trainer.call("set_reference", self.policy)
-        report = await trainer.call("step", batcher.episodes(batch), returns=StepReport)
-        stepped = await trainer.call("write_policy", self.scratch / "after", returns=PolicyFiles)
+            await trainer.set_reference(self.policy)
+        report = await trainer.step(batcher.episodes(batch))
+        stepped = await trainer.write_policy(self.scratch / "after")
         patch, patch_bytes = self.scratch / "patch", 0
         for old, new in zip(self.policy.shards, stepped.shards, strict=True):
             await asyncio.to_thread(make_patch, old, new, patch)
@@ -110,12 +109,12 @@ class DryRun:
 async def dry_run(config: RunConfig, data: Data, warm_up: bool) -> AsyncIterator[DryRun]:
     async with start_parts(config, data, config.model) as parts:
         if warm_up and config.warmup:
-            await parts.trainer.call("warm_up", parts.warm_up, config.warmup.learning_rate)
+            await parts.trainer.warm_up(parts.warm_up, config.warmup.learning_rate)
         with tempfile.TemporaryDirectory(prefix="commonweight-") as scratch:
-            policy = await parts.trainer.call("write_policy", Path(scratch, "before"), returns=PolicyFiles)
+            policy = await parts.trainer.write_policy(Path(scratch, "before"))
             requests = sample_requests(parts.curriculum, config, longest_turn(policy.config), step=0)
             precision = config.verification.precision
-            thresholds = await parts.replayers[0].call_on(policy, "calibrate", requests, precision, returns=Thresholds)
+            thresholds = await parts.replayers[0].calibrate(policy, requests, precision)
             for replayer in parts.replayers:
                 await replayer.stop()  # the engine takes its place in memory
             yield DryRun(config, parts, policy, thresholds, Path(scratch))

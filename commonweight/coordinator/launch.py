@@ -29,9 +29,9 @@ from commonweight.protocol.invite import Invite
 from commonweight.protocol.messages import BLOCKS_PROTOCOL, WORK_PROTOCOL, Manifest
 from commonweight.runtime.files import lock_folder
 from commonweight.runtime.processes import Shutdown
-from commonweight.runtime.workers import Worker
 from commonweight.swarm.home import keep_listen_addresses, kept_listen_addresses
 from commonweight.swarm.host import Swarm
+from commonweight.trainer.client import TrainerClient
 from commonweight.weights.store import Store
 
 _MAX_CRASHES_IN_ONE_PLACE = 5
@@ -99,7 +99,7 @@ async def serve_desk(swarm: Swarm, desk: Callable[[], CoordinatorServer]) -> Non
 class _Relaunching:
     """Runs a pipeline, and a new one whenever the trainer dies, which resumes just as a new process would."""
 
-    def __init__(self, build: Callable[[], Orchestrator], trainer: Worker) -> None:
+    def __init__(self, build: Callable[[], Orchestrator], trainer: TrainerClient) -> None:
         self._build = build
         self._trainer = trainer
         self.pipeline = build()

@@ -17,13 +17,12 @@ from commonweight.environments.survey import Survey, survey
 from commonweight.environments.traces import Traces
 from commonweight.errors import UsageError
 from commonweight.model.config import longest_turn, portable
-from commonweight.model.worker import PolicyWorker
 from commonweight.protocol.limits import MAX_TURN_TOKENS
 from commonweight.runtime.tasks import run_together
-from commonweight.runtime.workers import Worker
+from commonweight.trainer.client import TrainerClient
 from commonweight.trainer.interface import Trace
-from commonweight.trainer.launch import trainer_worker
-from commonweight.verification.client import REPLAYER
+from commonweight.trainer.launch import trainer_client
+from commonweight.verification.client import VerifierClient
 
 log = logging.getLogger(__name__)
 
@@ -40,8 +39,8 @@ class Parts:
     curriculum: Curriculum
     survey: Survey
     warm_up: list[list[Trace]]
-    trainer: Worker
-    replayers: list[PolicyWorker]
+    trainer: TrainerClient
+    replayers: list[VerifierClient]
 
 
 def open_environments(config: RunConfig) -> list[TaskSource]:
@@ -68,15 +67,15 @@ async def start_parts(config: RunConfig, data: Data, tokenizer: str | Path) -> A
 
         trainer = new_trainer(config)
         threads = config.verification.threads
-        replayers = [PolicyWorker("verifier", REPLAYER, "float32", each, threads) for each in config.verifier_devices]
+        replayers = [VerifierClient("float32", each, threads) for each in config.verifier_devices]
         for worker in (trainer, *replayers):
             stack.push_async_callback(worker.stop)
         await run_together(*(worker.start() for worker in (trainer, *replayers)))
         yield Parts(chat, curriculum, found, warm_up, trainer, replayers)
 
 
-def new_trainer(config: RunConfig) -> Worker:
-    return trainer_worker(config.model, config.train, config.seed, config.devices.trainer, config.devices.cluster)
+def new_trainer(config: RunConfig) -> TrainerClient:
+    return trainer_client(config.model, config.train, config.seed, config.devices.trainer, config.devices.cluster)
 
 
 def forcing_fault(config: RunConfig, chat: Chat) -> str | None:

@@ -5,7 +5,6 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from itertools import takewhile
-from pathlib import Path
 from typing import Literal
 
 import msgspec
@@ -18,7 +17,7 @@ from commonweight.protocol.ids import Cid
 from commonweight.protocol.messages import FULL_WEIGHTS, LORA, File, Manifest
 from commonweight.runtime.files import write_atomically
 from commonweight.runtime.tasks import now
-from commonweight.runtime.workers import Worker
+from commonweight.trainer.client import TrainerClient
 from commonweight.weights.history import patch_from
 from commonweight.weights.store import Policy, Store
 
@@ -74,7 +73,7 @@ class Publisher:
             self._read_at[file] = now()
         return block
 
-    async def prepare(self, trainer: Worker, step: int, trained_from: Cid | None) -> Policy:
+    async def prepare(self, trainer: TrainerClient, step: int, trained_from: Cid | None) -> Policy:
         """Put the trainer's weights in the store. Nobody learns of the policy until it is announced."""
         config, shards = await self._take_weights(trainer)
         newest = self.newest
@@ -95,14 +94,14 @@ class Publisher:
         self._store.put(policy.raw)
         return policy
 
-    async def _take_weights(self, trainer: Worker) -> tuple[str, list[File]]:
+    async def _take_weights(self, trainer: TrainerClient) -> tuple[str, list[File]]:
         """The config and the shards. A LoRA run's frozen shards are written once for each launch."""
         with self._store.scratch() as scratch:
             if self._kind == LORA and self.latest:
                 config, frozen = self.latest.message.config, self.latest.message.shards[:-1]
-                paths = await trainer.call("write_adapter", scratch, returns=list[Path])
+                paths = await trainer.write_adapter(scratch)
             else:
-                written = await trainer.call("write_policy", scratch, returns=PolicyFiles)
+                written = await trainer.write_policy(scratch)
                 config, frozen, paths = written.config, [], written.shards
             shards = frozen + [await asyncio.to_thread(self._store.adopt, path) for path in paths]
         if self._kind == LORA and self.newest and self.newest.message.shards[:-1] != shards[:-1]:

@@ -17,9 +17,8 @@ from commonweight.ledger.writer import Ledger
 from commonweight.model.config import longest_turn
 from commonweight.protocol.ids import Cid
 from commonweight.protocol.messages import Context, Probe, Terms, Turn, TurnResult
-from commonweight.protocol.thresholds import Thresholds
 from commonweight.protocol.tokens import fingerprint, pack_tokens
-from commonweight.rollout.interface import SampledTurn, TurnRequest
+from commonweight.rollout.interface import TurnRequest
 from commonweight.runtime.tasks import Change
 from commonweight.verification.self_test import PROBE_TOKENS
 from commonweight.weights.store import Policy
@@ -80,7 +79,7 @@ class Calibrator:
         terms, step = self.terms.message, policy.message.step
         requests = sample_requests(self._curriculum, self._config, longest_turn(policy.message.config), step)
         with self._policies.pinned(policy) as files:
-            thresholds = await self._replayer.call_on(files, "calibrate", requests, terms.precision, returns=Thresholds)
+            thresholds = await self._replayer.calibrate(files, requests, terms.precision)
         self._requests, self.step = requests, step
         log.info("Calibrated step %d for %s: margins up to %g are rounding", step, terms.precision, thresholds.margin)
         if thresholds != terms.thresholds:
@@ -98,7 +97,7 @@ class Calibrator:
     async def _make_probe(self, policy: Policy) -> Probe:
         requests = [replace(r, max_tokens=min(r.max_tokens, PROBE_TOKENS)) for r in self._requests[:_PROBE_TURNS]]
         with self._policies.pinned(policy) as files:
-            sampled = await self._replayer.call_on(files, "probe", requests, returns=list[SampledTurn])
+            sampled = await self._replayer.probe(files, requests)
         return Probe(
             temperature=requests[0].temperature,
             prompts=[Context(None, pack_tokens(request.prompt)) for request in requests],

@@ -24,7 +24,7 @@ from commonweight.ledger.records import Rewind, Step
 from commonweight.ledger.writer import Ledger
 from commonweight.runtime.files import move_durably
 from commonweight.runtime.terminal import human_bytes
-from commonweight.runtime.workers import Worker
+from commonweight.trainer.client import TrainerClient
 from commonweight.trainer.interface import StepReport, Trace
 from commonweight.weights.store import Policy
 
@@ -47,13 +47,13 @@ class Checkpoints:
         names = (re.fullmatch(r"step-(\d+)", path.name) for path in self._folder.glob("*"))
         return sorted(int(name[1]) for name in names if name)
 
-    async def save(self, trainer: Worker, step: int, keep: int) -> None:
+    async def save(self, trainer: TrainerClient, step: int, keep: int) -> None:
         if step in self.steps():
             return
         await self._clear_unfinished()
         self._unfinished.mkdir(parents=True)
         try:
-            await trainer.call("save", self._unfinished)
+            await trainer.save(self._unfinished)
             await asyncio.to_thread(move_durably, self._unfinished, self.path(step))
         finally:
             await self._clear_unfinished()
@@ -62,12 +62,12 @@ class Checkpoints:
             await self._clear_unfinished()
         log.info("Saved the checkpoint of step %d", step)
 
-    async def restore_latest(self, trainer: Worker) -> int | None:
+    async def restore_latest(self, trainer: TrainerClient) -> int | None:
         """The step of the latest sound checkpoint, or None if there never was one."""
         steps = self.steps()
         for step in reversed(steps):
             try:
-                await trainer.call("restore", self.path(step))
+                await trainer.restore(self.path(step))
             except DamageError as error:
                 if step == steps[0]:
                     raise DamageError(
@@ -101,7 +101,7 @@ class Checkpoints:
 @dataclass(frozen=True)
 class Training:
     config: RunConfig
-    trainer: Worker
+    trainer: TrainerClient
     folder: Path
     checkpoints: Checkpoints
     ledger: Ledger
@@ -109,7 +109,7 @@ class Training:
 
     async def warm_up(self, batches: list[list[Trace]]) -> None:
         assert self.config.warmup
-        await self.trainer.call("warm_up", batches, self.config.warmup.learning_rate)
+        await self.trainer.warm_up(batches, self.config.warmup.learning_rate)
 
     async def restore(self) -> int | None:
         return await self.checkpoints.restore_latest(self.trainer)
@@ -133,7 +133,7 @@ class Training:
         if self.config.train.kl_weight:
             first = self.ledger.policy_at(0)
             assert first
-            await self.trainer.call("set_reference", self.policies.files(first))
+            await self.trainer.set_reference(self.policies.files(first))
         return policy
 
     async def step(self, batcher: RolloutBuffer, batch: list[QueuedGroup]) -> None:
@@ -141,7 +141,7 @@ class Training:
         step = batcher.step + 1
         try:
             self._require_room(self.policies.latest)
-            report = await self.trainer.call("step", batcher.episodes(batch), returns=StepReport)
+            report = await self.trainer.step(batcher.episodes(batch))
         except CommonweightError as error:
             if not isinstance(error, WorkerError):  # the step was declined, and the trainer has the last one's weights
                 await self.save_checkpoint(batcher.step)

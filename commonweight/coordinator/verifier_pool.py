@@ -18,7 +18,6 @@ import numpy as np
 from commonweight.coordinator.dispatcher import Dispatcher, OpenLease
 from commonweight.coordinator.publisher import Publisher
 from commonweight.errors import CommonweightError, DamageError, WorkerError
-from commonweight.model.worker import PolicyWorker
 from commonweight.protocol.ids import Cid, PeerId
 from commonweight.protocol.limits import MAX_POLICIES
 from commonweight.protocol.messages import Outcome, Refusal
@@ -27,7 +26,7 @@ from commonweight.protocol.tokens import pack_tokens, unpack_tokens
 from commonweight.rollout.interface import TurnRequest
 from commonweight.runtime.tasks import Change, now, run_together
 from commonweight.verification.checks import Finding, check_replay
-from commonweight.verification.client import Replay
+from commonweight.verification.client import Replay, VerifierClient
 from commonweight.weights.store import Policy, file_id
 
 Batch = list[OpenLease]
@@ -49,7 +48,7 @@ log = logging.getLogger(__name__)
 
 class VerifierPool:
     def __init__(
-        self, replayers: Sequence[PolicyWorker], leases: Dispatcher, policies: Publisher, change: Change
+        self, replayers: Sequence[VerifierClient], leases: Dispatcher, policies: Publisher, change: Change
     ) -> None:
         self._replayers = replayers
         self._leases = leases
@@ -90,7 +89,7 @@ class VerifierPool:
     def hand_in(self, batch: Batch, replays: list[Replay]) -> None:
         self._replayed_elsewhere.put_nowait((batch, replays))
 
-    async def _keep_busy(self, replayer: PolicyWorker) -> None:
+    async def _keep_busy(self, replayer: VerifierClient) -> None:
         failures = 0
         while True:
             while not (batch := self.take()):
@@ -129,20 +128,20 @@ class VerifierPool:
         """Hashing the shards is slow, so it is done only if the weights in memory aren't known to have come of that."""
         replayer, known = self._replayers[0], self._sound_checksums.get(policy.id)
         with self._policies.pinned(policy) as files:
-            if known and known == await replayer.call_on(files, "checksum", returns=bytes):
+            if known and known == await replayer.checksum(files):
                 return
             for path in files.shards:
                 if await asyncio.to_thread(file_id, path) != path.name:
                     raise DamageError(f"The shard {path} is damaged; check the disk. The same command writes it anew.")
             await replayer.forget_policy()
-            self._sound_checksums[policy.id] = await replayer.call_on(files, "checksum", returns=bytes)
+            self._sound_checksums[policy.id] = await replayer.checksum(files)
         if len(self._sound_checksums) > MAX_POLICIES:
             self._sound_checksums.popitem(last=False)
 
-    async def _replay(self, replayer: PolicyWorker, batch: Batch) -> list[Finding]:
+    async def _replay(self, replayer: VerifierClient, batch: Batch) -> list[Finding]:
         try:
             with self._policies.pinned(batch[0].policy) as files:
-                replays = await replayer.call_on(files, "replay", *turns_of(batch), returns=list[Replay])
+                replays = await replayer.replay(files, *turns_of(batch))
         except WorkerError as error:
             log.warning("%s Its results will be leased again.", error)
             return [Finding(Outcome.UNCHECKED, "the verifier crashed")] * len(batch)

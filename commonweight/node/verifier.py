@@ -9,7 +9,6 @@ import numpy as np
 
 from commonweight.errors import ProtocolError, UnreachableError
 from commonweight.model.config import PolicyFiles
-from commonweight.model.worker import PolicyWorker
 from commonweight.node.client import CoordinatorClient
 from commonweight.node.policies import PolicyCache
 from commonweight.node.status import Activity
@@ -22,7 +21,7 @@ from commonweight.runtime.files import lock_folder
 from commonweight.runtime.tasks import Change, in_background
 from commonweight.swarm.home import load_identity
 from commonweight.swarm.host import Swarm
-from commonweight.verification.client import REPLAYER, Replay
+from commonweight.verification.client import VerifierClient
 from commonweight.weights.store import Policy, Store
 
 _KEY_NAME = "verifier.key"
@@ -44,7 +43,7 @@ async def verify_for(invite: Invite, home: Path, device: str, threads: int | Non
         swarm = await stack.enter_async_context(Swarm(identity, entry_peers=invite.addresses))
         link, activity = CoordinatorClient(swarm, identity, invite, home), Activity()
         terms = await link.join(lambda reason: activity.report("waiting", reason))
-        replayer = PolicyWorker("verifier", REPLAYER, terms.message.replay_precision, device, threads)
+        replayer = VerifierClient(terms.message.replay_precision, device, threads)
         await stack.enter_async_context(replayer)
         holdings = PolicyCache(link, store, change := Change(), in_use=lambda: set(offered))
         offered: list[Cid] = []
@@ -70,7 +69,7 @@ async def verify_for(invite: Invite, home: Path, device: str, threads: int | Non
         log.info("The run has finished; this verifier replayed %d turns", turns)
 
 
-async def _replay(replayer: PolicyWorker, case: Case, policy: Policy, store: Store) -> list[bytes]:
+async def _replay(replayer: VerifierClient, case: Case, policy: Policy, store: Store) -> list[bytes]:
     if sum(len(each.prompt) + len(each.tokens) for each in case.exhibits) > 4 * MAX_CASE_TOKENS:
         raise ProtocolError("A case has more tokens than the protocol allows.")
     turns = [unpack_tokens(each.tokens) for each in case.exhibits]
@@ -80,5 +79,5 @@ async def _replay(replayer: PolicyWorker, case: Case, policy: Policy, store: Sto
     ]
     check_requests(requests, policy.message.config)
     files = PolicyFiles(policy.message.config, store.paths(policy.message.shards))
-    replays = await replayer.call_on(files, "replay", requests, turns, returns=list[Replay])
+    replays = await replayer.replay(files, requests, turns)
     return [np.array([each.margins, each.logprobs, each.raw_logprobs], "<f4").tobytes() for each in replays]

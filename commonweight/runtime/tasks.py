@@ -1,4 +1,4 @@
-"""Structured concurrency that raises plain exceptions, and a signal that any number of tasks can wait for."""
+"""Structured concurrency that raises plain exceptions, and an event that any number of tasks can wait for."""
 
 import asyncio
 import math
@@ -51,16 +51,30 @@ async def in_background(*coroutines: Coroutine[Any, Any, object]) -> AsyncIterat
 
 
 class Change:
-    """Wakes everyone who is waiting. A waiter looks at its condition first, and again afterwards."""
+    """An event that its owner fires whenever its state changes. A waiter checks its condition before and after."""
 
     def __init__(self) -> None:
-        self._event = asyncio.Event()
+        self._waiters: dict[asyncio.Future[None], None] = {}  # an ordered set
 
     def notify(self) -> None:
-        self._event.set()
-        self._event = asyncio.Event()
+        waiters, self._waiters = self._waiters, {}
+        for waiter in waiters:
+            if not waiter.done():
+                waiter.set_result(None)
 
     async def wait(self, timeout_s: float | None = None) -> None:
+        await wait_for_any(self, timeout_s=timeout_s)
+
+
+async def wait_for_any(*changes: Change, timeout_s: float | None = None) -> None:
+    """Return when one of `changes` fires, or after `timeout_s`."""
+    woken = asyncio.get_running_loop().create_future()
+    for change in changes:
+        change._waiters[woken] = None
+    try:
         with suppress(TimeoutError):
             async with asyncio.timeout(None if timeout_s == math.inf else timeout_s):
-                await self._event.wait()
+                await woken
+    finally:
+        for change in changes:
+            change._waiters.pop(woken, None)

@@ -14,27 +14,25 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from commonweight.errors import CrashError
-from commonweight.runtime.workers import Worker
+from commonweight.trainer.client import TrainerClient
 from commonweight.trainer.cluster import RETRY_S, Cluster, interface_towards, open_meeting
 from commonweight.trainer.config import TrainConfig
-
-_TRAINER = "commonweight.trainer.trainer:Trainer"
 
 log = logging.getLogger(__name__)
 
 
-def trainer_worker(
+def trainer_client(
     model: str, config: TrainConfig, seed: int, devices: Sequence[str] = (), cluster: Cluster | None = None
-) -> Worker:
-    """With no `devices`, the trainer runs on `config.device`."""
+) -> TrainerClient:
+    """Return a client, not yet started, of a trainer on `devices`, or on `config.device` if there are none."""
     cluster = cluster or Cluster()
     if len(devices) > 1 or cluster.machines > 1:
-        return _TorchrunWorker(devices or [config.device], cluster, model, config, seed)
-    return Worker("trainer", _TRAINER, model, replace(config, device=devices[0]) if devices else config, seed)
+        return _TorchrunClient(devices or [config.device], cluster, model, config, seed)
+    return TrainerClient(model, replace(config, device=devices[0]) if devices else config, seed)
 
 
 async def lend_ranks(devices: Sequence[str], cluster: Cluster, machine: int) -> None:
-    """On each further machine: be part of the trainer, and of the next one whenever the run starts another."""
+    """Run this machine's ranks of a trainer that spans several, and join again whenever the run restarts it."""
     while True:
         log.info("Waiting for the trainer at %s", cluster.meeting)
         # Ranks that come to the meeting of a broken trainer wait there for an hour, so they must end when it does.
@@ -47,14 +45,16 @@ async def lend_ranks(devices: Sequence[str], cluster: Cluster, machine: int) -> 
         await asyncio.sleep(RETRY_S)
 
 
-class _TorchrunWorker(Worker):
-    def __init__(self, devices: Sequence[str], cluster: Cluster, *arguments: object) -> None:
-        super().__init__("trainer", _TRAINER, *arguments)
+class _TorchrunClient(TrainerClient):
+    """Runs one rank for each device under torchrun, and calls the first."""
+
+    def __init__(self, devices: Sequence[str], cluster: Cluster, model: str, config: TrainConfig, seed: int) -> None:
+        super().__init__(model, config, seed)
         self._devices = devices
         self._cluster = cluster
 
     def interrupt(self) -> None:
-        """A step goes on to its end: a rank that left it would leave the others waiting."""
+        """Do nothing, so that a step goes on to its end: a rank that left it would leave the others waiting."""
 
     async def _launch(self) -> tuple[asyncio.subprocess.Process, socket.socket]:
         if self._cluster.machines > 1:
@@ -81,7 +81,10 @@ class _TorchrunWorker(Worker):
 
 
 async def _torchrun(devices: Sequence[str], cluster: Cluster, machine: int, folder: str) -> asyncio.subprocess.Process:
-    """`folder` holds the socket for calls. On one machine, ranks meet in it too, and so listen only on loopback."""
+    """Start torchrun's agent for this machine.
+
+    `folder` holds the socket for calls. On one machine, ranks meet in it too, and so listen only on loopback.
+    """
     if cluster.machines > 1:
         host, port = cluster.address
         meeting = [f"--node-rank={machine}", f"--master-addr={host}", f"--master-port={port}"]

@@ -1,12 +1,16 @@
-"""What a replay finds. Importing this does not import torch."""
+"""Typed calls to a verifier's process, and what a replay finds. Importing this does not import torch."""
 
 from msgspec import Struct
 
-REPLAYER = "commonweight.verification.replay:Replayer"
+from commonweight.model.config import PolicyFiles
+from commonweight.model.worker import PolicyWorker
+from commonweight.protocol.precision import Precision
+from commonweight.protocol.thresholds import Thresholds
+from commonweight.rollout.interface import SampledTurn, TurnRequest
 
 
 class Replay(Struct, frozen=True):
-    """One value for each token of a turn. Any of them is NaN where the model's own output was.
+    """What the verifier found for each token of a turn. A value is NaN where the model's own output was.
 
     `margins` say how far each token was from winning under the sampling rule. `logprobs` are at the sampling
     temperature, for the loss; `raw_logprobs` are at temperature 1, for the fingerprint.
@@ -15,3 +19,26 @@ class Replay(Struct, frozen=True):
     margins: list[float]
     logprobs: list[float]
     raw_logprobs: list[float]
+
+
+class VerifierClient(PolicyWorker):
+    """Runs a `Replayer` in its own process. Each call loads `policy` if need be, and survives a crash."""
+
+    def __init__(self, precision: Precision, device: str, threads: int | None) -> None:
+        super().__init__("verifier", "commonweight.verification.replay:Replayer", precision, device, threads)
+
+    async def replay(self, policy: PolicyFiles, requests: list[TurnRequest], tokens: list[list[int]]) -> list[Replay]:
+        """Score each request's `tokens` in one teacher-forced pass."""
+        return await self.call_on(policy, "replay", requests, tokens, returns=list[Replay])
+
+    async def calibrate(self, policy: PolicyFiles, requests: list[TurnRequest], precision: Precision) -> Thresholds:
+        """Measure thresholds for nodes that compute in `precision`. Raises `UsageError` if the model overflows."""
+        return await self.call_on(policy, "calibrate", requests, precision, returns=Thresholds)
+
+    async def probe(self, policy: PolicyFiles, requests: list[TurnRequest]) -> list[SampledTurn]:
+        """Sample the first tokens of each turn in float32, for nodes to test their engines against."""
+        return await self.call_on(policy, "probe", requests, returns=list[SampledTurn])
+
+    async def checksum(self, policy: PolicyFiles) -> bytes:
+        """Return a checksum of the weights as they are in memory."""
+        return await self.call_on(policy, "checksum", returns=bytes)

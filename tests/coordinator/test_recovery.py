@@ -57,7 +57,7 @@ def test_a_gradient_that_is_not_finite_stops_the_run_at_a_checkpoint(tmp_path):
         raise CommonweightError("The loss or its gradient is not finite")
 
     error = pytest.raises(CommonweightError, match="not finite")
-    step, _ = fail_after_a_step(tmp_path, lambda run: setattr(run.trainer, "_step", diverge), error)
+    step, _ = fail_after_a_step(tmp_path, lambda run: setattr(run.trainer, "step", diverge), error)
     assert Checkpoints(tmp_path).steps() == [step]
 
 
@@ -102,10 +102,11 @@ def test_a_changed_tokenizer_cannot_resume(tmp_path):
 
 
 class Saver:
-    async def call(self, method, folder):
-        if method == "save":
-            (folder / "weights").touch()
-        elif not (folder / "weights").exists():
+    async def save(self, folder):
+        (folder / "weights").touch()
+
+    async def restore(self, folder):
+        if not (folder / "weights").exists():
             raise DamageError(f"{folder.name} is damaged.")
 
 

@@ -196,9 +196,7 @@ def test_sizes_are_read_from_the_config(settings, context):
 
 
 def test_reading_a_config_needs_no_torch():
-    code = (
-        "import sys, commonweight.model.config, commonweight.protocol.noise; sys.exit('torch' in sys.modules)"
-    )
+    code = "import sys, commonweight.model.config, commonweight.protocol.noise; sys.exit('torch' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
 
 

@@ -176,24 +176,18 @@ async def test_a_result_sent_twice_earns_once_and_under_another_key_not_at_all(b
 
 async def test_a_ban_needs_a_second_replay(bench):
     """The verifier's first pass goes wrong, as failing hardware might make it."""
-    passes = []
+    verifying, _, replayer = verifying_for(bench)
+    sound = replayer.replay
 
-    async def call_on(_files, method, *arguments, returns):
-        if method == "checksum":
-            return bench.replayer.checksum()
-        requests, tokens = arguments
-        passes.append(requests if passes else [replace(request, seed=bytes(32)) for request in requests])
-        return bench.replayer.replay(passes[-1], tokens)
+    async def wrong_once(files, requests, tokens):
+        replayer.replay = sound
+        return await sound(files, [replace(request, seed=bytes(32)) for request in requests], tokens)
 
+    replayer.replay = wrong_once
     _, result = await bench.work(Identity.generate())
     bench.leases.receive(result)
-    policies = SimpleNamespace(pinned=lambda _: nullcontext(SimpleNamespace(shards=[])))
-    replayer = SimpleNamespace(call_on=call_on, forget_policy=lambda: asyncio.sleep(0))
-    async with in_background(VerifierPool([replayer], bench.leases, policies, Change()).run()):
-        while bench.leases.open:
-            await asyncio.sleep(0)
-    assert len(passes) == 2
-    assert bench.ledger.verdict_on(result.message.lease).message.outcome is Outcome.ACCEPTED
+    assert await outcome_of(bench, result, verifying.run()) is Outcome.ACCEPTED
+    assert replayer.replays == 2
 
 
 async def test_standing_and_bans_survive_a_restart(bench):
@@ -297,9 +291,12 @@ class InProcess:
     def __init__(self, bench):
         self._bench, self.replays = bench, 0
 
-    async def call_on(self, _files, method, *arguments, returns):
-        self.replays += method == "replay"
-        return getattr(self._bench.replayer, method)(*arguments)
+    async def replay(self, _files, requests, tokens):
+        self.replays += 1
+        return self._bench.replayer.replay(requests, tokens)
+
+    async def checksum(self, _files):
+        return self._bench.replayer.checksum()
 
     async def forget_policy(self):
         self._bench.replayer.load(self._bench.files)

@@ -13,12 +13,10 @@ import torch.distributed as dist
 from msgspec.structs import asdict, replace
 
 from commonweight.errors import CommonweightError, CrashError, DamageError
-from commonweight.model.config import PolicyFiles
 from commonweight.model.shards import PolicyWeights
 from commonweight.trainer.cluster import Cluster
 from commonweight.trainer.config import LoraConfig, TrainConfig
-from commonweight.trainer.interface import StepReport
-from commonweight.trainer.launch import trainer_worker
+from commonweight.trainer.launch import trainer_client
 from commonweight.trainer.ranks import Ranks
 from commonweight.trainer.trainer import Trainer
 from tests.commands import Daemon, is_alive, wait_until
@@ -46,37 +44,37 @@ async def test_two_ranks_make_one_ranks_update_and_either_resumes_from_the_other
     # Granite scales its logits, which takes the scorer's longer way round the head.
     model, episodes = saved(tiny_model("granite", logits_scaling=2.0, vocab_size=301), tmp_path)
     one, resumed = Trainer(model, CONFIG, 0), Trainer(model, CONFIG, 0)
-    async with trainer_worker(model, CONFIG, 0, ["cpu", "cpu"]) as two:
+    async with trainer_client(model, CONFIG, 0, ["cpu", "cpu"]) as two:
         processes = psutil.Process(two._process.pid).children(recursive=True)
         ports = [port for each in (*processes, processes[0].parent()) for port in each.net_connections()]
         assert {port.laddr.ip for port in ports if port.status == psutil.CONN_LISTEN} <= {"127.0.0.1", "::1"}
         for batch in (episodes, episodes[:1]):  # the second leaves a rank idle
-            assert_same_report(await two.call("step", batch, returns=StepReport), one.step(batch))
-        await two.call("save", tmp_path / "of two")
+            assert_same_report(await two.step(batch), one.step(batch))
+        await two.save(tmp_path / "of two")
         resumed.restore(tmp_path / "of two")
         torch.testing.assert_close(state_of(resumed), state_of(one), atol=2e-5, rtol=1e-3)
-        policy = await two.call("write_policy", tmp_path / "policy of two", returns=PolicyFiles)
+        policy = await two.write_policy(tmp_path / "policy of two")
         own = resumed.write_policy(tmp_path / "policy of one")
         assert (policy.config, policy.shards[0].read_bytes()) == (own.config, own.shards[0].read_bytes())
 
         one.step(episodes[2:])
         one.save(tmp_path / "of one")
-        await two.call("restore", tmp_path / "of one")
+        await two.restore(tmp_path / "of one")
         for _ in range(2):
-            assert_same_report(await two.call("step", episodes, returns=StepReport), one.step(episodes))
+            assert_same_report(await two.step(episodes), one.step(episodes))
 
         broken = replace(episodes[0], turns=[replace(episodes[0].turns[0], advantage=math.nan)])
         with pytest.raises(CommonweightError, match="not finite"):
-            await two.call("step", [broken])
-        await two.call("restore", tmp_path / "of two")
-        assert_same_report(await two.call("step", episodes, returns=StepReport), resumed.step(episodes))
+            await two.step([broken])
+        await two.restore(tmp_path / "of two")
+        assert_same_report(await two.step(episodes), resumed.step(episodes))
         (tmp_path / "of two" / "__0_0.distcp").write_bytes(b"damaged")
         with pytest.raises(DamageError, match="fails its checksum"):
-            await two.call("restore", tmp_path / "of two")
+            await two.restore(tmp_path / "of two")
 
         processes[-1].kill()
         with pytest.raises(CrashError):
-            await two.call("step", episodes)
+            await two.step(episodes)
     wait_until(lambda: not any(map(is_alive, processes)))
 
 
@@ -102,18 +100,18 @@ async def test_a_second_machine_trains_the_same_adapter_in_mixed_precision_and_j
     with machines[1].entered():
         second = Daemon(tmp_path / "log", "trainer", meeting, "--machine", 2, "--of", 2, "--devices", "cpu")
     with second, machines[0].entered():
-        async with trainer_worker(model, config, 0, ["cpu"], Cluster(2, meeting)) as two:
+        async with trainer_client(model, config, 0, ["cpu"], Cluster(2, meeting)) as two:
             # The first machine is idle, so it learns of nothing, and the next rank comes to a meeting that is over.
             agent = rank_of(second).parent()
             rank_of(second).kill()
             wait_until(lambda: not is_alive(agent))
             wait_until(lambda: rank_of(second), second)
             with pytest.raises(CrashError):
-                await two.call("step", episodes)
+                await two.step(episodes)
             await two.start()
 
-            assert_same_report(await two.call("step", episodes, returns=StepReport), one.step(episodes), 0.02)
-            policy = await two.call("write_policy", tmp_path / "two", returns=PolicyFiles)
+            assert_same_report(await two.step(episodes), one.step(episodes), 0.02)
+            policy = await two.write_policy(tmp_path / "two")
     own = one.write_policy(tmp_path / "one")
     assert policy.shards[0].read_bytes() == own.shards[0].read_bytes()
     torch.testing.assert_close(dict(PolicyWeights(policy.shards)), dict(PolicyWeights(own.shards)), atol=0.02, rtol=0)
@@ -124,8 +122,8 @@ def test_a_meeting_ends_with_a_run_that_is_killed_while_it_waits(machines):
 import asyncio
 from commonweight.trainer.cluster import Cluster
 from commonweight.trainer.config import TrainConfig
-from commonweight.trainer.launch import trainer_worker
-asyncio.run(trainer_worker("unread", TrainConfig(), 0, ["cpu"], Cluster(2, "{machines[0].ip}:29500")).start())
+from commonweight.trainer.launch import trainer_client
+asyncio.run(trainer_client("unread", TrainConfig(), 0, ["cpu"], Cluster(2, "{machines[0].ip}:29500")).start())
 """
 
     def is_open():
@@ -163,6 +161,6 @@ def test_a_tensor_can_be_received_while_the_backend_still_holds_it(tmp_path, mon
 async def test_two_gpus_make_a_cpus_update(tmp_path):
     model, episodes = saved(tiny_model("llama"), tmp_path)
     one, config = Trainer(model, CONFIG, 0), replace(CONFIG, precision="float32")
-    async with trainer_worker(model, config, 0, ["cuda:0", "cuda:1"]) as two:
+    async with trainer_client(model, config, 0, ["cuda:0", "cuda:1"]) as two:
         for _ in range(2):
-            assert_same_report(await two.call("step", episodes, returns=StepReport), one.step(episodes))
+            assert_same_report(await two.step(episodes), one.step(episodes))

@@ -9,14 +9,13 @@ from msgspec.structs import replace
 
 from commonweight.errors import CommonweightError, InterruptedCallError
 from commonweight.model import scoring
-from commonweight.model.config import PolicyFiles
 from commonweight.model.loading import PolicyModel, write_policy
 from commonweight.rollout.interface import EngineSettings, TurnRequest
 from commonweight.rollout.transformers_engine import TransformersEngine
-from commonweight.runtime.workers import Worker
 from commonweight.trainer import trainer as trainer_module
+from commonweight.trainer.client import TrainerClient
 from commonweight.trainer.config import TrainConfig
-from commonweight.trainer.interface import StepReport, Trace, TrainedEpisode, TrainedTurn
+from commonweight.trainer.interface import Trace, TrainedEpisode, TrainedTurn
 from commonweight.trainer.trainer import Trainer
 from commonweight.verification.replay import Replayer
 from tests.tiny import ARCHITECTURES, tiny_model
@@ -333,9 +332,9 @@ async def test_the_trainer_serves_from_a_worker(tmp_path):
     model = tiny_model("llama")
     model.save_pretrained(tmp_path / "model")
     config = TrainConfig(device="cpu", threads=1, kl_weight=0.1)
-    async with Worker("trainer", "commonweight.trainer.trainer:Trainer", str(tmp_path / "model"), config, 0) as worker:
-        assert len(await worker.call("warm_up", [[Trace([1], [2])]], 1e-5, returns=list[float])) == 1
-        await worker.call("set_reference", await worker.call("write_policy", tmp_path / "policy", returns=PolicyFiles))
-        assert (await worker.call("step", episodes_for(model), returns=StepReport)).grad_norm > 0
-        await worker.call("save", tmp_path / "saved")
-        await worker.call("restore", tmp_path / "saved")
+    async with TrainerClient(str(tmp_path / "model"), config, 0) as worker:
+        assert len(await worker.warm_up([[Trace([1], [2])]], 1e-5)) == 1
+        await worker.set_reference(await worker.write_policy(tmp_path / "policy"))
+        assert (await worker.step(episodes_for(model))).grad_norm > 0
+        await worker.save(tmp_path / "saved")
+        await worker.restore(tmp_path / "saved")

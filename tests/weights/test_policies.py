@@ -24,7 +24,7 @@ class Operator:
     def launch(self):
         self.policies = Publisher(self.store, self.ledger, Signer(OPERATOR, RUN, b""), max_lag=1)
 
-    async def call(self, method, folder, returns):
+    async def write_policy(self, folder):
         self.weights["a"][::5000] += 1
         self.weights["b"][0] += len(self.published) >= 6
         for name, values in self.weights.items():

@@ -1,0 +1,43 @@
+"""Typed calls to the trainer's process. Importing this does not import torch."""
+
+from pathlib import Path
+
+from commonweight.model.config import PolicyFiles
+from commonweight.runtime.workers import Worker
+from commonweight.trainer.config import TrainConfig
+from commonweight.trainer.interface import StepReport, Trace, TrainedEpisode
+
+
+class TrainerClient(Worker):
+    """Runs a `Trainer` in its own process. If that dies, calls raise `CrashError`, and its weights are lost."""
+
+    def __init__(self, model: str, config: TrainConfig, seed: int) -> None:
+        super().__init__("trainer", "commonweight.trainer.trainer:Trainer", model, config, seed)
+
+    async def warm_up(self, batches: list[list[Trace]], learning_rate: float) -> list[float]:
+        """Take one supervised step for each batch, and return the losses."""
+        return await self.call("warm_up", batches, learning_rate, returns=list[float])
+
+    async def set_reference(self, policy: PolicyFiles) -> None:
+        """Load the reference policy of the KL penalty."""
+        await self.call("set_reference", policy)
+
+    async def step(self, episodes: list[TrainedEpisode]) -> StepReport:
+        """Take one GRPO step."""
+        return await self.call("step", episodes, returns=StepReport)
+
+    async def write_policy(self, folder: Path) -> PolicyFiles:
+        """Write the weights as shards. With LoRA, the last shard is the adapter."""
+        return await self.call("write_policy", folder, returns=PolicyFiles)
+
+    async def write_adapter(self, folder: Path) -> list[Path]:
+        """Write only the LoRA adapter's shard."""
+        return await self.call("write_adapter", folder, returns=list[Path])
+
+    async def save(self, folder: Path) -> None:
+        """Write a checkpoint of the weights and the optimizer."""
+        await self.call("save", folder)
+
+    async def restore(self, folder: Path) -> None:
+        """Load a checkpoint. Raises `DamageError` if it fails its checksums."""
+        await self.call("restore", folder)
