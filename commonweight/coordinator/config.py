@@ -22,14 +22,13 @@ from commonweight.environments.config import EnvironmentConfig, SamplingConfig
 from commonweight.environments.source_config import JudgeConfig
 from commonweight.errors import UsageError
 from commonweight.runtime.files import read_text
+from commonweight.swarm.addresses import HOST_PATTERN, split_host_port
 from commonweight.swarm.config import SwarmConfig
 from commonweight.trainer.cluster import Cluster, is_meeting
 from commonweight.trainer.config import TrainConfig, WarmupConfig
 from commonweight.verification.config import VerificationConfig
 
 USUAL_ADDRESS = "127.0.0.1:7470"
-
-_HOST = r"[A-Za-z0-9_.-]{1,253}|\[[0-9A-Fa-f:.]{2,45}]"
 
 
 _MAX_PROCESSES = 64
@@ -60,9 +59,9 @@ class DashboardConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
 
     def __post_init__(self) -> None:
         if self.listen is not None:
-            split_address(self.listen)
+            split_host_port(self.listen)
         for host in self.hosts:
-            if not re.fullmatch(_HOST, host):
+            if not re.fullmatch(HOST_PATTERN, host):
                 raise ValueError(f"{host!r} is not a host's name; write it like run.example.org, with no port or path")
 
 
@@ -73,14 +72,6 @@ class MetricsConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
     wandb_project: Annotated[
         Annotated[str, Meta(min_length=1)] | None, Meta(description="Send metrics to this Weights & Biases project.")
     ] = None
-
-
-def split_address(address: str) -> tuple[str, int]:
-    """An IPv6 host keeps its brackets."""
-    found = re.fullmatch(rf"({_HOST}):([0-9]{{1,5}})", address)
-    if not found or int(found[2]) >= 1 << 16:
-        raise ValueError(f"{address!r} is not HOST:PORT; write it like {USUAL_ADDRESS}")
-    return found[1], int(found[2])
 
 
 class DevicesConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):

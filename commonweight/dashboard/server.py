@@ -6,11 +6,12 @@ from pathlib import Path
 
 import uvicorn
 
-from commonweight.coordinator.config import USUAL_ADDRESS, DashboardConfig, MetricsConfig, split_address
+from commonweight.coordinator.config import USUAL_ADDRESS, DashboardConfig, MetricsConfig
 from commonweight.dashboard.app import HEADERS, make_app
 from commonweight.dashboard.history import History
 from commonweight.dashboard.recording import choose_sinks, record
 from commonweight.errors import UsageError
+from commonweight.swarm.addresses import split_host_port
 
 _LOOPBACK = ("localhost", "127.0.0.1", "[::1]")
 _EVERY_INTERFACE = ("0.0.0.0", "[::]")
@@ -64,7 +65,7 @@ class Server:
 
 
 def _host_names(config: DashboardConfig) -> list[str]:
-    host, _ = split_address(config.listen or USUAL_ADDRESS)
+    host, _ = split_host_port(config.listen or USUAL_ADDRESS)
     if host not in _EVERY_INTERFACE:
         return [host, *config.hosts]
     if not config.hosts:
@@ -76,7 +77,7 @@ def _host_names(config: DashboardConfig) -> list[str]:
 
 
 def _listen(config: DashboardConfig) -> socket.socket:
-    host, port = split_address(config.listen or USUAL_ADDRESS)
+    host, port = split_host_port(config.listen or USUAL_ADDRESS)
     family = socket.AF_INET6 if host.startswith("[") else socket.AF_INET
     try:
         return socket.create_server((host.strip("[]"), port), family=family)

@@ -19,6 +19,8 @@ _TCP = re.compile(r"/(ip4|ip6|dns|dns4|dns6)/([^/,%\s]+)/tcp/([0-9]{1,5})(/.*)?"
 _PEER = re.compile(r"(?:/p2p/(\w+)/p2p-circuit)?/p2p/(\w+)")
 _CACHED_PEERS = 8192
 
+HOST_PATTERN = r"[A-Za-z0-9_.-]{1,253}|\[[0-9A-Fa-f:.]{2,45}]"
+
 
 class Endpoint(NamedTuple):
     kind: str
@@ -50,6 +52,14 @@ class Route(NamedTuple):
     @property
     def location(self) -> str:
         return f"{self.endpoint}/p2p/{self.relay}/p2p-circuit" if self.relay else str(self.endpoint)
+
+
+def split_host_port(text: str) -> tuple[str, int]:
+    """Parse HOST:PORT, or raise `ValueError`. An IPv6 host keeps its brackets."""
+    found = re.fullmatch(rf"({HOST_PATTERN}):([0-9]{{1,5}})", text)
+    if not found or int(found[2]) >= 1 << 16:
+        raise ValueError(f"{text!r} is not HOST:PORT; write it like 127.0.0.1:7470")
+    return found[1], int(found[2])
 
 
 def check_listen_address(text: str) -> None:

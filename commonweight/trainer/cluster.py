@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import re
 import socket
 import sys
 from collections.abc import AsyncIterator
@@ -10,6 +9,8 @@ from contextlib import asynccontextmanager, closing, suppress
 from typing import NamedTuple
 
 import psutil
+
+from commonweight.swarm.addresses import split_host_port
 
 RETRY_S = 2.0
 _PROBE_S = 15
@@ -26,13 +27,16 @@ class Cluster(NamedTuple):
 
     @property
     def address(self) -> tuple[str, int]:
-        host, _, port = str(self.meeting).rpartition(":")
-        return host.strip("[]"), int(port)
+        host, port = split_host_port(str(self.meeting))
+        return host.strip("[]"), port
 
 
 def is_meeting(text: str) -> bool:
-    found = re.fullmatch(r"([\w.-]+|\[[0-9a-fA-F:]+]):([0-9]{1,5})", text)
-    return bool(found and 0 < int(found[2]) < 1 << 16)
+    """Return whether `text` is a HOST:PORT that other machines can dial."""
+    try:
+        return split_host_port(text)[1] > 0
+    except ValueError:
+        return False
 
 
 async def interface_towards(cluster: Cluster) -> str | None:
