@@ -4,8 +4,8 @@ from unittest.mock import patch
 
 from commonweight.cli.main import main
 from commonweight.node import daemon
-from commonweight.rollout.client import engine_worker
+from commonweight.rollout.client import EngineClient
 
 if __name__ == "__main__":
-    with patch.object(daemon, "engine_worker", lambda _, given: engine_worker("tests.half_engine:HalfEngine", given)):
+    with patch.object(daemon, "EngineClient", lambda _, *rest: EngineClient("tests.half_engine:HalfEngine", *rest)):
         main()

@@ -29,8 +29,8 @@ from commonweight.errors import CommonweightError, RewardError, UsageError
 from commonweight.ledger.records import Group
 from commonweight.model.config import PolicyFiles, longest_turn
 from commonweight.protocol.thresholds import Thresholds
-from commonweight.rollout.client import EngineClient, engine_worker
-from commonweight.rollout.interface import EngineInfo, EngineSettings, TurnRequest
+from commonweight.rollout.client import EngineClient
+from commonweight.rollout.interface import EngineSettings, TurnRequest
 from commonweight.runtime.tasks import in_background, run_together
 from commonweight.runtime.terminal import Progress
 from commonweight.weights.patches import make_patch
@@ -124,16 +124,16 @@ async def dry_run(config: RunConfig, data: Data, warm_up: bool) -> AsyncIterator
 async def local_player(config: RunConfig, policy: PolicyFiles) -> AsyncIterator[GroupRunner]:
     """The engine runs where the trainer would."""
     settings = EngineSettings(config.verification.precision, config.train.device, config.train.threads)
-    async with engine_worker("transformers", settings) as engine:
-        batching = EngineClient(engine, await engine.call_on(policy, "describe", returns=EngineInfo))
+    async with EngineClient("transformers", settings) as engine:
+        await engine.preload(policy)
 
         async def request(wanted: WantedTurn, prompt: list[int]) -> VerifiedTurn:
             seed = hashlib.sha256(f"{config.seed} {wanted.job.name} {wanted.member} {wanted.index}".encode()).digest()
             asked = TurnRequest(list(prompt), seed, wanted.job.temperature, wanted.max_tokens, wanted.stop)
-            [turn] = await batching.sample(policy, [asked])
+            [turn] = await engine.sample(policy, [asked])
             return VerifiedTurn(turn.tokens, turn.logprobs, lease="", index=0, node="", step=0)
 
-        async with in_background(batching.run()):
+        async with in_background(engine.run()):
             yield GroupRunner(request, longest_turn(policy.config))
 
 

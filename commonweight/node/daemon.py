@@ -15,7 +15,6 @@ from commonweight.errors import CommonweightError, UsageError
 from commonweight.ledger.reader import LEDGER_NAME
 from commonweight.ledger.receipts import ForkError, Receipts
 from commonweight.ledger.status import BANNED, FINISHED, FORKED
-from commonweight.model.worker import PolicyWorker
 from commonweight.node.client import CoordinatorClient
 from commonweight.node.resources import Allowance, Quote, guard_memory
 from commonweight.node.session import Session
@@ -23,12 +22,11 @@ from commonweight.node.status import Activity, View
 from commonweight.protocol.ids import Identity, PeerId
 from commonweight.protocol.invite import Invite
 from commonweight.protocol.messages import Offer
-from commonweight.rollout.client import EngineClient, engine_worker
-from commonweight.rollout.interface import EngineInfo, EngineSettings
+from commonweight.rollout.client import EngineClient
+from commonweight.rollout.interface import EngineSettings
 from commonweight.runtime.files import lock_folder
 from commonweight.runtime.processes import Children
 from commonweight.runtime.tasks import in_background
-from commonweight.runtime.workers import despite_crashes
 from commonweight.swarm.addresses import (
     check_announce_address,
     check_listen_address,
@@ -138,14 +136,14 @@ async def _session(
     engine_settings = EngineSettings(
         terms.message.precision, settings.device, settings.threads, allowance.engine_bytes, settings.tensor_parallel
     )
-    async with engine_worker(settings.engine, engine_settings) as engine:
-        info = activity.engine = await despite_crashes(lambda: _describe(engine))
+    async with EngineClient(settings.engine, engine_settings, activity.note_tokens) as engine:
+        info = activity.engine = engine.info
         why = f", as {info.reason}" if info.reason else ""
         log.info("Joined, with the %s engine on %s in %s%s", info.name, info.device, info.precision, why)
         session = Session(
             link,
             terms,
-            EngineClient(engine, info, activity.note_tokens),
+            engine,
             store,
             receipts,
             activity,
@@ -154,11 +152,6 @@ async def _session(
             batch_tokens=allowance.batch_tokens,
         )
         return await session.run()
-
-
-async def _describe(engine: PolicyWorker) -> EngineInfo:
-    await engine.start()
-    return await engine.call("describe", returns=EngineInfo)
 
 
 async def start_local_nodes(children: Children, invite: Invite, homes: Path, count: int) -> list[PeerId]:

@@ -15,7 +15,7 @@ from commonweight.model.worker import find_gpus
 from commonweight.node.client import CoordinatorClient
 from commonweight.protocol.ids import Identity
 from commonweight.protocol.invite import Invite
-from commonweight.rollout.client import describe_engine
+from commonweight.rollout.client import EngineClient
 from commonweight.rollout.interface import EngineSettings
 from commonweight.runtime.tasks import run_together
 from commonweight.runtime.terminal import human_bytes
@@ -50,7 +50,8 @@ async def _devices() -> Diagnosis:
 
 async def _engine(device: str) -> Diagnosis:
     try:
-        info = await describe_engine("auto", EngineSettings("bfloat16", device))
+        async with EngineClient("auto", EngineSettings("bfloat16", device)) as engine:
+            info = engine.info
     except CommonweightError:
         return Diagnosis("engine", False, f"none starts on the device {device}; `commonweight node` says why")
     return Diagnosis("engine", True, f"{info.name} on {info.device}, as {info.reason.partition(' (')[0]}")

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from commonweight.model.config import PolicyFiles
 from commonweight.model.devices import pick_device
-from commonweight.rollout.client import CannotServeError, choose, installed_vllm
+from commonweight.rollout.choice import CannotServeError, choose, installed_vllm
 from commonweight.rollout.interface import Advance, Engine, EngineInfo, EngineSettings, TurnRequest
 
 log = logging.getLogger(__name__)

@@ -1,7 +1,7 @@
 import pytest
 
 from commonweight.errors import UsageError
-from commonweight.rollout.client import choose
+from commonweight.rollout.choice import choose
 
 
 @pytest.mark.parametrize(

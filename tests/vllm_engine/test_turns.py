@@ -6,7 +6,8 @@ from safetensors.torch import load_file, save_file
 
 from commonweight.errors import CommonweightError, ProtocolError
 from commonweight.model.loading import write_policy
-from commonweight.rollout.client import engine_worker, installed_vllm
+from commonweight.rollout.choice import installed_vllm
+from commonweight.rollout.client import engine_worker
 from commonweight.rollout.interface import Advance, EngineInfo, EngineSettings, SampledTurn, TurnRequest
 from commonweight.verification.replay import Replayer
 from tests.tiny import tiny_model

@@ -16,7 +16,7 @@ from commonweight.errors import ProtocolError, WorkerError
 from commonweight.model.config import PolicyFiles, context_length, vocab_size
 from commonweight.model.devices import compute_precision, pick_device
 from commonweight.model.shards import Layout, PolicyWeights, build_skeleton, check_layout
-from commonweight.rollout.client import CannotServeError
+from commonweight.rollout.choice import CannotServeError
 from commonweight.rollout.interface import (
     Advance,
     Engine,

@@ -1,0 +1,47 @@
+import asyncio
+
+import pytest
+from msgspec.structs import replace
+
+from commonweight.errors import ProtocolError
+from commonweight.model.loading import write_policy
+from commonweight.rollout.client import EngineClient
+from commonweight.rollout.interface import EngineSettings, TurnRequest
+from commonweight.rollout.transformers_engine import TransformersEngine
+from commonweight.runtime.tasks import Change, in_background
+from tests.tiny import tiny_model
+
+SETTINGS = EngineSettings("float32", "cpu", 1)
+SHORT = [TurnRequest([1, 2, 3], bytes([seed]) * 32, 1.0, 4, []) for seed in range(3)]
+ENDLESS = [TurnRequest([4], bytes(32), 1.0, 10**5, [])]
+
+
+def tokens_alone(policy):
+    engine = TransformersEngine(SETTINGS)
+    engine.load(policy)
+    return [turn.tokens for turn in engine.generate(SHORT)]
+
+
+async def test_short_turns_overtake_a_long_one_survive_a_crash_and_never_mix_policies(tmp_path):
+    models = [tiny_model("llama", seed=seed, max_position_embeddings=10**6) for seed in range(2)]
+    old, new = (write_policy(model, tmp_path / str(number)) for number, model in enumerate(models))
+    on_old, on_new, sampling = tokens_alone(old), tokens_alone(new), Change()
+    assert on_old != on_new
+    async with EngineClient("transformers", SETTINGS, lambda _: sampling.notify()) as engine:
+
+        async def tokens(policy):
+            return [turn.tokens for turn in await engine.sample(policy, SHORT)]
+
+        async with in_background(engine.run()):
+            endless = asyncio.create_task(engine.sample(old, ENDLESS))
+            await sampling.wait()
+            later = asyncio.create_task(tokens(new))
+            assert await tokens(old) == on_old
+            engine._worker._process.kill()
+            assert await tokens(old) == on_old
+            assert not endless.done() and not later.done()
+            endless.cancel()
+            assert await later == on_new
+            with pytest.raises(ProtocolError):
+                await engine.sample(replace(old, config="{}"), SHORT)
+            assert await tokens(new) == on_new
