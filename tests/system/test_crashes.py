@@ -13,6 +13,7 @@ from commonweight.coordinator.training import Checkpoints
 from commonweight.ledger.reader import read_ledger
 from commonweight.ledger.receipts import RECEIPTS_NAME
 from commonweight.ledger.records import Opening
+from commonweight.ledger.status import node_status
 from tests.commands import is_alive, report, wait_until
 from tests.life import CHILDREN, Life
 
@@ -59,7 +60,7 @@ def test_a_child_that_is_killed_is_replaced(life, child):
 
 def test_a_node_that_leaves_hands_back_its_leases_and_keeps_its_credit(life):
     node = life.daemons["node"]
-    life.wait_for_steps(1)
+    wait_until(lambda: node_status(life.home).credit, node)  # receipts come only with the log's next head
     life.process("engine").suspend()  # so that it can't finish what it is given
     credit, children = report("status", life.home)["credit"], node.descendants()
 
@@ -82,7 +83,7 @@ def test_a_node_that_leaves_hands_back_its_leases_and_keeps_its_credit(life):
     wait_until(lambda: report("status", life.run)["waiting_for"] == "a node to join")
     life.start("node")
     life.wait_for_steps(3)
-    assert report("status", life.home)["credit"] >= credit > 0
+    assert report("status", life.home)["credit"] >= credit
 
 
 def test_a_resume_passes_over_a_damaged_checkpoint_records_what_changed_and_loses_no_receipt(life):
