@@ -66,7 +66,6 @@ async def launch(
         Store(folder.path).create()
         ledger = stack.enter_context(closing(Ledger(folder.path)))
         charter = draw_up(config, folder, ledger)
-        current = _Relaunching(lambda: Orchestrator(config, parts, charter, folder.path, ledger), parts.trainer)
 
         peers = config.swarm
         listen = kept_listen_addresses(folder.path, peers.listen)
@@ -80,6 +79,7 @@ async def launch(
         opening = Opening(invite.root_key, invite.nonce, config.steps, changed)
         ledger.add_launch(opening, Launch(str(invite), config.as_plain_data()), charter.delegation, charter.terms)
         ledger.seal(charter.signer.sign)
+        current = _Relaunching(lambda: Orchestrator(config, parts, charter, folder.path, ledger), parts.trainer)
         await serve_desk(swarm, lambda: current.pipeline.desk)
         await swarm.provide(invite.run)
         await on_invite(invite)
