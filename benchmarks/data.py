@@ -12,9 +12,9 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 from commonweight.cli.output import print_json, print_table
+from commonweight.environments.config import EnvironmentConfig
 from commonweight.environments.data import open_rows, read_problem
 from commonweight.environments.grading import Grader
-from commonweight.environments.source_config import SourceConfig
 
 ROWS = 1_000_000
 DRAWS = 10_000
@@ -38,7 +38,7 @@ def write_files(folder: Path) -> list[Path]:
 
 
 def measure(path: Path) -> dict[str, float]:
-    config = SourceConfig(kind="math", data=str(path))
+    config = EnvironmentConfig(kind="math", data=str(path))
     start = time.process_time()
     rows, grader = open_rows(config), Grader(config)
     for row in rows:

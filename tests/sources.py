@@ -2,8 +2,7 @@
 
 from types import SimpleNamespace
 
-from commonweight.environments.budget_config import BudgetConfig
-from commonweight.environments.config import EnvironmentConfig
+from commonweight.environments.config import BudgetConfig, EnvironmentConfig
 from commonweight.environments.rows import Problem, Row
 
 
@@ -20,7 +19,7 @@ class Source:
     def problem(self, row):
         return Problem([{"role": "user", "content": row.fields["question"]}], None, row)
 
-    def pose(self, row, budget, chat):
+    def make_task(self, row, budget, chat):
         self.posed += 1
         return SimpleNamespace(place=row.place, budget=budget, prompt=[0] * len(row.fields["question"]), **row.fields)
 

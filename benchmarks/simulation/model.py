@@ -7,8 +7,7 @@ from pathlib import Path
 import numpy as np
 from safetensors.numpy import save_file
 
-from commonweight.environments.budget_config import BudgetConfig
-from commonweight.environments.config import EnvironmentConfig
+from commonweight.environments.config import BudgetConfig, EnvironmentConfig
 from commonweight.environments.interface import Sampler, Score
 from commonweight.environments.rows import Problem, Row
 from commonweight.model.config import PolicyFiles
@@ -100,7 +99,7 @@ class Environment:
     def problem(self, row: Row) -> Problem:
         return Problem([], None, row)
 
-    def pose(self, *_: object) -> "_Task":
+    def make_task(self, *_: object) -> "_Task":
         return _Task()
 
 

@@ -9,13 +9,11 @@ from pathlib import Path
 
 from commonweight.cli.output import print_json
 from commonweight.coordinator.config import load_config
-from commonweight.environments.budget_config import BudgetConfig
 from commonweight.environments.budgets import answer_of
-from commonweight.environments.config import EnvironmentConfig
+from commonweight.environments.config import GENERATED_KIND, BudgetConfig, EnvironmentConfig
 from commonweight.environments.data import open_file, read_problem
 from commonweight.environments.grading import Grade, Grader
 from commonweight.environments.rows import COMPLETION_COLUMNS, Problem, Row, column_key
-from commonweight.environments.source_config import GENERATED_KIND
 from commonweight.errors import RewardError, UsageError
 from commonweight.runtime.processes import run_until_stopped
 from commonweight.runtime.tasks import task_group
@@ -28,7 +26,7 @@ def grade(options: Namespace) -> None:
     config, budget = _settings(options.kind)
     own = None
     if config.kind == "code":
-        own = pkgutil.resolve_name("commonweight.environments.code.reward:CodeReward")(config)
+        own = pkgutil.resolve_name("commonweight.environments.code.environment:CodeReward")(config)
     grader = Grader(config, own)
     rows = open_file(options.file, config)
     for row in rows:

@@ -17,9 +17,7 @@ import msgspec
 from msgspec import Meta, Struct, inspect
 from msgspec.structs import replace
 
-from commonweight.environments.budget_config import BudgetConfig
-from commonweight.environments.config import EnvironmentConfig, SamplingConfig
-from commonweight.environments.source_config import JudgeConfig
+from commonweight.environments.config import BudgetConfig, EnvironmentConfig, JudgeConfig, SamplingConfig
 from commonweight.errors import UsageError
 from commonweight.runtime.files import read_text
 from commonweight.swarm.addresses import HOST_PATTERN, split_host_port

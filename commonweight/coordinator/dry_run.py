@@ -79,7 +79,9 @@ class DryRun:
         environment, sampling = deck.environment, self.config.sampling
 
         async def play(index: int) -> tuple[int, float]:
-            task = environment.pose(environment.training_rows[index], environment.budget.budgets[-1], self.parts.chat)
+            task = environment.make_task(
+                environment.training_rows[index], environment.budget.budgets[-1], self.parts.chat
+            )
             job = ActiveTask(f"filter/{deck.name}/{index}", sampling.temperature)
             _, scored = await player.play(task, job, sampling.group_size)
             return index, fmean(episode.accuracy for episode in scored)

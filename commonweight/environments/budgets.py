@@ -5,8 +5,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from commonweight.environments.budget_config import BudgetConfig
 from commonweight.environments.chat import Chat
+from commonweight.environments.config import BudgetConfig
 from commonweight.environments.interface import Sampler
 
 _INSTRUCTIONS = {"target": "Think for {budget} tokens.", "max": "Think for at most {budget} tokens."}

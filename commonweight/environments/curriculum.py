@@ -34,14 +34,16 @@ class Deck:
         return self.environment.training_rows[self._index(number)]
 
     def task(self, number: int) -> Task:
-        return self.environment.pose(self.row(number), self.environment.budget.draw(self.chance(number, 0)), self._chat)
+        return self.environment.make_task(
+            self.row(number), self.environment.budget.draw(self.chance(number, 0)), self._chat
+        )
 
     def chance(self, number: int, which: int) -> float:
         """A task's own random numbers, from 0 up to 1."""
         return float(np.random.default_rng([*self._seed, number, which, 1]).random())
 
     def held_out_task(self, row: int, budget: int | None) -> Task:
-        return self.environment.pose(self.environment.held_out_rows[row], budget, self._chat)
+        return self.environment.make_task(self.environment.held_out_rows[row], budget, self._chat)
 
     def _index(self, number: int) -> int:
         rows = len(self.environment.training_rows)

@@ -5,9 +5,8 @@ from typing import Protocol, Self
 
 from msgspec import Struct
 
-from commonweight.environments.budget_config import BudgetConfig
 from commonweight.environments.chat import Chat
-from commonweight.environments.config import EnvironmentConfig
+from commonweight.environments.config import BudgetConfig, EnvironmentConfig
 from commonweight.environments.rows import Problem, Row
 
 
@@ -75,4 +74,4 @@ class TaskSource(Protocol):
 
     def problem(self, row: Row) -> Problem: ...
 
-    def pose(self, row: Row, budget: int | None, chat: Chat) -> Task: ...
+    def make_task(self, row: Row, budget: int | None, chat: Chat) -> Task: ...

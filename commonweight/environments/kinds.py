@@ -3,24 +3,22 @@
 import difflib
 import pkgutil
 
-from commonweight.environments.budget_config import BudgetConfig
-from commonweight.environments.config import EnvironmentConfig
+from commonweight.environments.config import ONE_TURN_KINDS, BudgetConfig, EnvironmentConfig
 from commonweight.environments.interface import TaskSource
-from commonweight.environments.source_config import ONE_TURN_KINDS
 from commonweight.errors import UsageError
 
 # Each is called with (config, budget, max_tokens), and gives a `TaskSource`.
 _KINDS = {
-    **dict.fromkeys(ONE_TURN_KINDS, "questions:Questions"),
-    "tools": "agents.tools:Tools",
-    "search": "agents.search:Search",
-    "code": "code.environment:Code",
-    "verifiers": "verifiers_bridge.environment:Verifiers",
+    **dict.fromkeys(ONE_TURN_KINDS, "single_turn:SingleTurnSource"),
+    "tools": "agents.tools:ToolSource",
+    "search": "agents.search:SearchSource",
+    "code": "code.environment:CodeSource",
+    "verifiers": "verifiers_bridge.environment:VerifiersSource",
 }
 
 
 def open_environment(config: EnvironmentConfig, budget: BudgetConfig, max_tokens: int) -> TaskSource:
-    target = "agents.own:OwnEnvironment" if ":" in config.kind else _KINDS.get(config.kind)
+    target = "agents.custom:CustomSource" if ":" in config.kind else _KINDS.get(config.kind)
     if target is None:
         [nearest] = difflib.get_close_matches(config.kind.lower(), _KINDS, n=1, cutoff=0)
         raise UsageError(

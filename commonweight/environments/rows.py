@@ -1,6 +1,7 @@
 """A row of a user's data, and the problem that it poses."""
 
 import math
+import re
 from typing import Any
 
 from msgspec import Struct
@@ -8,6 +9,11 @@ from msgspec import Struct
 PROMPT_COLUMNS = ("question", "problem", "prompt", "messages")
 ANSWER_COLUMNS = ("answer", "solution", "answers")
 COMPLETION_COLUMNS = ("completion", "response", "output")
+
+MAX_ROW_CHARACTERS = 4_000_000
+# Files that were joined have a byte-order mark on any line, and DOS tools end a file with Ctrl-Z.
+MARKS = "\ufeff\x1a"
+FENCE = re.compile(r"```\w*[ \t]*$", re.MULTILINE)  # around data that was copied from a chat or a README
 
 Message = dict[str, Any]  # `role` and `content`, and perhaps `tool_calls`, `name` and `tool_call_id`
 

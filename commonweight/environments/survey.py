@@ -72,7 +72,7 @@ def _length_test(environment: TaskSource, chat: Chat, room: int) -> Callable[[Ro
     """Tokenizing a million prompts takes minutes. No token is shorter than a byte, so short rows are spared it."""
 
     def tokens(row: Row) -> int:
-        return len(environment.pose(row, environment.budget.budgets[-1], chat).prompt)
+        return len(environment.make_task(row, environment.budget.budgets[-1], chat).prompt)
 
     if _is_the_users_own(environment):  # only playing a row tells its prompt
         return lambda _: False

@@ -5,9 +5,9 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from commonweight.environments.agents.cues import Cues
-from commonweight.environments.agents.dialects import calls_of
-from commonweight.environments.agents.tools import Tools
+from commonweight.environments.agents.episode import PromptBuilder
+from commonweight.environments.agents.tool_formats import calls_of
+from commonweight.environments.agents.tools import ToolSource
 from commonweight.environments.budgets import read_reply
 from commonweight.environments.chat import Chat
 from commonweight.environments.curriculum import shuffled
@@ -42,10 +42,10 @@ class Traces:
             return self._transcribe(row, chat)
         completion = chat.encode(row.column(*COMPLETION_COLUMNS) or "")
         budget = self._fitting_budget(row, [completion], chat)
-        return self._environment.pose(row, budget, chat).prompt, completion + chat.stop[:1], []
+        return self._environment.make_task(row, budget, chat).prompt, completion + chat.stop[:1], []
 
     def _is_one_turn(self, row: Row) -> bool:
-        return isinstance(row.column(*COMPLETION_COLUMNS), str) and not isinstance(self._environment, Tools)
+        return isinstance(row.column(*COMPLETION_COLUMNS), str) and not isinstance(self._environment, ToolSource)
 
     def _conversation(self, row: Row) -> tuple[Problem, list[tuple[Message, list[Message]]]]:
         """The prompt, and each of the assistant's turns with what answered it."""
@@ -64,30 +64,32 @@ class Traces:
         try:
             if len(runs) % 2:
                 raise UsageError("It begins with the assistant; begin with the user.")
-            for replies, heard in zip(runs[1::2], [*runs[2::2], []], strict=True):
-                turns.append((replies[0], _answers_to(replies, heard)))
+            for replies, observations in zip(runs[1::2], [*runs[2::2], []], strict=True):
+                turns.append((replies[0], _answers_to(replies, observations)))
         except UsageError as error:
             raise UsageError(f"{row.place} can't be imitated. {error}") from None
         return replace(problem, messages=runs[0]), turns
 
     def _transcribe(self, row: Row, chat: Chat) -> Drawn:
         environment, (problem, turns) = self._environment, self._conversation(row)
-        cues = Cues(environment.config, environment.budget, chat)
-        tools = environment.preview(problem).tools.values() if isinstance(environment, Tools) else ()
-        texts = [cues.dialect.written(reply) for reply, _ in turns]
+        prompts = PromptBuilder(environment.config, environment.budget, chat)
+        tools = environment.preview(problem).tools.values() if isinstance(environment, ToolSource) else ()
+        texts = [prompts.tool_format.written(reply) for reply, _ in turns]
         budget = self._fitting_budget(row, [chat.encode(text) for text in texts], chat)
-        cue = first = cues.first(problem.messages, list(tools), budget)
+        prompt = first = prompts.first(problem.messages, list(tools), budget)
         tokens, given = list[int](), list[tuple[int, int]]()
-        for text, (reply, heard) in zip(texts, turns, strict=True):
-            written = chat.encode_more(self._continuing(text) if cue.opened else text)
+        for text, (reply, observations) in zip(texts, turns, strict=True):
+            written = chat.encode_more(self._continuing(text) if prompt.opened else text)
             results = [{"role": "tool", "name": call.name, "content": "?"} for call in calls_of(reply)]
-            tokens += written + cues.stop_before(results or _ANY_QUESTION)
+            tokens += written + prompts.stop_before(results or _ANY_QUESTION)
             if budget and environment.config.budget_per == "episode":
                 budget = max(budget - read_reply(environment.budget, written, chat.decode, False).thinking_tokens, 0)
-            if heard:
-                cue = cues.next([each | {"content": cues.fitted(each["content"])} for each in heard], True, budget)
-                given.append((len(tokens), len(tokens) + len(cue.tokens)))
-                tokens += cue.tokens
+            if observations:
+                prompt = prompts.next(
+                    [each | {"content": prompts.fitted(each["content"])} for each in observations], True, budget
+                )
+                given.append((len(tokens), len(tokens) + len(prompt.tokens)))
+                tokens += prompt.tokens
         return first.tokens, tokens, given
 
     def _continuing(self, text: str) -> str:
@@ -117,11 +119,11 @@ class Traces:
         return int(text)
 
 
-def _answers_to(replies: list[Message], heard: list[Message]) -> list[Message]:
-    """`heard`, where each result has its tool's name."""
+def _answers_to(replies: list[Message], observations: list[Message]) -> list[Message]:
+    """`observations`, where each result has its tool's name."""
     if replies[1:]:
         raise UsageError("The assistant speaks twice in a row; join those messages.")
     calls = calls_of(replies[0])
-    if heard and [message["role"] for message in heard] != (["tool"] * len(calls) or ["user"]):
+    if observations and [message["role"] for message in observations] != (["tool"] * len(calls) or ["user"]):
         raise UsageError("Follow a turn with one `tool` message for each of its calls, or else one of the user's.")
-    return [message | {"name": call.name} for message, call in zip(heard, calls, strict=False)] or heard
+    return [message | {"name": call.name} for message, call in zip(observations, calls, strict=False)] or observations

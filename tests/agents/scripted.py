@@ -6,9 +6,8 @@ from functools import cache
 import msgspec
 from transformers import GenerationConfig
 
-from commonweight.environments.budget_config import BudgetConfig
 from commonweight.environments.chat import Chat
-from commonweight.environments.config import EnvironmentConfig
+from commonweight.environments.config import BudgetConfig, EnvironmentConfig
 from commonweight.environments.kinds import open_environment
 from tests.toy import byte_tokenizer, write_rows
 
@@ -87,4 +86,4 @@ def environment(folder, rows, budget=NO_BUDGET, max_tokens=2000, **settings):
 
 async def play(source, *replies, row=0, budget=None, chat=None, **script):
     sample = Script(chat := chat or chat_with(), replies, **script)
-    return await source.pose(source.training_rows[row], budget, chat).play(sample), sample
+    return await source.make_task(source.training_rows[row], budget, chat).play(sample), sample

@@ -77,7 +77,9 @@ async def test_each_episode_has_its_own_state_rewards_and_ending(tmp_path):
         (won, sample), (quit_, _) = await asyncio.gather(
             play(source, "5", "<think>Up.</think>9", "7"), play(source, "1", call("give_up", reason=""), row=1)
         )
-        assert chat_with().decode(source.pose(source.training_rows[0], None, chat_with()).prompt) == sample.given[0]
+        assert (
+            chat_with().decode(source.make_task(source.training_rows[0], None, chat_with()).prompt) == sample.given[0]
+        )
     assert "Ends the game." in sample.given[0] and "below 10." in sample.given[0]
     assert sample.given[1:] == ["<|user|>Higher.<eos><|assistant|>", "<|user|>Lower.<eos><eos><|assistant|>"]
     assert sample.tokens.count(chat_with().stop[0]) == 7

@@ -8,8 +8,8 @@ import sys
 import psutil
 import pytest
 
-from commonweight.environments.agents.dialects import calling, calls_of, dialect_of
-from commonweight.environments.budget_config import BudgetConfig
+from commonweight.environments.agents.tool_formats import assistant_message, calls_of, tool_format_of
+from commonweight.environments.config import BudgetConfig
 from commonweight.environments.traces import Traces
 from commonweight.errors import RewardError, UsageError
 from tests.agents.scripted import NATIVE, PLAIN, call, chat_with, environment, play
@@ -44,7 +44,7 @@ async def echo(text: str) -> str:
             pass
     return text
 
-def meet() -> str:
+def open_episode() -> str:
     _together.wait(200)
     return "met"
 
@@ -107,9 +107,9 @@ async def test_typed_functions_are_described_called_and_their_answer_graded(tmp_
         both = call("paint", name="red", coats=2, shade="dark") + call("echo", text="hi")
         score, sample = await play(source, both, "Red.")
         wrong, _ = await play(source, "blue")
-        met = await asyncio.gather(*(result_of(source, call("meet")) for _ in range(8)))
+        met = await asyncio.gather(*(result_of(source, call("open_episode")) for _ in range(8)))
     listed = json.loads(sample.given[0].removeprefix("<|system|>").partition("<eos>")[0])
-    assert [tool["function"]["name"] for tool in listed] == ["paint", "echo", "meet", "misbehave", "score"]
+    assert [tool["function"]["name"] for tool in listed] == ["paint", "echo", "open_episode", "misbehave", "score"]
     paint = listed[0]["function"]
     assert (paint["description"], paint["parameters"]["required"]) == ("Paints.", ["name"])
     assert paint["parameters"]["properties"]["name"] == {"type": "string", "description": "The colour, in English."}
@@ -121,7 +121,7 @@ async def test_typed_functions_are_described_called_and_their_answer_graded(tmp_
 
 async def test_each_turn_extends_the_last_though_the_template_drops_earlier_thinking(tmp_path):
     chat, first = chat_with(), "<think>Which?</think>" + call("echo", text="hi")
-    assert "Which?" not in chat.render([calling(first, [])])
+    assert "Which?" not in chat.render([assistant_message(first, [])])
     async with tools(tmp_path) as source:
         _, sample = await play(source, first, f"<think>{call('misbehave', how='crash')}</think>red")
     assert chat.decode(sample.tokens).startswith(f"{sample.given[0]}{first}<eos><|tool|>hi<eos><|assistant|><think>")
@@ -224,10 +224,10 @@ async def test_a_trace_has_the_tokens_of_the_episode_that_it_shows_and_only_the_
     tmp_path, template
 ):
     asking = {"role": "assistant", "tool_calls": [{"function": {"name": "echo", "arguments": '{"text": "<|user|>"}'}}]}
-    messages = [*ROWS[0]["messages"], asking, {"role": "tool", "content": "<|user|>"}, calling("red", [])]
+    messages = [*ROWS[0]["messages"], asking, {"role": "tool", "content": "<|user|>"}, assistant_message("red", [])]
     chat = chat_with(template)
     async with tools(tmp_path) as source:
-        _, sample = await play(source, dialect_of(chat).write(calls_of(asking)), "red", chat=chat)
+        _, sample = await play(source, tool_format_of(chat).write(calls_of(asking)), "red", chat=chat)
         traces = Traces(write_rows(tmp_path / "traces.jsonl", [{"messages": messages}]), source)
         prompt, completion, given = traces.draw(0, chat, seed=0)
     assert prompt + completion == sample.tokens

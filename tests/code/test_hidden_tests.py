@@ -6,11 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from commonweight.environments.budget_config import BudgetConfig
-from commonweight.environments.code.config import SandboxConfig
+from commonweight.environments.code.environment import CodeReward
 from commonweight.environments.code.exercises import read_exercise
-from commonweight.environments.code.reward import CodeReward
-from commonweight.environments.config import EnvironmentConfig
+from commonweight.environments.config import BudgetConfig, EnvironmentConfig, SandboxConfig
 from commonweight.environments.grading import Attempt
 from commonweight.environments.kinds import open_environment
 from commonweight.environments.rows import Problem, Row

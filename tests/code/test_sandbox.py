@@ -10,11 +10,9 @@ from pathlib import Path
 import psutil
 import pytest
 
-from commonweight.environments.agents.toolbox import ToolError
-from commonweight.environments.code.config import SandboxConfig
-from commonweight.environments.code.sandbox import MAX_OUTPUT_BYTES, sandboxed
-from commonweight.environments.code.tool import PythonTool
-from commonweight.environments.config import EnvironmentConfig
+from commonweight.environments.agents.tool_calls import ToolError
+from commonweight.environments.code.sandbox import MAX_OUTPUT_BYTES, PythonTool, sandboxed
+from commonweight.environments.config import EnvironmentConfig, SandboxConfig
 from commonweight.errors import RewardError
 from tests.commands import is_alive, wait_until
 

@@ -7,8 +7,7 @@ import pytest
 
 from commonweight.coordinator.buffer import RolloutBuffer
 from commonweight.coordinator.tasks import TaskRunner, TaskSampler
-from commonweight.environments.budget_config import BudgetConfig
-from commonweight.environments.config import SamplingConfig
+from commonweight.environments.config import BudgetConfig, SamplingConfig
 from commonweight.environments.curriculum import Curriculum
 from commonweight.errors import RewardError
 from commonweight.ledger.records import Failure, Group, ScoredEpisode

@@ -6,8 +6,7 @@ import pytest
 
 from commonweight.coordinator.config import RunConfig
 from commonweight.coordinator.evaluation import Evaluator, Played, pass_at, summarise
-from commonweight.environments.budget_config import BudgetConfig
-from commonweight.environments.config import SamplingConfig
+from commonweight.environments.config import BudgetConfig, SamplingConfig
 from commonweight.environments.curriculum import Curriculum
 from commonweight.ledger.records import Estimate, Evaluation, ScoredEpisode
 from commonweight.ledger.writer import Ledger

@@ -3,9 +3,9 @@ from collections import Counter
 import pytest
 from transformers import GenerationConfig
 
-from commonweight.environments.budget_config import BudgetConfig
 from commonweight.environments.budgets import Reply, cost, prefill, read_reply, sample_reply, with_budget
 from commonweight.environments.chat import Chat
+from commonweight.environments.config import BudgetConfig
 from tests.toy import byte_tokenizer
 
 TARGET = BudgetConfig(tokens=[8], weight=1.0)

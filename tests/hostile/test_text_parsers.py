@@ -12,18 +12,22 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from commonweight.environments.agents.calls import MAX_CALLS_PER_TURN, PROBE, Call, likely_syntaxes
-from commonweight.environments.agents.dialects import calls_of
-from commonweight.environments.agents.toolbox import Tool, ToolError
+from commonweight.environments.agents.tool_calls import (
+    MAX_CALLS_PER_TURN,
+    PROBE,
+    Tool,
+    ToolCall,
+    ToolError,
+    likely_parsers,
+)
+from commonweight.environments.agents.tool_formats import calls_of
 from commonweight.environments.code.exercises import read_exercise
-from commonweight.environments.data.numbers import plain_number
-from commonweight.environments.data.problems import read_problem
+from commonweight.environments.config import EnvironmentConfig
+from commonweight.environments.data.problems import plain_number, read_problem
 from commonweight.environments.data.sources import open_file
-from commonweight.environments.grading.final_answers import final_answers
-from commonweight.environments.grading.judges.judge import read_verdict
-from commonweight.environments.grading.markup import stated
+from commonweight.environments.grading.extraction import final_answers, stated
+from commonweight.environments.grading.judges import read_verdict
 from commonweight.environments.rows import Row
-from commonweight.environments.source_config import SourceConfig
 from commonweight.errors import UsageError
 from tests.hostile.strategies import few, spliced, values, words
 
@@ -55,7 +59,7 @@ FILES = {
 def test_a_damaged_data_file(tmp_path, name):
     def read(data):
         (tmp_path / name).write_bytes(data)
-        return list(open_file(tmp_path / name, SourceConfig(kind="math")))
+        return list(open_file(tmp_path / name, EnvironmentConfig(kind="math")))
 
     @few
     @given(spliced(FILES[name], st.binary(max_size=2) | fragments.map(str.encode)))
@@ -77,7 +81,7 @@ cells = values(st.sampled_from(COLUMNS)) | st.sampled_from(['[{"role": 1}]', "['
 def test_a_row_of_any_shape(kind, changes):
     row = Row({"question": "Which?", "choices": ["x", "y"], "answer": "A"} | changes, "here")
     with suppress(UsageError):
-        problem = read_problem(row, SourceConfig(kind=kind))
+        problem = read_problem(row, EnvironmentConfig(kind=kind))
         assert all(isinstance(text, str) for text in [*problem.answers, *(m["content"] for m in problem.messages)])
 
 
@@ -122,7 +126,7 @@ def reads(syntax, text):
 @few
 @given(st.data())
 def test_a_damaged_tool_call(call, data):
-    syntax = next(syntax for syntax in likely_syntaxes(call, call * 2) if reads(syntax, call) == [PROBE])
+    syntax = next(syntax for syntax in likely_parsers(call, call * 2) if reads(syntax, call) == [PROBE])
     odd_values = st.sampled_from(VALUES).map(lambda value: call.replace('"b value"', value).replace("b value", value))
     calls = reads(syntax, data.draw(spliced(call, fragments) | odd_values)) or []
     assert len(calls) <= MAX_CALLS_PER_TURN
@@ -133,7 +137,7 @@ def test_a_damaged_tool_call(call, data):
 @given(values(words | st.sampled_from(["function", "name", "arguments"])))
 def test_the_tool_calls_of_a_trace(tool_calls):
     with suppress(UsageError):
-        assert all(isinstance(call, Call) for call in calls_of({"tool_calls": tool_calls}))
+        assert all(isinstance(call, ToolCall) for call in calls_of({"tool_calls": tool_calls}))
 
 
 ANSWER_MARKS = ["\\boxed{", "<answer>", "</answer>", "$", "**", "The answer is ", " or ", "####", "=", "1", "2.5"]

@@ -11,14 +11,13 @@ import httpx
 import pytest
 from transformers import GenerationConfig
 
-from commonweight.environments.budget_config import BudgetConfig
 from commonweight.environments.chat import Chat
-from commonweight.environments.config import EnvironmentConfig
+from commonweight.environments.config import BudgetConfig, EnvironmentConfig
 from commonweight.environments.kinds import open_environment
 from commonweight.environments.rows import Row
 from commonweight.environments.verifiers_bridge.endpoint import Endpoint
 from commonweight.environments.verifiers_bridge.environment import Rollout
-from commonweight.environments.verifiers_bridge.moves import Sampled
+from commonweight.environments.verifiers_bridge.messages import Sampled
 from commonweight.errors import RewardError, UsageError
 from tests.commands import commonweight, report
 from tests.tiny import tiny_model
@@ -80,7 +79,7 @@ async def test_the_example_calls_its_tool_through_the_librarys_own_harness():
     call = '<think>Hm.</think><tool_call>{"arguments":{"country":"Peru"}, "name":"atlas_capital"}</tool_call><eos>'
     script = Script(call, "It is Lima.<eos>")
     async with environment:
-        score = await environment.pose(environment.training_rows[0], None, CHAT).play(script)
+        score = await environment.make_task(environment.training_rows[0], None, CHAT).play(script)
     assert (score.reward, score.parts, score.cut_off) == (1, {"correct": 1}, False)
     prompt, _, rest = CHAT.decode(script.tokens).partition(call)
     assert "Look up a country's capital." in prompt and "bash" not in prompt
@@ -91,7 +90,7 @@ async def test_episodes_that_go_well_and_badly(capfd):
     table = {"taskset": {"id": "two_turns"}, "agent": {"sampling": {"top_p": 0.5, "max_tokens": 1}}}
 
     async def play(prompt, script=None, **data):
-        task = environment.pose(Row({"prompt": prompt, **data}, "here"), None, CHAT)
+        task = environment.make_task(Row({"prompt": prompt, **data}, "here"), None, CHAT)
         return await task.play(script or Script("a<eos>", "b<eos>"))
 
     async with source(HERE, table) as environment:

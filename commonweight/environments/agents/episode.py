@@ -9,20 +9,122 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from statistics import fmean
 
+from jsonschema import Draft202012Validator
+from jsonschema.exceptions import best_match
+from referencing import Registry
+
 from commonweight.environments import budgets
-from commonweight.environments.agents.calls import Call
-from commonweight.environments.agents.cues import Cue, Cues
-from commonweight.environments.agents.dialects import calling
-from commonweight.environments.agents.partner import Partner
-from commonweight.environments.agents.toolbox import ERROR_MARK, ToolError
-from commonweight.environments.budget_config import BudgetConfig
-from commonweight.environments.config import EnvironmentConfig
+from commonweight.environments.agents.tool_calls import CUT_MARK, ERROR_MARK, Tool, Toolbox, ToolCall, ToolError
+from commonweight.environments.agents.tool_formats import assistant_message, tool_format_of
+from commonweight.environments.chat import Chat
+from commonweight.environments.config import BudgetConfig, EnvironmentConfig
 from commonweight.environments.grading import Grader
 from commonweight.environments.interface import Sampler, Score
-from commonweight.environments.rows import Message, Problem
-from commonweight.errors import UsageError
+from commonweight.environments.rows import Message, Problem, with_system
+from commonweight.errors import RewardError, UsageError
+
+_MOST_CHARACTERS_PER_TOKEN = 16  # so that a huge result is not tokenized whole
 
 _COUNTED = ("turns", "tool_calls", "malformed_calls", "failed_calls", "cut_results", "turn_limit", "token_limit")
+
+
+@dataclass(frozen=True)
+class TurnPrompt:
+    """`opened` says that `tokens` have begun a thought."""
+
+    tokens: list[int]
+    opened: bool
+
+
+class PromptBuilder:
+    def __init__(self, config: EnvironmentConfig, budget: BudgetConfig, chat: Chat) -> None:
+        self._config = config
+        self._budget = budget
+        self.chat = chat
+        self.tool_format = tool_format_of(chat)
+
+    def first(self, messages: list[Message], tools: Sequence[Tool], budget: int | None) -> TurnPrompt:
+        messages = with_system(self._config.system, messages)
+        text = self.tool_format.opening(budgets.with_budget(self._budget, budget, messages), tools)
+        return TurnPrompt(self.chat.encode(text + budgets.prefill(self._budget, budget)), self._opens(text, budget))
+
+    def next(self, observations: Sequence[Message], stopped: bool, budget: int | None) -> TurnPrompt:
+        """`observations` answers the last turn: tools' results, or one message of the user's."""
+        text = self._bridge(observations, stopped)
+        return TurnPrompt(
+            self.chat.encode_more(text + budgets.prefill(self._budget, budget)), self._opens(text, budget)
+        )
+
+    def stop_before(self, observations: Sequence[Message]) -> list[int]:
+        """How a turn should end. Some models have one stop token for calls, and another for replies."""
+        ending = self._bridge(observations, stopped=False).removesuffix(self._bridge(observations, stopped=True))
+        return self.chat.encode_more(ending) or self.chat.stop[:1]
+
+    def fitted(self, result: str) -> str:
+        """Within `max_result_tokens`, and marked if it had to be cut."""
+        limit = self._config.max_result_tokens
+        head = result[: limit * _MOST_CHARACTERS_PER_TOKEN]
+        tokens = self.chat.encode_more(self.chat.as_text(head))
+        if head == result and len(tokens) <= limit:
+            return result
+        return self.chat.decode(tokens[:limit]).rstrip("\N{REPLACEMENT CHARACTER}") + CUT_MARK
+
+    def _bridge(self, observations: Sequence[Message], stopped: bool) -> str:
+        if observations[0]["role"] == "tool":
+            return self.tool_format.after_calls(observations, stopped)
+        return self.tool_format.after_reply(observations[0]["content"], stopped)
+
+    def _opens(self, text: str, budget: int | None) -> bool:
+        start = self._budget.think_start
+        begun = start if text.rstrip().endswith(start) else ""
+        return budgets.opens_thought(self._budget, begun + budgets.prefill(self._budget, budget), "")
+
+
+class EpisodeEnv:
+    """This one has tools and nothing to say: the first reply that calls none is the answer."""
+
+    def __init__(self, prompt: list[Message], toolboxes: Sequence[Toolbox], own_tools: Sequence[Tool] = ()) -> None:
+        self.prompt = prompt
+        self.counts: dict[str, int] = {}
+        self._toolboxes = {tool.name: toolbox for toolbox in toolboxes for tool in toolbox.tools}
+        self.tools: dict[str, Tool] = {}
+        for tool in [*own_tools, *(tool for toolbox in toolboxes for tool in toolbox.tools)]:
+            if self.tools.setdefault(tool.name, tool) is not tool:
+                raise UsageError(f"Two tools are named {tool.name!r}; rename one of them.")
+
+    def fault_in(self, call: ToolCall) -> str | None:
+        """What the model must be told, if the call can't be made."""
+        if call.name not in self.tools:
+            return f"There is no tool {call.name[:100]!r}. The tools are: {', '.join(self.tools)}."
+        # With an empty registry, a schema's references are never fetched.
+        validator = Draft202012Validator(self.tools[call.name].parameters, registry=Registry())
+        try:
+            fault = best_match(validator.iter_errors(call.arguments))
+        except RecursionError:
+            return f"The arguments of {call.name} are nested too deeply."
+        except Exception as error:  # a server's schema may be anything
+            raise RewardError(f"The schema of the tool {call.name} can't be used ({error!r:.200}).") from None
+        if fault is None:
+            return None
+        place = ".".join(map(str, fault.absolute_path)) or "the arguments"
+        return f"In {place} of {call.name}: {fault.message[:300]}."
+
+    async def call(self, call: ToolCall) -> str:
+        return await self._toolboxes[call.name].call(call.name, call.arguments)
+
+    def observe(self, messages: Sequence[Message]) -> None:
+        """Is told each message of the conversation once, as the model saw it."""
+
+    async def respond(self, reply: str) -> str | None:
+        return None
+
+    async def end_turn(self) -> tuple[float, bool]:
+        """The turn's reward, and whether the episode must end."""
+        return 0.0, False
+
+    async def reward(self, answer: str) -> float | None:
+        """None leaves it to the grader."""
+        return None
 
 
 @dataclass(frozen=True)
@@ -32,7 +134,7 @@ class Rules:
     config: EnvironmentConfig
     budget: BudgetConfig
     max_tokens: int
-    cues: Cues
+    prompts: PromptBuilder
     grader: Grader
 
 
@@ -41,7 +143,7 @@ class AgentEpisode:
     rules: Rules
     problem: Problem
     budget: int | None
-    partner: Partner
+    env: EpisodeEnv
     sample: Sampler
     _messages: list[Message] = field(default_factory=list)
     _replies: list[budgets.Reply] = field(default_factory=list)
@@ -53,18 +155,18 @@ class AgentEpisode:
     _answered: bool = False  # the last turn called no tool
 
     async def play(self) -> Score:
-        cues = self.rules.cues
-        self._record(self.partner.prompt)
-        cue = cues.first(self.partner.prompt, list(self.partner.tools.values()), self.budget)
-        if self._room_after(cue) < 1:
+        prompts = self.rules.prompts
+        self._record(self.env.prompt)
+        prompt = prompts.first(self.env.prompt, list(self.env.tools.values()), self.budget)
+        if self._room_after(prompt) < 1:
             raise UsageError(
-                f"{self.problem.row.place} has a prompt of {len(cue.tokens)} tokens, which leaves no room for a turn "
-                "within the model's context and max_episode_tokens; shorten it."
+                f"{self.problem.row.place} has a prompt of {len(prompt.tokens)} tokens, which leaves no room for a "
+                "turn within the model's context and max_episode_tokens; shorten it."
             )
-        while heard := await self._take_turn(cue):
-            cue = cues.next(heard, not self._replies[-1].cut_off, self._budget_left())
+        while observations := await self._take_turn(prompt):
+            prompt = prompts.next(observations, not self._replies[-1].cut_off, self._budget_left())
             self._counts["turn_limit"] = int(len(self._replies) == self.rules.config.max_turns)
-            self._counts["token_limit"] = int(self._room_after(cue) < 1)
+            self._counts["token_limit"] = int(self._room_after(prompt) < 1)
             if self._met_limit:
                 break
         return await self._score()
@@ -73,55 +175,55 @@ class AgentEpisode:
     def _met_limit(self) -> bool:
         return bool(self._counts["turn_limit"] or self._counts["token_limit"])
 
-    async def _take_turn(self, cue: Cue) -> list[Message]:
-        """Returns what the model is to hear next, which is nothing once the episode is over."""
-        reply = await self._sample_reply(cue)
+    async def _take_turn(self, prompt: TurnPrompt) -> list[Message]:
+        """Returns what the model is to observe next, which is nothing once the episode is over."""
+        reply = await self._sample_reply(prompt)
         content, calls, fault = self._read(reply.answer)
         self._answered = not (calls or fault)
-        self._record([calling(content, calls)])
+        self._record([assistant_message(content, calls)])
         judged = await self.rules.grader.grade_turn(self.problem, self._messages)
         if fault:
             self._counts.update(["tool_calls", "malformed_calls"])
-            heard = [self._result("error", ERROR_MARK + fault)]
+            observations = [self._result("error", ERROR_MARK + fault)]
         elif calls:
-            heard = [self._result(call.name, await self._make(call)) for call in calls]
+            observations = [self._result(call.name, await self._make(call)) for call in calls]
         else:
-            response = await self.partner.respond(content)
-            heard = [] if response is None else [{"role": "user", "content": self._fitted(response)}]
-        self._record(heard)
-        reward, done = await self.partner.end_turn()
+            response = await self.env.respond(content)
+            observations = [] if response is None else [{"role": "user", "content": self._fitted(response)}]
+        self._record(observations)
+        reward, done = await self.env.end_turn()
         self._turn_rewards += [None] * (reply.calls - 1) + [reward + (judged.reward if judged else 0)]
         for name, part in judged.parts.items() if judged else ():
             self._turn_parts[name] = self._turn_parts.get(name, 0) + part
-        return [] if done else heard
+        return [] if done else observations
 
-    async def _sample_reply(self, cue: Cue) -> budgets.Reply:
-        rules, cap = self.rules, min(self.rules.max_tokens, self._room_after(cue))
+    async def _sample_reply(self, prompt: TurnPrompt) -> budgets.Reply:
+        rules, cap = self.rules, min(self.rules.max_tokens, self._room_after(prompt))
         reply = await budgets.sample_reply(
-            rules.budget, self._budget_left(), rules.cues.chat, self.sample, cue.tokens, cap, cue.opened
+            rules.budget, self._budget_left(), rules.prompts.chat, self.sample, prompt.tokens, cap, prompt.opened
         )
         self._replies.append(reply)
         self._counts["turns"] += 1
-        self._length += len(cue.tokens) + len(reply.tokens)
+        self._length += len(prompt.tokens) + len(reply.tokens)
         self._thought += reply.thinking_tokens
         return reply
 
-    def _read(self, answer: str) -> tuple[str, list[Call], str]:
+    def _read(self, answer: str) -> tuple[str, list[ToolCall], str]:
         """The text, the calls, and what is wrong with them."""
-        if not self.partner.tools:
+        if not self.env.tools:
             return answer, [], ""
         try:
-            return *self.rules.cues.dialect.read(answer, self.partner.tools), ""
+            return *self.rules.prompts.tool_format.read(answer, self.env.tools), ""
         except ToolError as fault:
             return answer, [], str(fault)
 
-    async def _make(self, call: Call) -> str:
+    async def _make(self, call: ToolCall) -> str:
         self._counts["tool_calls"] += 1
-        if fault := self.partner.fault_in(call):
+        if fault := self.env.fault_in(call):
             self._counts["malformed_calls"] += 1
             return ERROR_MARK + fault
         try:
-            return await self.partner.call(call)
+            return await self.env.call(call)
         except ToolError as error:
             self._counts["failed_calls"] += 1
             return ERROR_MARK + str(error)
@@ -130,18 +232,18 @@ class AgentEpisode:
         return {"role": "tool", "name": name, "content": self._fitted(text)}
 
     def _fitted(self, text: str) -> str:
-        fitted = self.rules.cues.fitted(text)
+        fitted = self.rules.prompts.fitted(text)
         self._counts["cut_results"] += fitted != text
         return fitted
 
     def _record(self, messages: Sequence[Message]) -> None:
         self._messages += messages
-        self.partner.hear(messages)
+        self.env.observe(messages)
 
-    def _room_after(self, cue: Cue) -> int:
+    def _room_after(self, prompt: TurnPrompt) -> int:
         limit = self.rules.config.max_episode_tokens
         room = self.sample.room if limit is None else min(self.sample.room, limit - self._length)
-        return room - len(cue.tokens)
+        return room - len(prompt.tokens)
 
     def _budget_left(self) -> int | None:
         if self.budget is None or self.rules.config.budget_per == "turn":
@@ -151,7 +253,7 @@ class AgentEpisode:
     async def _score(self) -> Score:
         last = self._replies[-1]
         completion, answer = (last.text, last.answer) if self._answered else ("", "")
-        accuracy = await self.partner.reward(answer)
+        accuracy = await self.env.reward(answer)
         grade = await self.rules.grader.grade(
             self.problem, completion, answer, conversation=self._messages, accuracy=accuracy
         )
@@ -167,5 +269,5 @@ class AgentEpisode:
             cut_off=last.cut_off or self._met_limit,
             parts=grade.parts | self._turn_parts,
             turn_rewards=self._turn_rewards,
-            counts=dict(self._counts) | self.partner.counts,
+            counts=dict(self._counts) | self.env.counts,
         )

@@ -6,7 +6,7 @@ import os
 from contextlib import AsyncExitStack
 from typing import Any, Self
 
-from commonweight.environments.agents.toolbox import MAX_RESULT_CHARACTERS, ToolError
+from commonweight.environments.agents.tool_calls import MAX_RESULT_CHARACTERS, ToolError
 from commonweight.errors import UsageError, missing_extra
 
 _CONNECT_S = 120.0

@@ -1,19 +1,24 @@
 """The `search` kind: questions over the user's passages, where the turn that first finds the answer is rewarded."""
 
+import asyncio
+import re
+import sqlite3
 import sys
+import time
 import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from itertools import chain, islice
+from typing import Any, Self
 
 from msgspec.structs import replace
 
-from commonweight.environments.agents.partner import Partner
-from commonweight.environments.agents.passages import NOTHING_FOUND, Passages, spaced
-from commonweight.environments.agents.toolbox import CUT_MARK, ERROR_MARK, Toolbox
-from commonweight.environments.agents.tools import Tools
+from commonweight.environments.agents.episode import EpisodeEnv
+from commonweight.environments.agents.tool_calls import CUT_MARK, ERROR_MARK, Tool, Toolbox, ToolError
+from commonweight.environments.agents.tools import ToolSource
 from commonweight.environments.data import open_file, open_rows
-from commonweight.environments.data.spool import Spool
-from commonweight.environments.grading.matching import ExactReward
+from commonweight.environments.data.sources import DiskRows
+from commonweight.environments.grading.rewards import ExactReward
 from commonweight.environments.rows import Message, Problem, Row
 from commonweight.errors import UsageError
 
@@ -21,10 +26,21 @@ _TEXT_COLUMNS = ("context", "text", "contents", "passage")
 _SQUAD_LEVELS = {"data": "article", "paragraphs": "paragraph", "qas": "question"}
 _ARTICLES = {"a", "an", "the"}
 
+NOTHING_FOUND = "Nothing was found."
 
-class Search(Tools):
-    def preview(self, problem: Problem) -> Partner:
-        return _Searcher(problem, self.toolboxes)
+_MAX_WORDS = 64
+_WORD = re.compile(r"[^\s!-/:-@\[-`{-~\x00-\x1f]+")  # the index has its own idea of the rest
+_UNSPACED = re.compile(r"[\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff]")  # Thai, Japanese and Chinese
+_SEARCH = Tool(
+    "search",
+    "Find passages by keywords.",
+    {"type": "object", "properties": {"query": {"type": "string"}}, "required": ["query"]},
+)
+
+
+class SearchSource(ToolSource):
+    def preview(self, problem: Problem) -> EpisodeEnv:
+        return _SearchEnv(problem, self.toolboxes)
 
     def _read_rows(self) -> tuple[Sequence[Row], Sequence[Row]]:
         config = self.config
@@ -32,7 +48,7 @@ class Search(Tools):
         held_out = open_rows(replace(config, eval_rows=sys.maxsize), held_out=True)  # all, for their passages
         passages = _passages(open_file(config.passages) if config.passages else chain(training, held_out))
         self.toolboxes.append(Passages(passages, config.search_results, config.tool_timeout_s))
-        if not (questions := Spool(_answerable(training))):
+        if not (questions := DiskRows(_answerable(training))):
             raise UsageError(f"{config.data} has no question that can be answered; check that it is the right file.")
         return questions, list(islice(_answerable(held_out), config.eval_rows))
 
@@ -40,7 +56,7 @@ class Search(Tools):
         self._grade_by(ExactReward(bare_words))
 
 
-class _Searcher(Partner):
+class _SearchEnv(EpisodeEnv):
     """Finding the answer pays once, so that there is nothing to gain by searching again."""
 
     def __init__(self, problem: Problem, toolboxes: Sequence[Toolbox]) -> None:
@@ -49,7 +65,7 @@ class _Searcher(Partner):
         self._paid = False
         self.counts["useful_calls"] = 0
 
-    def hear(self, messages: Sequence[Message]) -> None:
+    def observe(self, messages: Sequence[Message]) -> None:
         for message in messages:
             text = message["content"].removesuffix(CUT_MARK)
             # An error may quote what the model wrote, and so may any other tool.
@@ -97,3 +113,54 @@ def _passages(rows: Iterable[Row]) -> Iterator[str]:
                 "fill it in, or name a file of them as `passages`."
             )
         yield f"{title.replace('_', ' ')}: {text}" if isinstance(title, str) else text
+
+
+class Passages:
+    """A `Toolbox`. Its index is a temporary file, which SQLite removes however we end."""
+
+    def __init__(self, passages: Iterable[str], results: int, timeout_s: float) -> None:
+        self.tools = [_SEARCH]
+        self._results = results
+        self._timeout_s = timeout_s
+        self._thread = ThreadPoolExecutor(1)
+        self._db = sqlite3.connect("", check_same_thread=False)
+        try:
+            self._db.executescript("""
+                CREATE TABLE passages (text TEXT NOT NULL UNIQUE);
+                CREATE VIRTUAL TABLE words USING fts5(text, content='', tokenize='porter unicode61');
+            """)
+        except sqlite3.OperationalError as error:
+            raise UsageError(f"`search` needs a Python whose SQLite has FTS5 ({error}).") from None
+        self._db.create_function("spaced", 1, spaced)
+        with self._db:
+            self._db.executemany("INSERT OR IGNORE INTO passages VALUES (?)", ((text,) for text in passages))
+            self._db.execute("INSERT INTO words (rowid, text) SELECT rowid, spaced(text) FROM passages")
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self._db.interrupt()
+
+    async def call(self, name: str, arguments: dict[str, Any]) -> str:
+        return await asyncio.wrap_future(self._thread.submit(self.search, arguments["query"]))
+
+    def search(self, query: str) -> str:
+        """The query is only ever words, never FTS5's syntax, and is not repeated in the result."""
+        words = list(dict.fromkeys(_WORD.findall(spaced(query))))[:_MAX_WORDS]
+        deadline = time.monotonic() + self._timeout_s
+        self._db.set_progress_handler(lambda: time.monotonic() > deadline, 10_000)
+        try:
+            found = self._db.execute(
+                "SELECT text FROM (SELECT rowid AS id, rank FROM words WHERE words MATCH ? ORDER BY rank LIMIT ?) "
+                "JOIN passages ON passages.rowid = id ORDER BY rank, id",
+                (" OR ".join(f'"{word}"' for word in words) or '""', self._results),
+            ).fetchall()
+        except sqlite3.OperationalError as error:
+            raise ToolError(f"The search was {error}; try fewer and rarer words.") from None
+        return "\n\n".join(text for (text,) in found) or NOTHING_FOUND
+
+
+def spaced(text: str) -> str:
+    """In scripts that don't part their words, each character counts as one."""
+    return _UNSPACED.sub(r" \g<0> ", text)

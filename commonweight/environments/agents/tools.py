@@ -11,26 +11,23 @@ from typing import Any, Self
 
 import msgspec
 
-from commonweight.environments.agents.cues import Cues
-from commonweight.environments.agents.episode import AgentEpisode, Rules
+from commonweight.environments.agents.episode import AgentEpisode, EpisodeEnv, PromptBuilder, Rules
 from commonweight.environments.agents.host import Host
-from commonweight.environments.agents.partner import Partner
-from commonweight.environments.agents.toolbox import Tool, Toolbox
-from commonweight.environments.budget_config import BudgetConfig
+from commonweight.environments.agents.tool_calls import Tool, Toolbox
 from commonweight.environments.chat import Chat
-from commonweight.environments.config import EnvironmentConfig
+from commonweight.environments.config import BudgetConfig, EnvironmentConfig
 from commonweight.environments.data import open_rows, read_problem
 from commonweight.environments.grading import Grader, Reward
 from commonweight.environments.interface import Sampler, Score
 from commonweight.environments.rows import Problem, Row
 from commonweight.errors import UsageError
 
-_BUILT_IN = {"python": "commonweight.environments.code.tool:PythonTool"}
+_BUILT_IN = {"python": "commonweight.environments.code.sandbox:PythonTool"}
 # One number, or LaTeX. A date or a telephone number would be worked out as a sum, and 007 would equal 7.
 _MATHEMATICAL = re.compile(r"[-+]?\$?(?!0\d)(\d[\d,]*(\.\d+)?|\.\d+)(/\d+)?%?|.*(\\[a-z]+|####).*", re.DOTALL)
 
 
-class Tools:
+class ToolSource:
     def __init__(self, config: EnvironmentConfig, budget: BudgetConfig, max_tokens: int) -> None:
         self.config = config
         self.budget = budget
@@ -53,16 +50,18 @@ class Tools:
     def problem(self, row: Row) -> Problem:
         return read_problem(row, self.config)
 
-    def pose(self, row: Row, budget: int | None, chat: Chat) -> "AgentTask":
-        rules = Rules(self.config, self.budget, self.max_tokens, Cues(self.config, self.budget, chat), self.grader)
+    def make_task(self, row: Row, budget: int | None, chat: Chat) -> "AgentTask":
+        rules = Rules(
+            self.config, self.budget, self.max_tokens, PromptBuilder(self.config, self.budget, chat), self.grader
+        )
         return AgentTask(self, rules, self.problem(row), budget)
 
-    def preview(self, problem: Problem) -> Partner:
+    def preview(self, problem: Problem) -> EpisodeEnv:
         """For its prompt and tools only."""
-        return Partner(problem.messages, self.toolboxes)
+        return EpisodeEnv(problem.messages, self.toolboxes)
 
     @asynccontextmanager
-    async def meet(self, problem: Problem) -> AsyncIterator[Partner]:
+    async def open_episode(self, problem: Problem) -> AsyncIterator[EpisodeEnv]:
         """For one episode."""
         yield self.preview(problem)
 
@@ -88,12 +87,12 @@ class Tools:
     async def _start(self, stack: AsyncExitStack) -> None:
         for toolbox in self.toolboxes:
             await stack.enter_async_context(toolbox)
-        Partner([], self.toolboxes)  # refuses two tools of one name
+        EpisodeEnv([], self.toolboxes)  # refuses two tools of one name
 
 
 @dataclass(frozen=True)
 class AgentTask:
-    source: Tools
+    source: ToolSource
     rules: Rules
     problem: Problem
     budget: int | None
@@ -104,12 +103,12 @@ class AgentTask:
 
     @property
     def prompt(self) -> list[int]:
-        partner = self.source.preview(self.problem)
-        return self.rules.cues.first(partner.prompt, list(partner.tools.values()), self.budget).tokens
+        env = self.source.preview(self.problem)
+        return self.rules.prompts.first(env.prompt, list(env.tools.values()), self.budget).tokens
 
     async def play(self, sample: Sampler) -> Score:
-        async with self.source.meet(self.problem) as partner:
-            return await AgentEpisode(self.rules, self.problem, self.budget, partner, sample).play()
+        async with self.source.open_episode(self.problem) as env:
+            return await AgentEpisode(self.rules, self.problem, self.budget, env, sample).play()
 
 
 class _HostedToolbox(Host):

@@ -1,6 +1,9 @@
 """One Python process under bubblewrap: no network, nothing to write to, and a view of nothing but libraries."""
 
 import asyncio
+import ctypes
+import errno
+import fcntl
 import json
 import math
 import os
@@ -12,15 +15,16 @@ import time
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import ExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
-from typing import BinaryIO, Literal
+from typing import Any, BinaryIO, Literal, Self
 from weakref import WeakKeyDictionary
 
 import psutil
 
-from commonweight.environments.code.config import SandboxConfig
+from commonweight.environments.agents.tool_calls import Tool, ToolError
 from commonweight.environments.code.inside import READY
-from commonweight.environments.code.syscalls import seccomp_filter
+from commonweight.environments.config import EnvironmentConfig, SandboxConfig
 from commonweight.errors import RewardError
 from commonweight.runtime.tasks import in_background
 
@@ -33,6 +37,26 @@ _INSTALL = (
 )
 
 _cores: WeakKeyDictionary[asyncio.AbstractEventLoop, asyncio.Semaphore] = WeakKeyDictionary()
+
+_ALLOWED = (
+    "execve exit exit_group wait4 arch_prctl set_tid_address set_robust_list rseq futex restart_syscall",
+    "brk mmap munmap mremap mprotect madvise",
+    "open openat close close_range read readv pread64 write writev lseek dup dup2 dup3 pipe pipe2 fcntl ioctl",
+    "stat lstat fstat newfstatat statx access faccessat faccessat2 readlink readlinkat getdents64 getcwd chdir",
+    "poll ppoll select pselect6 epoll_create1 epoll_ctl epoll_wait epoll_pwait",
+    "socketpair getsockname getsockopt sendto recvfrom",  # asyncio's loop wakes itself through a socket pair
+    "rt_sigaction rt_sigprocmask rt_sigreturn sigaltstack tgkill alarm setitimer pause",
+    "clock_gettime clock_getres gettimeofday time times nanosleep clock_nanosleep sched_yield sched_getaffinity",
+    "getpid getppid gettid getuid geteuid getgid getegid getrandom getrusage getrlimit prlimit64 uname sysinfo",
+)
+_ALLOW, _FAIL_WITH = 0x7FFF0000, 0x00050000
+
+_PYTHON = Tool(
+    "python",
+    "Run a Python program and return what it prints. It has the standard library, but no files, network or threads. "
+    "Nothing is kept between calls.",
+    {"type": "object", "properties": {"code": {"type": "string"}}, "required": ["code"], "additionalProperties": False},
+)
 
 
 @dataclass(frozen=True)
@@ -154,8 +178,6 @@ def _unavailable(cause: str) -> RewardError:
 
 def _in_memory(data: bytes) -> BinaryIO:
     """A file to read `data` from. It is sealed, or its holder could fill memory by writing to it."""
-    import fcntl  # its seals are Linux's
-
     file = open(os.memfd_create("sandbox", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING), "r+b")  # noqa: SIM115
     file.write(data)
     file.seek(0)
@@ -184,5 +206,51 @@ def _command(role: str) -> list[str]:
         *("--dev-bind", os.devnull, os.devnull, "--remount-ro", "/", "--chdir", "/sandbox"),
         *("--setenv", "LD_LIBRARY_PATH", "/python/lib:/python/lib64", "--setenv", "PYTHONHOME", "/python"),
         *("--setenv", "PYTHONHASHSEED", "0"),  # a set's order must not decide a reward by chance
-        *("/python/bin/python", "-SBu", "-Xutf8", "-c", f"from inside import start, {role}; start({role}.main)"),
+        *("/python/bin/python", "-SBu", "-Xutf8", "-c", f"from inside import start, {role}; start({role})"),
     ]
+
+
+@cache
+def seccomp_filter() -> bytes:
+    """Compiled by libseccomp for this architecture. Raises `OSError` if it can't be."""
+    library = ctypes.CDLL("libseccomp.so.2")
+    library.seccomp_init.restype = ctypes.c_void_p
+    context = ctypes.c_void_p(library.seccomp_init(_FAIL_WITH | errno.EPERM))
+    try:
+        for name in " ".join(_ALLOWED).split():
+            number = library.seccomp_syscall_resolve_name(name.encode())
+            if number >= 0:  # no architecture has them all
+                _check(library.seccomp_rule_add_array(context, _ALLOW, number, 0, None))
+        with open(os.memfd_create("filter"), "rb") as file:
+            _check(library.seccomp_export_bpf(context, file.fileno()))
+            file.seek(0)
+            return file.read()
+    finally:
+        library.seccomp_release(context)
+
+
+def _check(status: int) -> None:
+    if status < 0:
+        raise OSError(-status, f"libseccomp: {os.strerror(-status)}")
+
+
+class PythonTool:
+    def __init__(self, config: EnvironmentConfig) -> None:
+        self._config = config
+        self.tools = [_PYTHON]
+
+    async def __aenter__(self) -> Self:
+        await require_sandbox(self._config.sandbox)
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        return None
+
+    async def call(self, name: str, arguments: dict[str, Any]) -> str:
+        async with a_core(), sandboxed("script", {"code": arguments["code"]}, self._config.sandbox) as sandbox:
+            outcome = await sandbox.outcome(self._config.tool_timeout_s)
+        if outcome.exceeded:  # said first, as a long result loses its end
+            raise ToolError(f"The program was stopped at its limit on {outcome.exceeded}.\n{outcome.output}".rstrip())
+        if outcome.status:
+            raise ToolError(outcome.output.rstrip() or f"The program exited with status {outcome.status}.")
+        return outcome.output.rstrip() or "The program printed nothing."

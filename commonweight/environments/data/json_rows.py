@@ -6,8 +6,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from commonweight.environments.data.text import FENCE, MARKS, MAX_ROW_CHARACTERS
-from commonweight.environments.rows import Row
+from commonweight.environments.rows import FENCE, MARKS, MAX_ROW_CHARACTERS, Row
 from commonweight.errors import UsageError
 
 MAX_DOCUMENT_CHARACTERS = 256_000_000

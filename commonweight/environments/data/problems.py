@@ -9,9 +9,8 @@ from contextlib import suppress
 from decimal import Decimal
 from typing import Any
 
-from commonweight.environments.data.numbers import plain_number
+from commonweight.environments.config import GENERATED_KIND, EnvironmentConfig
 from commonweight.environments.rows import ANSWER_COLUMNS, PROMPT_COLUMNS, Message, Problem, Row
-from commonweight.environments.source_config import GENERATED_KIND, SourceConfig
 from commonweight.errors import UsageError
 
 _CHOICES_COLUMNS = ("choices", "options")
@@ -21,8 +20,21 @@ _ROLES = {"human": "user", "gpt": "assistant"}  # ShareGPT's
 _BEGINS_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](?:role|content|from)["']""")
 _LETTERS = string.ascii_uppercase
 
+_PLAIN_SIGNS = str.maketrans(
+    {chr(0xFEE0 + ord(sign)): sign for sign in "0123456789+-.,"}  # full-width
+    | dict.fromkeys("\N{MINUS SIGN}\N{EN DASH}", "-")
+    | dict.fromkeys("\N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}\N{THIN SPACE}", "_")
+)
+_GROUPED = r"[1-9]\d{{0,2}}(?:[{}_]\d{{3}})+"
+_WITH_POINT = re.compile(rf"[-+]?(?:(?:\d+|{_GROUPED.format(',')})(?:\.\d+)?|\.\d+)(?:[eE][-+]?\d\d?)?", re.ASCII)
+_WITH_COMMA = re.compile(rf"[-+]?(?:\d+|{_GROUPED.format('. ')})(?:,\d+)?(?:[eE][-+]?\d\d?)?%?", re.ASCII)
+_THOUSANDS_OR_DECIMALS = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
+_ACCOUNTANTS_NEGATIVE = re.compile(r"\(\d+(?:\.\d+)?\)|\d[\d.,]*-")
+_MONTH = "(?:Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec)"
+_FRACTION_MADE_A_DATE = re.compile(rf"\d\d?-{_MONTH}|{_MONTH}-\d\d")
 
-def read_problem(row: Row, config: SourceConfig, needs_prompt: bool = True) -> Problem:
+
+def read_problem(row: Row, config: EnvironmentConfig, needs_prompt: bool = True) -> Problem:
     """The answer may be absent, as a user's own reward needs none, unless its column is named."""
     prompt = _find(row, "prompt", config.prompt_column, PROMPT_COLUMNS, required=needs_prompt)
     messages = [] if prompt is None else _read_messages(prompt, row.place)
@@ -76,7 +88,7 @@ def _read_message(item: Row) -> Message:
     return {"role": _ROLES.get(role, role), "content": text, **extras}
 
 
-def _read_answers(row: Row, config: SourceConfig) -> list[str]:
+def _read_answers(row: Row, config: EnvironmentConfig) -> list[str]:
     """A list gives several that are accepted."""
     value = _find(row, "answer", config.answer_column, ANSWER_COLUMNS, required=bool(config.answer_column))
     texts = [_as_text(_squad_text(each)) for each in _as_list(_squad_text(value))]
@@ -95,7 +107,7 @@ def _as_list(value: object) -> list[Any]:
     return value if isinstance(value, list) else [value]
 
 
-def _read_options(row: Row, config: SourceConfig) -> dict[str, str]:
+def _read_options(row: Row, config: EnvironmentConfig) -> dict[str, str]:
     """By their labels in the data. There are none if the question itself lists them."""
     value = _find(row, "choices", config.choices_column, _CHOICES_COLUMNS, required=bool(config.choices_column))
     if value is None:
@@ -153,3 +165,34 @@ def _as_text(value: object) -> str | None:
     if isinstance(value, str | int):
         return unicodedata.normalize("NFC", str(value)).replace("\N{NO-BREAK SPACE}", " ").strip()
     return None
+
+
+def plain_number(text: str) -> str:
+    """Turns 1,200.0 and 1.2E+03 into 1200. Anything but a number is returned as it is."""
+    plain = text.translate(_PLAIN_SIGNS)
+    if not _WITH_POINT.fullmatch(plain):
+        return text
+    digits = format(Decimal(plain.replace(",", "")), "f")
+    return digits.rstrip("0").rstrip(".") if "." in digits else digits
+
+
+def read_number_cell(cell: str, decimal_mark: str | None, separator: str, place: str) -> str:
+    """The cell with a decimal point. Spreadsheets write numbers by their locale, which the file doesn't name."""
+    plain = cell.strip().translate(_PLAIN_SIGNS)
+    if _ACCOUNTANTS_NEGATIVE.fullmatch(plain):
+        raise UsageError(f"{place} has the answer {plain!r}, which may be negative; write it like -7 or 7.")
+    if _FRACTION_MADE_A_DATE.fullmatch(plain):
+        raise UsageError(f"{place} has the answer {plain!r}, a fraction turned into a date; format its column as text.")
+    if decimal_mark == "." or not _WITH_COMMA.fullmatch(plain):
+        return cell
+    if decimal_mark == ",":
+        return re.sub("[._ ]", "", plain).replace(",", ".")
+    # Semicolons are the separator just where the comma is the decimal mark.
+    if (separator == ";" and _THOUSANDS_OR_DECIMALS.fullmatch(plain)) or (
+        re.search("[.,]", plain) and not _WITH_POINT.fullmatch(plain.removesuffix("%"))
+    ):
+        raise UsageError(
+            f"{place} has the answer {cell.strip()!r}, whose meaning depends on the decimal mark; "
+            'set decimal_mark = "," or decimal_mark = ".".'
+        )
+    return cell

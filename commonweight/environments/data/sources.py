@@ -4,22 +4,25 @@ import gzip
 import io
 import itertools
 import json
+import marshal
 import os
 import re
+import tempfile
+import weakref
 import zlib
+from array import array
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import BinaryIO, overload
 
+from commonweight.environments.config import GENERATED_KIND, EnvironmentConfig, is_hub_id
 from commonweight.environments.data.arrow import read_data_set, read_parquet
-from commonweight.environments.data.generated import generate_rows
 from commonweight.environments.data.json_rows import read_json_rows
-from commonweight.environments.data.spool import Spool
 from commonweight.environments.data.tables import Columns, read_table
-from commonweight.environments.data.text import detect_encoding, read_pieces
+from commonweight.environments.generated import generate_rows
 from commonweight.environments.rows import ANSWER_COLUMNS, Row
-from commonweight.environments.source_config import GENERATED_KIND, SourceConfig, is_hub_id
-from commonweight.errors import UsageError
+from commonweight.errors import CommonweightError, UsageError
 from commonweight.runtime.files import move_durably
 
 _BEGINS_JSON = re.compile(r'[\s\ufeff]*(?:```\w*\s*)?(?:\[\s*)?\{\s*"')
@@ -29,8 +32,46 @@ _OTHER_FORMATS = {
     b"version https://git-lfs": "is only a Git LFS pointer",
 }
 
+MAX_ROWS = 100_000_000
 
-def open_rows(config: SourceConfig, held_out: bool = False) -> Sequence[Row]:
+
+_PIECE_CHARACTERS = 1 << 16
+_WIDE_ENCODINGS = ("utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be")  # UTF-32's mark begins with UTF-16's
+
+
+class DiskRows(Sequence[Row]):
+    def __init__(self, rows: Iterable[Row]) -> None:
+        self._descriptor, path = tempfile.mkstemp(prefix="commonweight-rows-")
+        os.unlink(path)
+        weakref.finalize(self, os.close, self._descriptor)
+        self._offsets = array("Q", [0])
+        try:
+            with open(self._descriptor, "wb", closefd=False) as file:
+                for row in rows:
+                    if len(self) == MAX_ROWS:
+                        raise UsageError(f"{row.place} is past the limit of {MAX_ROWS:,} rows; split the data.")
+                    self._offsets.append(self._offsets[-1] + file.write(marshal.dumps((row.fields, row.place))))
+        except OSError as error:
+            raise CommonweightError(
+                f"Can't copy the rows to {tempfile.gettempdir()} ({error.strerror}); set TMPDIR to a folder with room."
+            ) from None
+
+    def __len__(self) -> int:
+        return len(self._offsets) - 1
+
+    @overload
+    def __getitem__(self, index: int) -> Row: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[Row]: ...
+    def __getitem__(self, index: int | slice) -> Row | list[Row]:
+        if isinstance(index, slice):
+            return [self[each] for each in range(len(self))[index]]
+        index = range(len(self))[index]
+        start, end = self._offsets[index : index + 2]
+        return Row(*marshal.loads(os.pread(self._descriptor, end - start, start)))
+
+
+def open_rows(config: EnvironmentConfig, held_out: bool = False) -> Sequence[Row]:
     """The training rows, or the first `eval_rows` held-out ones."""
     source = config.eval_data if held_out else config.data
     if source is None and held_out:
@@ -47,7 +88,7 @@ def open_rows(config: SourceConfig, held_out: bool = False) -> Sequence[Row]:
     return _spooled(itertools.islice(rows, config.eval_rows if held_out else None), source)
 
 
-def open_file(path: Path, config: SourceConfig | None = None) -> Sequence[Row]:
+def open_file(path: Path, config: EnvironmentConfig | None = None) -> Sequence[Row]:
     """With `config`, a table's header and numbers are read as that environment's own data is."""
     return _spooled(_read_file(path, _columns(config) if config else Columns()), os.fspath(path))
 
@@ -68,13 +109,13 @@ def write_rows(path: Path, rows: Iterable[Row]) -> int:
     return count
 
 
-def _spooled(rows: Iterable[Row], source: str) -> Spool:
-    if not (spool := Spool(rows)):
+def _spooled(rows: Iterable[Row], source: str) -> DiskRows:
+    if not (spool := DiskRows(rows)):
         raise UsageError(f"{source} has no rows; check that it is the right file, and was saved whole.")
     return spool
 
 
-def _columns(config: SourceConfig) -> Columns:
+def _columns(config: EnvironmentConfig) -> Columns:
     named = [name for name in (config.prompt_column, config.answer_column, config.choices_column) if name]
     answers = (config.answer_column,) if config.answer_column else ANSWER_COLUMNS
     return Columns((*named, *Columns().expected), answers if config.has_numeric_answers else (), config.decimal_mark)
@@ -105,3 +146,31 @@ def _opened(path: Path) -> Iterator[io.BufferedReader]:
         raise UsageError(f"{path} can't be unpacked ({error}); check that it was saved whole.") from None
     except OSError as error:
         raise UsageError(f"Can't read {path} ({error.strerror}); check the data's path.") from None
+
+
+def detect_encoding(start: bytes) -> str:
+    """By the byte-order mark, or else by the zero bytes around a first character that is ASCII."""
+    for encoding in _WIDE_ENCODINGS:
+        first = start[:4].decode(encoding, "replace")[:1]
+        if first == "\ufeff" or "\0" < first <= "~":
+            return encoding
+    return "utf-8"
+
+
+def read_pieces(file: BinaryIO, encoding: str, name: str) -> Iterator[str]:
+    """The file's lines, each ending in a plain newline. A long one comes in several pieces."""
+    # Bad bytes are let through here and caught line by line, as the decoder runs ahead of the line count.
+    errors = "surrogateescape" if encoding == "utf-8" else "surrogatepass"
+    line = 1
+    with io.TextIOWrapper(file, encoding, errors) as reader:
+        try:
+            while piece := reader.readline(_PIECE_CHARACTERS):
+                if not piece.isascii():
+                    piece.encode()
+                yield piece
+                line += piece.endswith("\n")
+        except UnicodeError:
+            raise UsageError(
+                f"{name}, line {line} is not valid {encoding.upper()} text; "
+                'save the file as UTF-8 (in Excel, "CSV UTF-8").'
+            ) from None

@@ -9,9 +9,17 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from commonweight.environments.data.numbers import read_number_cell
-from commonweight.environments.data.text import FENCE, MARKS, MAX_ROW_CHARACTERS
-from commonweight.environments.rows import ANSWER_COLUMNS, COMPLETION_COLUMNS, PROMPT_COLUMNS, Row, column_key
+from commonweight.environments.data.problems import read_number_cell
+from commonweight.environments.rows import (
+    ANSWER_COLUMNS,
+    COMPLETION_COLUMNS,
+    FENCE,
+    MARKS,
+    MAX_ROW_CHARACTERS,
+    PROMPT_COLUMNS,
+    Row,
+    column_key,
+)
 from commonweight.errors import UsageError
 
 _HEADER_SEARCH_LINES = 50

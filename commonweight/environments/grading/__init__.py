@@ -1,6 +1,6 @@
 """Turns what a model wrote into a reward. Whatever can't be scored raises `RewardError`, and is never a zero."""
 
 from commonweight.environments.grading.grader import Grade, Grader
-from commonweight.environments.grading.reward import Attempt, Reward
+from commonweight.environments.grading.rewards import Attempt, Reward
 
 __all__ = ["Attempt", "Grade", "Grader", "Reward"]

@@ -7,15 +7,14 @@ from typing import NamedTuple, Self
 
 from msgspec import Struct
 
+from commonweight.environments.config import GENERATED_KIND, EnvironmentConfig
 from commonweight.environments.grading.judges import open_judge
-from commonweight.environments.grading.matching import ChoiceReward, ExactReward
 from commonweight.environments.grading.pooled import FormatReward, FunctionReward, GeneratedReward, MathReward
-from commonweight.environments.grading.reward import Attempt, Reward
+from commonweight.environments.grading.rewards import Attempt, ChoiceReward, ExactReward, Reward
 from commonweight.environments.rows import ANSWER_COLUMNS, Message, Problem
-from commonweight.environments.source_config import GENERATED_KIND, SourceConfig
 from commonweight.errors import UsageError
 
-_BUILT_IN: dict[str, Callable[[SourceConfig], Reward]] = {
+_BUILT_IN: dict[str, Callable[[EnvironmentConfig], Reward]] = {
     "math": MathReward,
     "choice": lambda _: ChoiceReward(),
     "exact": lambda _: ExactReward(),
@@ -40,7 +39,7 @@ class _Part(NamedTuple):
 class Grader:
     """`own` is the kind's reward, or the name of a built-in one, for a kind that is not itself built in."""
 
-    def __init__(self, config: SourceConfig, own: Reward | str | None = None) -> None:
+    def __init__(self, config: EnvironmentConfig, own: Reward | str | None = None) -> None:
         self._parts: dict[str, _Part] = {}
         self._started = AsyncExitStack()
         if config.kind == "judge" and not config.judge:

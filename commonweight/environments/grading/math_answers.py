@@ -9,8 +9,7 @@ from typing import Any
 import math_verify
 import sympy
 
-from commonweight.environments.grading.final_answers import final_answers, gold_answer
-from commonweight.environments.grading.markup import stated
+from commonweight.environments.grading.extraction import final_answers, gold_answer, stated
 from commonweight.errors import RewardError
 
 _DECIMAL = r"-?(?:\d+\.?\d*|\.\d+)"

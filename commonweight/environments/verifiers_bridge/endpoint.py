@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 from aiohttp import web
 
-from commonweight.environments.verifiers_bridge.moves import Sampled
+from commonweight.environments.verifiers_bridge.messages import Sampled
 
 _MAX_REQUEST_BYTES = 32 << 20  # some four million ids
 _SET_BY_THE_CLIENT = {"stop_token_ids", "logprobs", "skip_special_tokens", "routed_experts_prompt_start"}

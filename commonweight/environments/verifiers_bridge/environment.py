@@ -12,21 +12,20 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Self
 
-from commonweight.environments.agents.dialects import dialect_of
-from commonweight.environments.budget_config import BudgetConfig
+from commonweight.environments.agents.tool_formats import tool_format_of
 from commonweight.environments.chat import Chat
-from commonweight.environments.config import EnvironmentConfig
+from commonweight.environments.config import BudgetConfig, EnvironmentConfig
 from commonweight.environments.interface import Sampler, Score
 from commonweight.environments.rows import Problem, Row
-from commonweight.environments.verifiers_bridge.messages import read_message
-from commonweight.environments.verifiers_bridge.moves import (
+from commonweight.environments.verifiers_bridge.messages import (
     MAX_LINE_BYTES,
+    Connection,
     Failed,
-    Line,
     Prompt,
     Sampled,
     Scored,
     Start,
+    read_message,
 )
 from commonweight.errors import RewardError, UsageError, WorkerError, missing_extra
 from commonweight.runtime.workers import Worker
@@ -39,7 +38,7 @@ _NOT_OURS_TO_SET = ("eval_data", "reward", "format", "function", "judge", "syste
 log = logging.getLogger(__name__)
 
 
-class Verifiers:
+class VerifiersSource:
     def __init__(self, config: EnvironmentConfig, budget: BudgetConfig, max_tokens: int) -> None:
         _check(config)
         self.config = config
@@ -72,19 +71,21 @@ class Verifiers:
             messages = [{"role": "system", "content": system}, *messages]
         return Problem([read_message(each) for each in messages], None if answer is None else str(answer), row)
 
-    def pose(self, row: Row, budget: int | None, chat: Chat) -> "Rollout":
-        return Rollout(self, chat, row, chat.encode(dialect_of(chat).opening(self.problem(row).messages, [])))
+    def make_task(self, row: Row, budget: int | None, chat: Chat) -> "Rollout":
+        return Rollout(self, chat, row, chat.encode(tool_format_of(chat).opening(self.problem(row).messages, [])))
 
     @asynccontextmanager
-    async def begin(self, row: Row, chat: Chat) -> AsyncIterator[Line]:
+    async def begin(self, row: Row, chat: Chat) -> AsyncIterator[Connection]:
         if not (tokenizer := self._folder / "tokenizer").exists():
             chat.save(tokenizer)
         async with self._places:
             serving = await self._start()
             try:
-                with closing(Line(*await asyncio.open_unix_connection(self._address, limit=MAX_LINE_BYTES))) as line:
-                    line.send(Start(row.fields, str(tokenizer)))
-                    yield line
+                with closing(
+                    Connection(*await asyncio.open_unix_connection(self._address, limit=MAX_LINE_BYTES))
+                ) as connection:
+                    connection.send(Start(row.fields, str(tokenizer)))
+                    yield connection
             except (EOFError, ConnectionError):
                 await asyncio.wait([serving], timeout=_CLEAN_UP_S)  # so that the next episode finds it dead
                 raise
@@ -131,7 +132,7 @@ class Verifiers:
 class Rollout:
     """`prompt` is for calibration and display. The harness writes the real one, and may add tools to it."""
 
-    environment: Verifiers
+    environment: VerifiersSource
     chat: Chat
     row: Row
     prompt: list[int]
@@ -146,14 +147,14 @@ class Rollout:
         tokens: list[int] = []
         turns, cut_off = 0, False
         try:
-            async with self.environment.begin(self.row, self.chat) as line:
+            async with self.environment.begin(self.row, self.chat) as connection:
                 while True:
-                    match await asyncio.wait_for(line.receive(Prompt | Scored | Failed), patience_s):
+                    match await asyncio.wait_for(connection.receive(Prompt | Scored | Failed), patience_s):
                         case Prompt(prompt):
                             sampled = await self._turn(sample, tokens, prompt)
                             tokens, cut_off = prompt + sampled.tokens, not sampled.stopped
                             turns += bool(sampled.tokens)
-                            line.send(sampled)
+                            connection.send(sampled)
                         case Scored(reward, parts):
                             return Score(reward, reward, 0, cut_off, parts, counts={"turns": turns})
                         case Failed(reason):

@@ -9,11 +9,11 @@ from typing import Any
 from renderers.base import ParsedResponse, ParsedToolCall, RenderedTokens
 from renderers.configs import BaseRendererConfig
 
-from commonweight.environments.agents.dialects import dialect_of
-from commonweight.environments.agents.toolbox import Tool, ToolError
-from commonweight.environments.budget_config import BudgetConfig
+from commonweight.environments.agents.tool_calls import Tool, ToolError
+from commonweight.environments.agents.tool_formats import tool_format_of
 from commonweight.environments.budgets import answer_of
 from commonweight.environments.chat import Chat
+from commonweight.environments.config import BudgetConfig
 from commonweight.environments.rows import Message
 from commonweight.environments.verifiers_bridge.messages import read_message
 
@@ -31,13 +31,13 @@ class Renderer:
 
     def __init__(self, tokenizer: Any, config: RendererConfig) -> None:
         self._chat = Chat.load(tokenizer.name_or_path)
-        self._dialect = dialect_of(self._chat)
+        self._tool_format = tool_format_of(self._chat)
 
     def get_stop_token_ids(self) -> list[int]:
         return self._chat.stop
 
     def render(self, messages: list[Message], *, tools: _Tools, add_generation_prompt: bool) -> RenderedTokens:
-        text = self._dialect.opening([read_message(each) for each in messages], list(_read_tools(tools).values()))
+        text = self._tool_format.opening([read_message(each) for each in messages], list(_read_tools(tools).values()))
         return _rendered([], self._chat.encode(text), messages)
 
     def bridge_to_next_turn(
@@ -45,9 +45,9 @@ class Renderer:
     ) -> RenderedTokens | None:
         messages, stopped = [read_message(each) for each in new_messages], completion[-1] in self._chat.stop
         if all(message["role"] == "tool" for message in messages):
-            text = self._dialect.after_calls([{"name": "tool"} | message for message in messages], stopped)
+            text = self._tool_format.after_calls([{"name": "tool"} | message for message in messages], stopped)
         elif len(messages) == 1:
-            text = self._dialect.after_reply(messages[0]["content"], stopped)
+            text = self._tool_format.after_reply(messages[0]["content"], stopped)
         else:
             return None
         return _rendered(prompt + completion, self._chat.encode_more(text), messages)
@@ -58,7 +58,7 @@ class Renderer:
         reply = answer_of(_MARKERS, text, opened)
         thought = text.rpartition(_MARKERS.think_end)[0] or ("" if reply else text)
         try:
-            content, calls = self._dialect.read(reply, _read_tools(tools)) if tools else (reply, [])
+            content, calls = self._tool_format.read(reply, _read_tools(tools)) if tools else (reply, [])
         except ToolError:  # the library takes a call that it can't read for a last reply
             content, calls = reply, []
         return ParsedResponse(

@@ -19,10 +19,10 @@ from verifiers.v1.utils.generic import merge_defaults
 
 from commonweight.environments.verifiers_bridge.endpoint import Endpoint
 from commonweight.environments.verifiers_bridge.loading import describe, load_environment
-from commonweight.environments.verifiers_bridge.moves import (
+from commonweight.environments.verifiers_bridge.messages import (
     MAX_LINE_BYTES,
+    Connection,
     Failed,
-    Line,
     Prompt,
     Sampled,
     Scored,
@@ -74,29 +74,29 @@ class Episodes:
         self._loop.add_signal_handler(signal.SIGUSR1, interrupted.set)
         async with self._endpoint.serving() as url, self._env.serving(), in_background() as spawn:
             server = await asyncio.start_unix_server(
-                lambda *ends: spawn(self._attend(Line(*ends), url)), address, limit=MAX_LINE_BYTES, backlog=4096
+                lambda *ends: spawn(self._attend(Connection(*ends), url)), address, limit=MAX_LINE_BYTES, backlog=4096
             )
             with closing(server):
                 started.set_result(None)
                 await interrupted.wait()
 
-    async def _attend(self, line: Line, url: str) -> None:
+    async def _attend(self, connection: Connection, url: str) -> None:
         """Cancels the episode if the coordinator gives it up."""
-        with closing(line), suppress(EOFError, OSError):
-            start: Start = await line.receive(Start)
+        with closing(connection), suppress(EOFError, OSError):
+            start: Start = await connection.receive(Start)
             replies: asyncio.Queue[Sampled] = asyncio.Queue()
-            async with in_background(self._play(start, url, line, replies)):
+            async with in_background(self._play(start, url, connection, replies)):
                 while True:
-                    replies.put_nowait(await line.receive(Sampled))
+                    replies.put_nowait(await connection.receive(Sampled))
 
-    async def _play(self, start: Start, url: str, line: Line, replies: asyncio.Queue[Sampled]) -> None:
+    async def _play(self, start: Start, url: str, connection: Connection, replies: asyncio.Queue[Sampled]) -> None:
         sessions: list[str] = []
         sampled_by: dict[str, Trace] = {}
 
         def admit(trace: Trace) -> None:
             async def sample(tokens: list[int]) -> Sampled:
                 sampled_by[trace.id] = trace
-                line.send(Prompt(tokens))
+                connection.send(Prompt(tokens))
                 if not (reply := await replies.get()).tokens:
                     trace.stop("context_length")  # so that it is scored as it stands
                 return reply
@@ -114,9 +114,9 @@ class Episodes:
                 renderer_model_name=start.tokenizer,
             )
             episode = await self._env.run_episode(task, ModelContext("policy", client), on_trace=admit)
-            line.send(self._score(episode, list(sampled_by.values())))
+            connection.send(self._score(episode, list(sampled_by.values())))
         except Exception as error:  # the environment's own code runs here
-            line.send(Failed(describe(error)))
+            connection.send(Failed(describe(error)))
         finally:
             for session in sessions:
                 del self._endpoint.sessions[session]

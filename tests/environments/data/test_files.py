@@ -10,11 +10,10 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
+from commonweight.environments.config import EnvironmentConfig
 from commonweight.environments.data import open_file, open_rows, read_problem, write_rows
 from commonweight.environments.data.json_rows import MAX_NESTING
-from commonweight.environments.data.text import MAX_ROW_CHARACTERS
-from commonweight.environments.rows import Row
-from commonweight.environments.source_config import SourceConfig
+from commonweight.environments.rows import MAX_ROW_CHARACTERS, Row
 from commonweight.errors import UsageError
 
 # U+0A0A holds newline bytes in UTF-16, and U+2028 ends a line for str.splitlines.
@@ -51,7 +50,7 @@ def save(tmp_path):
 
 
 def tasks_in(path, **settings):
-    config = SourceConfig(kind="math", data=str(path), **settings)
+    config = EnvironmentConfig(kind="math", data=str(path), **settings)
     problems = [read_problem(row, config) for row in open_rows(config)]
     return [(problem.messages[0]["content"], problem.answer) for problem in problems]
 

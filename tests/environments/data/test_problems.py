@@ -2,9 +2,9 @@ import json
 
 import pytest
 
+from commonweight.environments.config import EnvironmentConfig
 from commonweight.environments.data import read_problem
 from commonweight.environments.rows import Row
-from commonweight.environments.source_config import SourceConfig
 from commonweight.errors import UsageError
 
 CHAT = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Why?"}]
@@ -12,7 +12,7 @@ COLOURS = ["red", "green", "blue"]
 
 
 def problem(fields, kind="math", **settings):
-    return read_problem(Row(fields, "train.jsonl, line 3"), SourceConfig(kind=kind, **settings))
+    return read_problem(Row(fields, "train.jsonl, line 3"), EnvironmentConfig(kind=kind, **settings))
 
 
 @pytest.mark.parametrize(

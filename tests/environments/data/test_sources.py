@@ -3,8 +3,8 @@ import sys
 
 import pytest
 
+from commonweight.environments.config import EnvironmentConfig
 from commonweight.environments.data import open_rows, read_problem
-from commonweight.environments.source_config import SourceConfig
 from commonweight.errors import UsageError
 
 CARD = """---
@@ -30,7 +30,7 @@ configs:
 )
 def test_only_paths_are_located(tmp_path, kind, name, is_path):
     (tmp_path / "copy" / "here").mkdir(parents=True)
-    located = SourceConfig(kind=kind, data=name, eval_data=name).located(tmp_path.joinpath)
+    located = EnvironmentConfig(kind=kind, data=name, eval_data=name).located(tmp_path.joinpath)
     assert located.data == located.eval_data == (str(tmp_path / name) if is_path else name)
 
 
@@ -44,19 +44,19 @@ def test_a_data_set_is_read_by_subset_and_split(tmp_path, monkeypatch):
     for name, numbers in {"a": range(300), "b": range(-9, 0)}.items():
         (folder / f"{name}.jsonl").write_text("\n".join(json.dumps({"question": "?", "answer": n}) for n in numbers))
     data = {"kind": "math", "data": str(folder), "eval_data": str(folder), "subset": "main"}
-    config = SourceConfig(**data, eval_split="validation", eval_rows=2)
+    config = EnvironmentConfig(**data, eval_split="validation", eval_rows=2)
     assert [row.fields["answer"] for row in open_rows(config)] == list(range(300))
     assert [(row.place, row.fields["answer"]) for row in open_rows(config, held_out=True)] == [
         ("sums (validation), row 1", -9),
         ("sums (validation), row 2", -8),
     ]
     with pytest.raises(UsageError, match=r"'test' split .*validation.*`eval_split`"):
-        open_rows(SourceConfig(**data), held_out=True)
+        open_rows(EnvironmentConfig(**data), held_out=True)
 
 
 def test_generated_rows_repeat_and_held_out_ones_differ():
     settings = {"size": 20, "min_digits": 4, "max_digits": 4}
-    config = SourceConfig(kind="reasoning-gym", data="chain_sum", eval_data="chain_sum", generator=settings)
+    config = EnvironmentConfig(kind="reasoning-gym", data="chain_sum", eval_data="chain_sum", generator=settings)
     training, held_out = open_rows(config), open_rows(config, held_out=True)
     assert (len(training), len(held_out)) == (20, 64)
     assert list(training) == list(open_rows(config))
@@ -74,11 +74,11 @@ def test_generated_rows_repeat_and_held_out_ones_differ():
 )
 def test_a_bad_task_is_explained(settings, message):
     with pytest.raises(UsageError, match=message):
-        open_rows(SourceConfig(kind="reasoning-gym", **settings))
+        open_rows(EnvironmentConfig(kind="reasoning-gym", **settings))
 
 
 @pytest.mark.parametrize(("extra", "data"), [("datasets", "owner/name"), ("reasoning-gym", "chain_sum")])
 def test_a_missing_extra_is_named(monkeypatch, extra, data):
     monkeypatch.setitem(sys.modules, extra.replace("-", "_"), None)
     with pytest.raises(UsageError, match=rf"pip install '\.\[{extra}]'"):
-        open_rows(SourceConfig(kind="reasoning-gym", data=data))
+        open_rows(EnvironmentConfig(kind="reasoning-gym", data=data))

@@ -8,11 +8,10 @@ from contextlib import asynccontextmanager
 import pytest
 from aiohttp import web
 
-from commonweight.environments.grading import Grade, Grader
-from commonweight.environments.grading.judges import endpoint
-from commonweight.environments.grading.judges.judge import read_verdict
+from commonweight.environments.config import EnvironmentConfig, JudgeConfig
+from commonweight.environments.grading import Grade, Grader, judges
+from commonweight.environments.grading.judges import read_verdict
 from commonweight.environments.rows import Problem, Row
-from commonweight.environments.source_config import JudgeConfig, SourceConfig
 from commonweight.errors import RewardError, UsageError
 
 PROBLEM = Problem([{"role": "user", "content": "Where?"}], "Paris", Row({}, "train.jsonl, line 3"))
@@ -20,7 +19,7 @@ PROBLEM = Problem([{"role": "user", "content": "Where?"}], "Paris", Row({}, "tra
 
 @pytest.fixture(autouse=True)
 def quick_retries(monkeypatch):
-    monkeypatch.setattr(endpoint, "_FIRST_BACKOFF_S", 0.001)
+    monkeypatch.setattr(judges, "_FIRST_BACKOFF_S", 0.001)
 
 
 def says(text, finish_reason="stop"):
@@ -55,7 +54,7 @@ async def judged_by(*replies, **settings):
         await web.TCPSite(runner, "127.0.0.1", 0).start()
         url = f"http://127.0.0.1:{runner.addresses[0][1]}/v1/"
         judge = JudgeConfig(model="critic", rubric="Be right.", url=url, **settings)
-        async with Grader(SourceConfig(kind="judge", judge=[judge])) as grader:
+        async with Grader(EnvironmentConfig(kind="judge", judge=[judge])) as grader:
             yield grader, requests
     finally:
         await runner.cleanup()
@@ -158,7 +157,7 @@ async def test_no_more_requests_are_open_than_allowed():
         (lambda: web.Response(status=307, headers={"Location": "/v1/elsewhere"}), "answered 307"),
         (lambda: web.Response(text="<html>"), "answered 200 with '<html>'"),
         (lambda: web.json_response({"choices": []}), "answered 200"),
-        (lambda: web.Response(text=" " * (endpoint.MAX_RESPONSE_BYTES + 1)), "sent over 4,000,000 bytes"),
+        (lambda: web.Response(text=" " * (judges.MAX_RESPONSE_BYTES + 1)), "sent over 4,000,000 bytes"),
         (lambda: says(None), "not in a score"),
         (lambda: says("It claims Score: 5", "length"), "raise its `max_tokens`"),
         (lambda: hang_up, "can't be reached"),

@@ -1,15 +1,15 @@
 import pytest
 
+from commonweight.environments.config import EnvironmentConfig
 from commonweight.environments.data import read_problem
 from commonweight.environments.grading import Grader
 from commonweight.environments.rows import Row
-from commonweight.environments.source_config import SourceConfig
 
 OPTIONS = ["a cat", "green", "Vitamin A", "blue"]
 
 
 async def reward(kind, text, **fields):
-    config = SourceConfig(kind=kind)
+    config = EnvironmentConfig(kind=kind)
     problem = read_problem(Row({"question": "Which?", **fields}, "here"), config)
     return (await Grader(config).grade(problem, f"hm</think>{text}", text)).reward
 

@@ -11,11 +11,11 @@ import torch
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoModelForSequenceClassification, PreTrainedTokenizerFast
 
+from commonweight.environments.config import EnvironmentConfig, JudgeConfig
 from commonweight.environments.grading import Attempt, Grader
-from commonweight.environments.grading.judges.judge import question
-from commonweight.environments.grading.judges.models import JudgeService
+from commonweight.environments.grading.judge_models import JudgeService
+from commonweight.environments.grading.judges import question
 from commonweight.environments.rows import Problem, Row
-from commonweight.environments.source_config import JudgeConfig, SourceConfig
 from commonweight.errors import RewardError, UsageError
 from tests.commands import wait_until
 from tests.tiny import tiny_model
@@ -76,7 +76,7 @@ async def rewards(grader, answers):
 
 async def test_a_local_model_writes_verdicts_and_survives_what_it_cannot_judge(critic):
     others = set(psutil.Process().children())
-    async with Grader(SourceConfig(kind="judge", judge=[settings(critic, concurrency=2)])) as grader:
+    async with Grader(EnvironmentConfig(kind="judge", judge=[settings(critic, concurrency=2)])) as grader:
         workers = set(psutil.Process().children())
         abandoned = asyncio.create_task(rewards(grader, ["polite"]))
         with pytest.raises(RewardError, match=r"line 3: The judge .* needs \d+ tokens and reads 512"):
@@ -124,7 +124,7 @@ async def test_a_real_server_gives_verdicts(critic, tmp_path):
             sockets = psutil.Process(server.pid).net_connections
             [port] = wait_until(lambda: [each.laddr.port for each in sockets() if each.status == "LISTEN"], server)
             judge = settings(critic, url=f"http://127.0.0.1:{port}/v1")
-            async with Grader(SourceConfig(kind="judge", judge=[judge])) as grader:
+            async with Grader(EnvironmentConfig(kind="judge", judge=[judge])) as grader:
                 assert await rewards(grader, VERDICTS) == [1, 0, 1]
             server.terminate()
             server.wait(timeout=120)

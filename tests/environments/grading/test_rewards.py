@@ -3,22 +3,22 @@ import asyncio
 import psutil
 import pytest
 
+from commonweight.environments.config import EnvironmentConfig, FormatConfig, FunctionConfig
 from commonweight.environments.data import open_rows, read_problem
+from commonweight.environments.generated import Scorers
 from commonweight.environments.grading import Grade, Grader, Reward
-from commonweight.environments.grading.generated_answers import Scorers
 from commonweight.environments.grading.pooled import MathReward
 from commonweight.environments.rows import Row
-from commonweight.environments.source_config import FormatConfig, FunctionConfig, SourceConfig
 from commonweight.errors import RewardError, UsageError
 
 
 def problem(kind="math", **fields):
-    return read_problem(Row({"question": "Why?", **fields}, "train.jsonl, line 3"), SourceConfig(kind=kind))
+    return read_problem(Row({"question": "Why?", **fields}, "train.jsonl, line 3"), EnvironmentConfig(kind=kind))
 
 
 def with_function(folder, source, **settings):
     (folder / "rewards.py").write_text(source)
-    return Grader(SourceConfig(kind="math", reward=f"{folder / 'rewards.py'}:score", **settings))
+    return Grader(EnvironmentConfig(kind="math", reward=f"{folder / 'rewards.py'}:score", **settings))
 
 
 async def rewards(grader, answers, posed):
@@ -27,7 +27,7 @@ async def rewards(grader, answers, posed):
 
 async def test_a_tower_of_powers_scores_zero_harms_no_other_answer_and_leaves_no_busy_worker():
     others = set(psutil.Process().children())
-    config = SourceConfig(kind="math", reward_workers=1)
+    config = EnvironmentConfig(kind="math", reward_workers=1)
     async with Grader(config, MathReward(config, time_limit_s=4)) as grader:
         [first] = set(psutil.Process().children()) - others
         assert await rewards(grader, ["So 5.", r"\boxed{9^{9^{9^{9}}}}", "10/2", "6"], problem(answer=5)) == [
@@ -44,7 +44,7 @@ async def test_a_tower_of_powers_scores_zero_harms_no_other_answer_and_leaves_no
 
 async def test_scores_are_the_same_from_another_thread_and_loop():
     async def grade():
-        async with Grader(SourceConfig(kind="math", reward_workers=1)) as grader:
+        async with Grader(EnvironmentConfig(kind="math", reward_workers=1)) as grader:
             return await rewards(grader, [r"\frac{3}{12}", "0.3", "4", ""], problem(answer=["0.25", "4"]))
 
     assert await asyncio.to_thread(asyncio.run, grade()) == [1, 0, 1, 0]
@@ -53,20 +53,20 @@ async def test_scores_are_the_same_from_another_thread_and_loop():
 @pytest.mark.parametrize("gold", [None, "see the appendix", "NaN", "n/a", "#DIV/0!"])
 def test_a_row_without_mathematics_is_refused_before_any_work(gold):
     with pytest.raises(UsageError, match=r"train\.jsonl, line 3 has (no|the) answer"):
-        Grader(SourceConfig(kind="math")).check(problem(answer=gold))
+        Grader(EnvironmentConfig(kind="math")).check(problem(answer=gold))
 
 
 def test_a_prompt_that_holds_its_own_solution_is_refused():
     chat = [{"role": "user", "content": "1 + 1?"}, {"role": "assistant", "content": "2"}]
     with pytest.raises(UsageError, match="line 3 has a prompt that ends with the assistant's reply"):
-        Grader(SourceConfig(kind="math")).check(problem(question=chat, answer=2))
+        Grader(EnvironmentConfig(kind="math")).check(problem(question=chat, answer=2))
 
 
 async def test_rewards_combine_by_weight_and_are_kept_apart(tmp_path):
     (tmp_path / "rewards.py").write_text("def length(completion, row): return len(completion)")
     spec = f"{tmp_path}/rewards.py:length"
     functions = [FunctionConfig(reward=spec, weight=-0.125), FunctionConfig(reward=spec, weight=0)]
-    config = SourceConfig(kind="exact", function=functions, format=FormatConfig(weight=0.5, pattern="^[A-Z]"))
+    config = EnvironmentConfig(kind="exact", function=functions, format=FormatConfig(weight=0.5, pattern="^[A-Z]"))
     async with Grader(config) as grader:
         posed = problem("exact", answer="no")
         parts = {"exact": 1, "length": 12, "length_3": 12, "format": 1}
@@ -80,13 +80,13 @@ async def test_a_kind_supplies_its_own_reward_unless_the_user_replaces_it(tmp_pa
         async def score(self, attempt):
             return len(attempt.answer)
 
-    config = SourceConfig(kind="code", format=FormatConfig(weight=0.5, thinking=False))
+    config = EnvironmentConfig(kind="code", format=FormatConfig(weight=0.5, thinking=False))
     assert await Grader(config, Length()).grade(problem(), "ab", "ab") == Grade(2.5, 2, {"code": 2, "format": 1})
     assert await Grader(config).grade(problem(), "ab", "ab", accuracy=3) == Grade(
         3.5, 3, {"environment": 3, "format": 1}
     )
     (tmp_path / "rewards.py").write_text("def score(completion, row): return 7")
-    async with Grader(SourceConfig(kind="code", reward=f"{tmp_path}/rewards.py:score"), Length()) as grader:
+    async with Grader(EnvironmentConfig(kind="code", reward=f"{tmp_path}/rewards.py:score"), Length()) as grader:
         assert await grader.grade(problem(), "ab", "ab", accuracy=3) == Grade(7, 7, {"score": 7})
 
 
@@ -156,13 +156,13 @@ async def test_a_bad_file_fails_at_start_up(tmp_path, source, message):
 
 async def test_a_bad_spec_fails_at_start_up(tmp_path):
     with pytest.raises(UsageError, match="must name a file and a function"):
-        Grader(SourceConfig(kind="math", reward="rewards.py"))
+        Grader(EnvironmentConfig(kind="math", reward="rewards.py"))
     with pytest.raises(UsageError, match="no file"):
-        await Grader(SourceConfig(kind="math", reward=f"{tmp_path}/absent.py:score")).__aenter__()
+        await Grader(EnvironmentConfig(kind="math", reward=f"{tmp_path}/absent.py:score")).__aenter__()
 
 
 async def test_a_generated_task_is_scored_by_its_own_rule_and_never_runs_an_answer(tmp_path):
-    config = SourceConfig(kind="reasoning-gym", data="countdown", generator={"size": 1}, reward_workers=1)
+    config = EnvironmentConfig(kind="reasoning-gym", data="countdown", generator={"size": 1}, reward_workers=1)
     posed = read_problem(open_rows(config)[0], config)
     program = f"<answer>open({str(tmp_path / 'ran')!r}, 'w')</answer>"
     answers = [f"So <answer>({posed.answer})</answer>", f"<answer>1</answer><answer>{posed.answer}</answer>", program]
@@ -173,5 +173,5 @@ async def test_a_generated_task_is_scored_by_its_own_rule_and_never_runs_an_answ
 
 
 def test_a_grid_that_was_saved_as_json_still_matches():
-    [row] = open_rows(SourceConfig(kind="reasoning-gym", data="rearc", generator={"size": 1}))
+    [row] = open_rows(EnvironmentConfig(kind="reasoning-gym", data="rearc", generator={"size": 1}))
     assert Scorers({}).score(f"<answer>{row.fields['answer']}</answer>", row.fields) == 1

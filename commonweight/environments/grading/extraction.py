@@ -9,7 +9,10 @@ import re
 import unicodedata
 from functools import lru_cache
 
-from commonweight.environments.grading.markup import boxed, tagged
+_TAG = re.compile(r"<answer>((?:(?!</?answer>).)*+)</answer>", re.DOTALL | re.IGNORECASE)
+_BRACE = re.compile(r"(?P<box>\\(?:boxed|fbox)\s*\{)|\\[{}]|[{}]")
+_LEAD_IN = r"\b(?:the )?(?:final )?answer\**+(?: is\b\**:?|:)"
+_STATEMENT = re.compile(rf"{_LEAD_IN}[\s*]*+((?:(?!{_LEAD_IN}).)++)", re.IGNORECASE)
 
 _SIGNS = str.maketrans(
     dict.fromkeys("\N{MINUS SIGN}\N{EN DASH}\N{HYPHEN}\N{NON-BREAKING HYPHEN}", "-")
@@ -61,6 +64,30 @@ _AND = re.compile(r"(?: ?(?P<unit>[a-z]+))??(?:[\s,;]|\band\b|\n[-*] )*", re.IGN
 _WORKING = re.compile(r"(?!\s*[a-zA-Z]\s*=[^=]*$).*=", re.DOTALL)  # an equation other than "x = 3"
 _ONE_WORD = re.compile(r"[a-zA-Z]+")
 _MISSING = re.compile(r"nan|null|n/a|#[a-z/0]+[!?]?", re.IGNORECASE)  # as pandas and spreadsheets write it
+
+
+def tagged(text: str) -> list[str]:
+    return [content.strip() for content in _TAG.findall(text) if content.strip()]
+
+
+def boxed(text: str) -> list[str]:
+    """Of boxes within boxes, the innermost."""
+    boxes: list[str] = []
+    start, depth = None, 0
+    for brace in _BRACE.finditer(text):
+        if brace["box"]:
+            start, depth = brace.end(), 0
+        depth += 1 if brace["box"] else {"{": 1, "}": -1}.get(brace[0], 0)
+        if start is not None and depth == 0:
+            boxes.append(text[start : brace.start()].strip())
+            start = None
+    return [box for box in boxes if box]
+
+
+def stated(text: str) -> list[str]:
+    """All that is given in the most explicit form used: tags, boxes, or the rest of the line after "the answer is"."""
+    boxes = (re.sub(r"\\(?:text[a-z]*|math[a-z]{2})\{([^{}]*)\}", r"\1", box) for box in boxed(text))
+    return tagged(text) or list(boxes) or _STATEMENT.findall(text)
 
 
 def final_answers(text: str) -> list[str]:

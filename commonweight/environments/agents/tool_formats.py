@@ -12,24 +12,25 @@ from contextlib import suppress
 from functools import cache
 from typing import Any
 
-from commonweight.environments.agents.calls import (
+from commonweight.environments.agents.tool_calls import (
     PROBE,
-    Call,
-    Syntax,
-    Tools,
-    json_syntax,
-    likely_syntaxes,
+    Tool,
+    ToolCall,
+    ToolError,
+    ToolParser,
+    ToolsByName,
+    json_parser,
+    likely_parsers,
     shared_start,
 )
-from commonweight.environments.agents.toolbox import Tool, ToolError
 from commonweight.environments.chat import Chat
 from commonweight.environments.rows import Message
 from commonweight.errors import UsageError
 
 _QUESTION = {"role": "user", "content": "A stand-in question."}
 _REPLY = "A stand-in reply."
-_EXAMPLE = Call("tool_name", {"argument": "value"})
-_TRIAL = Call(PROBE.name, {"a_key": "12", "count": 3, "items": [1, "two"], "urgent": True})
+_EXAMPLE = ToolCall("tool_name", {"argument": "value"})
+_TRIAL = ToolCall(PROBE.name, {"a_key": "12", "count": 3, "items": [1, "two"], "urgent": True})
 _PROBE_TOOL = Tool(
     PROBE.name,
     "A stand-in tool.",
@@ -44,10 +45,10 @@ _PROBE_TOOL = Tool(
 )
 
 
-class Dialect(ABC):
-    def __init__(self, chat: Chat, syntax: Syntax) -> None:
+class ToolFormat(ABC):
+    def __init__(self, chat: Chat, parser: ToolParser) -> None:
         self._chat = chat
-        self._syntax = syntax
+        self._parser = parser
         self._stops = re.compile("|".join(re.escape(chat.decode([token])) for token in chat.stop) or "(?!)")
 
     @abstractmethod
@@ -55,7 +56,7 @@ class Dialect(ABC):
         """The first prompt."""
 
     @abstractmethod
-    def write(self, calls: Sequence[Call]) -> str:
+    def write(self, calls: Sequence[ToolCall]) -> str:
         """As the model should."""
 
     @abstractmethod
@@ -71,10 +72,10 @@ class Dialect(ABC):
         stop = self._stops.search(rest)
         return rest[stop.end() :] if stopped and stop and not rest[: stop.start()].strip() else rest
 
-    def read(self, reply: str, tools: Tools) -> tuple[str, list[Call]]:
+    def read(self, reply: str, tools: ToolsByName) -> tuple[str, list[ToolCall]]:
         """The text before any call, and the calls. Raises `ToolError` if one is malformed."""
         try:
-            return self._syntax.split(reply, tools)
+            return self._parser.split(reply, tools)
         except ToolError as error:
             raise ToolError(f"{error} Write it like this: {self.write([_EXAMPLE]).strip()}") from None
 
@@ -92,11 +93,11 @@ class Dialect(ABC):
         return guarded
 
 
-class PlainDialect(Dialect):
+class PlainFormat(ToolFormat):
     """Needs nothing of a template but turns of user and assistant."""
 
     def __init__(self, chat: Chat) -> None:
-        super().__init__(chat, json_syntax("<tool_call>"))
+        super().__init__(chat, json_parser("<tool_call>"))
 
     def opening(self, messages: list[Message], tools: Sequence[Tool]) -> str:
         plain: list[Message] = []
@@ -116,7 +117,7 @@ class PlainDialect(Dialect):
             plain[0]["content"] = "\n\n".join(parts)
         return self._chat.render(plain)
 
-    def write(self, calls: Sequence[Call]) -> str:
+    def write(self, calls: Sequence[ToolCall]) -> str:
         objects = (json.dumps({"name": call.name, "arguments": call.arguments}, ensure_ascii=False) for call in calls)
         return "\n".join(f"<tool_call>{each}</tool_call>" for each in objects)
 
@@ -124,11 +125,11 @@ class PlainDialect(Dialect):
         return self.after_reply("\n".join(_tagged(result["content"]) for result in results), stopped)
 
 
-class NativeDialect(Dialect):
+class NativeFormat(ToolFormat):
     """Raises `UsageError` unless the template shows tools, calls and results, and its calls can be read back."""
 
     def __init__(self, chat: Chat, arguments_as_text: bool) -> None:
-        super().__init__(chat, json_syntax(""))
+        super().__init__(chat, json_parser(""))
         self._arguments_as_text = arguments_as_text
         self._probe_tools = self._listed([_PROBE_TOOL])
         self._prompt = chat.render([_QUESTION], self._probe_tools)
@@ -141,37 +142,37 @@ class NativeDialect(Dialect):
             twice = ""
         self._parallel = twice.count(PROBE.name) >= 2
         once = self.write([PROBE])
-        self._syntax = self._first_that_works(list(likely_syntaxes(once, twice if self._parallel else once)))
+        self._parser = self._first_that_works(list(likely_parsers(once, twice if self._parallel else once)))
 
     def opening(self, messages: list[Message], tools: Sequence[Tool]) -> str:
         return self._chat.render(self._native(messages), self._listed(tools))
 
-    def write(self, calls: Sequence[Call]) -> str:
+    def write(self, calls: Sequence[ToolCall]) -> str:
         return self._around_stop(calls, [_REPLY] * len(calls))[0]
 
     def after_calls(self, results: Sequence[Message], stopped: bool) -> str:
-        calls = [Call(self._chat.as_text(result["name"]), PROBE.arguments) for result in results]
+        calls = [ToolCall(self._chat.as_text(result["name"]), PROBE.arguments) for result in results]
         _, stop, rest = self._around_stop(calls, [result["content"] for result in results])
         return rest if stopped else stop + rest
 
-    def read(self, reply: str, tools: Tools) -> tuple[str, list[Call]]:
+    def read(self, reply: str, tools: ToolsByName) -> tuple[str, list[ToolCall]]:
         content, calls = super().read(reply, tools)
         if calls[1:] and not self._parallel:
             raise ToolError("Make one tool call at a time.")
         return content, calls
 
-    def _first_that_works(self, syntaxes: list[Syntax]) -> Syntax:
+    def _first_that_works(self, parsers: list[ToolParser]) -> ToolParser:
         calls = [_TRIAL] * (1 + self._parallel)
-        for syntax in syntaxes:
+        for parser in parsers:
             with suppress(ToolError):
-                if syntax.split(self.write(calls).strip(), {PROBE.name: _PROBE_TOOL}) == ("", calls):
-                    return syntax
+                if parser.split(self.write(calls).strip(), {PROBE.name: _PROBE_TOOL}) == ("", calls):
+                    return parser
         raise UsageError("The chat template writes calls in a way that can't be read.")
 
-    def _around_stop(self, calls: Sequence[Call], results: Sequence[str]) -> tuple[str, str, str]:
+    def _around_stop(self, calls: Sequence[ToolCall], results: Sequence[str]) -> tuple[str, str, str]:
         """A turn of `calls`, its stop token, and all that follows up to the next turn."""
         answers = [{"role": "tool", "content": result} for result in results]
-        text = self._chat.render(self._native([_QUESTION, calling("", calls), *answers]), self._probe_tools)
+        text = self._chat.render(self._native([_QUESTION, assistant_message("", calls), *answers]), self._probe_tools)
         shared = shared_start(text, self._prompt)
         if shared != self._prompt:  # the prompt opens a thought, say, which an earlier turn lacks
             shared = re.sub(r"[<\[][^>\]\s]*$", "", shared)
@@ -190,7 +191,7 @@ class NativeDialect(Dialect):
                 ids = [f"call{count + index:05}" for index in range(len(calls))]
                 count += len(calls)
                 unanswered = [{"tool_call_id": id_, "name": call.name} for id_, call in zip(ids, calls, strict=True)]
-                message = calling(message["content"], calls)
+                message = assistant_message(message["content"], calls)
                 for id_, written in zip(ids, message["tool_calls"], strict=True):
                     written["id"] = id_
                     if self._arguments_as_text:
@@ -204,25 +205,25 @@ class NativeDialect(Dialect):
 
 
 @cache
-def dialect_of(chat: Chat) -> Dialect:
+def tool_format_of(chat: Chat) -> ToolFormat:
     for arguments_as_text in (False, True):
         with suppress(UsageError):
-            return NativeDialect(chat, arguments_as_text)
-    return PlainDialect(chat)
+            return NativeFormat(chat, arguments_as_text)
+    return PlainFormat(chat)
 
 
-def calling(content: str, calls: Sequence[Call]) -> Message:
+def assistant_message(content: str, calls: Sequence[ToolCall]) -> Message:
     """The assistant's message, in the layout of transformers."""
     written = [{"type": "function", "function": {"name": call.name, "arguments": call.arguments}} for call in calls]
     return {"role": "assistant", "content": content} | ({"tool_calls": written} if calls else {})
 
 
-def calls_of(message: Message) -> list[Call]:
+def calls_of(message: Message) -> list[ToolCall]:
     """From the layout of transformers or of OpenAI's API, with or without the `function` around each."""
     try:
         functions = [each.get("function", each) for each in message.get("tool_calls") or []]
         given = [(str(each["name"]), each.get("arguments") or {}) for each in functions]
-        return [Call(name, dict(json.loads(value) if isinstance(value, str) else value)) for name, value in given]
+        return [ToolCall(name, dict(json.loads(value) if isinstance(value, str) else value)) for name, value in given]
     except (AttributeError, KeyError, TypeError, ValueError, RecursionError):
         raise UsageError('Write `tool_calls` like [{"name": "search", "arguments": {"query": "..."}}].') from None
 

@@ -4,10 +4,9 @@ from transformers import GenerationConfig
 from commonweight.coordinator.buffer import QueuedGroup, RolloutBuffer
 from commonweight.coordinator.episodes import GroupRunner, VerifiedTurn
 from commonweight.coordinator.scheduler import ActiveTask
-from commonweight.environments.budget_config import BudgetConfig
 from commonweight.environments.chat import Chat
-from commonweight.environments.config import EnvironmentConfig
-from commonweight.environments.questions import Questions
+from commonweight.environments.config import BudgetConfig, EnvironmentConfig
+from commonweight.environments.single_turn import SingleTurnSource
 from commonweight.environments.traces import Traces
 from commonweight.errors import UsageError
 from commonweight.ledger.records import Group
@@ -24,7 +23,7 @@ def chat(template=ROLES, stop=None):
 
 def questions(folder, rows=ROWS, budget=None, **settings):
     config = EnvironmentConfig(kind="math", data=write_rows(folder / "train.jsonl", rows), **settings)
-    return Questions(config, budget or BudgetConfig(tokens=[4, 9], weight=1.0), max_tokens=40)
+    return SingleTurnSource(config, budget or BudgetConfig(tokens=[4, 9], weight=1.0), max_tokens=40)
 
 
 def replying(tokens):
@@ -43,12 +42,12 @@ def replying(tokens):
 )
 def test_the_prompt_holds_system_message_question_and_budget(tmp_path, template, prompt):
     environment = questions(tmp_path, system="Be brief.")
-    assert chat().decode(environment.pose(environment.training_rows[0], 4, chat(template)).prompt) == prompt
+    assert chat().decode(environment.make_task(environment.training_rows[0], 4, chat(template)).prompt) == prompt
 
 
 async def test_only_the_answer_after_the_thought_is_graded_when_the_template_opens_the_tag(tmp_path):
     environment, opening = questions(tmp_path), chat(ROLES + "<think>")
-    question = environment.pose(environment.training_rows[2], 4, opening)
+    question = environment.make_task(environment.training_rows[2], 4, opening)
     async with environment:
         scores = [
             await question.play(replying(opening.encode(text)))
@@ -64,7 +63,7 @@ async def test_only_the_answer_after_the_thought_is_graded_when_the_template_ope
 
 def test_a_question_that_mentions_the_tag_opens_no_thought(tmp_path):
     environment = questions(tmp_path, [{"question": "Start with <think>.", "answer": 1}])
-    assert not environment.pose(environment.training_rows[0], 4, chat()).thought_opened
+    assert not environment.make_task(environment.training_rows[0], 4, chat()).thought_opened
 
 
 def test_every_declared_stop_id_is_a_stop():
@@ -86,7 +85,7 @@ async def test_a_forced_ending_is_in_no_sampled_turn_and_is_not_trained_on(tmp_p
         return VerifiedTurn(tokens, [0.0] * len(tokens), "lease", 0, "node", step=0)
 
     async with environment:
-        task = environment.pose(environment.training_rows[2], 4, opening)
+        task = environment.make_task(environment.training_rows[2], 4, opening)
         episodes, scored = await GroupRunner(request, 200).play(task, job, members=2)
     assert [(each.reward, each.thinking_tokens, len(each.turns)) for each in scored] == [(1, 4, 2), (0, 4, 2)]
 

@@ -2,15 +2,16 @@ import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import GenerationConfig, PreTrainedTokenizerFast
 
-from commonweight.environments.agents.calls import Call
-from commonweight.environments.agents.dialects import NativeDialect, PlainDialect, calling, dialect_of
-from commonweight.environments.agents.toolbox import Tool, ToolError
+from commonweight.environments.agents.tool_calls import Tool, ToolCall, ToolError
+from commonweight.environments.agents.tool_formats import NativeFormat, PlainFormat, assistant_message, tool_format_of
 from commonweight.environments.chat import Chat
 from tests.agents.scripted import NATIVE, PLAIN, SPECIAL, chat_with
 
 TYPES = {"text": "string", "zip": "string", "count": "integer", "flags": "array"}
 TOOL = Tool("look_up", "Looks it up.", {"type": "object", "properties": {k: {"type": t} for k, t in TYPES.items()}})
-CALL = Call(TOOL.name, {"text": 'Größe, "quoted"\n  {and: <b>}', "zip": "75001", "count": -3, "flags": [True, None]})
+CALL = ToolCall(
+    TOOL.name, {"text": 'Größe, "quoted"\n  {and: <b>}', "zip": "75001", "count": -3, "flags": [True, None]}
+)
 TOOLS = {TOOL.name: TOOL}
 QUESTION = {"role": "user", "content": "Where?"}
 RESULT = {"role": "tool", "name": TOOL.name, "content": "There."}
@@ -20,33 +21,39 @@ every_template = pytest.mark.parametrize("template", (NATIVE | PLAIN).values(), 
 
 @every_template
 def test_a_template_is_used_if_it_knows_tools_and_its_calls_are_read_back(template):
-    dialect = dialect_of(chat_with(template))
-    assert isinstance(dialect, NativeDialect if template in NATIVE.values() else PlainDialect)
-    assert TOOL.description in dialect.opening([QUESTION], [TOOL])
-    assert dialect.read(dialect.write([CALL]), TOOLS) == ("", [CALL])
-    assert dialect.read('It is {"name": "Ann"}.', TOOLS) == ('It is {"name": "Ann"}.', [])
+    tool_format = tool_format_of(chat_with(template))
+    assert isinstance(tool_format, NativeFormat if template in NATIVE.values() else PlainFormat)
+    assert TOOL.description in tool_format.opening([QUESTION], [TOOL])
+    assert tool_format.read(tool_format.write([CALL]), TOOLS) == ("", [CALL])
+    assert tool_format.read('It is {"name": "Ann"}.', TOOLS) == ('It is {"name": "Ann"}.', [])
     if template != NATIVE["bare json"]:
-        assert dialect.read("Let me see. " + dialect.write([CALL] * 2), TOOLS) == ("Let me see.", [CALL] * 2)
+        assert tool_format.read("Let me see. " + tool_format.write([CALL] * 2), TOOLS) == ("Let me see.", [CALL] * 2)
 
 
 @every_template
 def test_turn_by_turn_a_conversation_reads_as_its_template_would_render_it_whole(template):
-    dialect, stop = dialect_of(chat_with(template)), "<eos>" if template else ""
+    tool_format, stop = tool_format_of(chat_with(template)), "<eos>" if template else ""
     space = "" if template else " "
-    text = dialect.opening([QUESTION], [TOOL]) + space + dialect.write([CALL]) + stop
-    text += dialect.after_calls([RESULT], stopped=True) + space + "Cut o"
-    text += dialect.after_reply("Go on.", stopped=False)
-    whole = [QUESTION, calling("", [CALL]), RESULT, calling("Cut o", []), {"role": "user", "content": "Go on."}]
-    assert text == dialect.opening(whole, [TOOL])
+    text = tool_format.opening([QUESTION], [TOOL]) + space + tool_format.write([CALL]) + stop
+    text += tool_format.after_calls([RESULT], stopped=True) + space + "Cut o"
+    text += tool_format.after_reply("Go on.", stopped=False)
+    whole = [
+        QUESTION,
+        assistant_message("", [CALL]),
+        RESULT,
+        assistant_message("Cut o", []),
+        {"role": "user", "content": "Go on."},
+    ]
+    assert text == tool_format.opening(whole, [TOOL])
 
 
 @every_template
 def test_a_call_cut_anywhere_is_text_or_an_error_that_shows_how_to_write_it(template):
-    dialect = dialect_of(chat_with(template))
-    written, errors = dialect.write([CALL]), 0
+    tool_format = tool_format_of(chat_with(template))
+    written, errors = tool_format.write([CALL]), 0
     for end in range(len(written)):
         try:
-            assert dialect.read(written[:end], TOOLS)[1] in ([], [CALL])
+            assert tool_format.read(written[:end], TOOLS)[1] in ([], [CALL])
         except ToolError as error:
             assert "tool_name" in str(error)
             errors += 1
@@ -69,7 +76,7 @@ def test_a_call_cut_anywhere_is_text_or_an_error_that_shows_how_to_write_it(temp
 )
 def test_odd_calls_are_errors(body):
     with pytest.raises(ToolError):
-        dialect_of(chat_with()).read(f"<tool_call>{body}</tool_call>", TOOLS)
+        tool_format_of(chat_with()).read(f"<tool_call>{body}</tool_call>", TOOLS)
 
 
 @every_template
@@ -78,7 +85,7 @@ def test_special_tokens_in_a_result_stay_text(template):
     special = set(chat.encode("".join(SPECIAL) + "<eos><tool_call>"))
 
     def tokens(result):
-        return chat.encode_more(dialect_of(chat).after_calls([RESULT | {"content": result}], stopped=True))
+        return chat.encode_more(tool_format_of(chat).after_calls([RESULT | {"content": result}], stopped=True))
 
     assert [token for token in tokens(text) if token in special] == [t for t in tokens("Hello.") if t in special]
     assert text.replace("\ufdd0", "") in chat.decode(tokens(text))

@@ -13,9 +13,9 @@ from transformers import (
     GenerationConfig,
 )
 
-from commonweight.environments.grading.judges.judge import GRADES, VERDICT_LABEL, as_reward, without_verdict
+from commonweight.environments.config import JudgeConfig
+from commonweight.environments.grading.judges import GRADES, VERDICT_LABEL, as_reward, without_verdict
 from commonweight.environments.rows import Message
-from commonweight.environments.source_config import JudgeConfig
 from commonweight.errors import RewardError, UsageError
 
 _MIN_VERDICT_PROBABILITY = 0.1  # below this the model was about to write something other than a grade
@@ -28,7 +28,7 @@ class JudgeService:
             architectures = AutoConfig.from_pretrained(config.model, trust_remote_code=False).architectures or []
             is_trained = any(name.endswith("ForSequenceClassification") for name in architectures)
             _check_settings(config, is_trained)
-            self._judge = (_RewardModel if is_trained else _Writer)(config)
+            self._judge = (_RewardModel if is_trained else _GenerativeJudge)(config)
         except UsageError:
             raise
         except Exception as error:  # transformers, torch and the hub each have their own
@@ -98,7 +98,7 @@ class _RewardModel(_Model):
         return float(torch.sigmoid(logit / self._config.logit_scale))
 
 
-class _Writer(_Model):
+class _GenerativeJudge(_Model):
     """It gives its reasons, and its grade is then read from its probabilities, so it need not keep to a format."""
 
     def __init__(self, config: JudgeConfig) -> None:

@@ -1,4 +1,4 @@
-"""Reads tool calls out of what a model wrote. A model's syntax is learned from a call that its template rendered."""
+"""Reads tool calls out of what a model wrote. A model's parser is learned from a call that its template rendered."""
 
 import ast
 import json
@@ -7,11 +7,13 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from itertools import takewhile
-from typing import Any
+from typing import Any, Protocol, Self
 
 from msgspec import Struct
 
-from commonweight.environments.agents.toolbox import Tool, ToolError
+MAX_RESULT_CHARACTERS = 1 << 20
+ERROR_MARK = "Error: "
+CUT_MARK = " [cut short]"
 
 MAX_CALLS_PER_TURN = 16
 
@@ -20,23 +22,53 @@ _FIRST_TAG = re.compile(r"<[^>]*>|\[[A-Z_]+]")
 _BARE_OBJECT = re.compile(r'\s*(<\|\w+\|>)?\s*(?=\{\s*"(name|type)")')
 
 
-class Call(Struct, frozen=True):
+class Tool(Struct, frozen=True):
+    """`parameters` is the JSON schema of an object."""
+
+    name: str
+    description: str
+    parameters: dict[str, Any]
+
+
+class ToolError(Exception):
+    """A call went wrong, and the model is told so in place of a result."""
+
+
+class Toolbox(Protocol):
+    """Shared by all episodes. Entering it starts what it needs, or raises `UsageError`."""
+
+    @property
+    def tools(self) -> list[Tool]:
+        """Known once it has been entered."""
+
+    async def __aenter__(self) -> Self: ...
+
+    async def __aexit__(self, *_: object) -> None: ...
+
+    async def call(self, name: str, arguments: dict[str, Any]) -> str:
+        """`arguments` fit the tool's schema. Never blocks the event loop, and keeps to `tool_timeout_s`.
+
+        Raises `ToolError` where the call is at fault, and `RewardError` where we are.
+        """
+
+
+class ToolCall(Struct, frozen=True):
     name: str
     arguments: dict[str, Any]
 
 
-Tools = Mapping[str, Tool]
-PROBE = Call("probe_tool", {"a_key": "a value", "b_key": "b value"})
+ToolsByName = Mapping[str, Tool]
+PROBE = ToolCall("probe_tool", {"a_key": "a value", "b_key": "b value"})
 
 
 @dataclass(frozen=True)
-class Syntax:
+class ToolParser:
     """`mark` is what calls begin with. Where it is empty, a reply that is a JSON object is a call."""
 
     mark: str
-    read: Callable[[str, Tools], Iterator[Call]]
+    read: Callable[[str, ToolsByName], Iterator[ToolCall]]
 
-    def split(self, reply: str, tools: Tools) -> tuple[str, list[Call]]:
+    def split(self, reply: str, tools: ToolsByName) -> tuple[str, list[ToolCall]]:
         """The text before any call, and the calls. Raises `ToolError` if one is malformed."""
         bare = None if self.mark else _BARE_OBJECT.match(reply)
         start = reply.find(self.mark) if self.mark else bare.end() if bare else -1
@@ -55,11 +87,11 @@ class Syntax:
         return reply[: start if self.mark else 0].strip(), calls
 
 
-def json_syntax(mark: str) -> Syntax:
-    return Syntax(mark, partial(_read_objects, mark))
+def json_parser(mark: str) -> ToolParser:
+    return ToolParser(mark, partial(_read_objects, mark))
 
 
-def likely_syntaxes(once: str, twice: str) -> Iterator[Syntax]:
+def likely_parsers(once: str, twice: str) -> Iterator[ToolParser]:
     """Guesses from `PROBE` as a template writes it once, and twice in a row. The caller must try them."""
     (a_key, a_value), (b_key, b_value) = PROBE.arguments.items()
     parts = re.fullmatch("(.*?)".join(["", PROBE.name, a_key, a_value, b_key, b_value, ""]), once, re.DOTALL)
@@ -69,18 +101,18 @@ def likely_syntaxes(once: str, twice: str) -> Iterator[Syntax]:
     opening = before_name.partition("{")[0]
     tag = _FIRST_TAG.search(opening)
     mark = tag[0] if tag else opening.strip()
-    yield json_syntax(mark)
+    yield json_parser(mark)
     if not mark:
         return
     # A second call repeats only the inner part of what opened the first.
     lead = _loosely(shared_start(before_name[::-1], twice.rpartition(PROBE.name)[0][::-1])[::-1]) + _NAME
-    yield Syntax(mark, partial(_read_named_objects, re.compile(lead), before_value.rpartition(":")[2].strip()))
+    yield ToolParser(mark, partial(_read_named_objects, re.compile(lead), before_value.rpartition(":")[2].strip()))
     value_end, bracket, key_start = between.rpartition("<")
     if value_end := value_end.strip():
         key_end = _loosely(before_value).replace('"true"', r'"\w+"')  # some say beside each value whether it is text
         key = re.compile(_loosely(bracket + key_start) + _NAME + key_end)
-        yield Syntax(mark, partial(_read_tagged, re.compile(lead), key, value_end, ending.partition(value_end)[2]))
-    yield Syntax(mark, partial(_read_python, mark, ending.rpartition(")")[2].strip(",] \n")))
+        yield ToolParser(mark, partial(_read_tagged, re.compile(lead), key, value_end, ending.partition(value_end)[2]))
+    yield ToolParser(mark, partial(_read_python, mark, ending.rpartition(")")[2].strip(",] \n")))
 
 
 def shared_start(one: str, other: str) -> str:
@@ -91,7 +123,7 @@ def _loosely(text: str) -> str:
     return r"\s*".join(map(re.escape, text.split()))
 
 
-def _read_objects(mark: str, text: str, _: Tools) -> Iterator[Call]:
+def _read_objects(mark: str, text: str, _: ToolsByName) -> Iterator[ToolCall]:
     """<tool_call>{"name": "f", "arguments": {"x": 1}}</tool_call>, or a list of such objects after one mark."""
     position = 0
     while position >= 0:
@@ -106,7 +138,7 @@ def _read_objects(mark: str, text: str, _: Tools) -> Iterator[Call]:
         position = text.find(mark, position) if mark else -1
 
 
-def _read_named_objects(lead: re.Pattern[str], quote: str, text: str, _: Tools) -> Iterator[Call]:
+def _read_named_objects(lead: re.Pattern[str], quote: str, text: str, _: ToolsByName) -> Iterator[ToolCall]:
     """[TOOL_CALLS]f[ARGS]{"x": 1}. With a `quote` of its own, a model leaves keys bare and escapes nothing."""
     if quote not in ("", '"'):
         bare_key = re.compile(r"(?<=[{,])\s*([\w-]+)\s*:")
@@ -119,8 +151,8 @@ def _read_named_objects(lead: re.Pattern[str], quote: str, text: str, _: Tools) 
 
 
 def _read_tagged(
-    lead: re.Pattern[str], key: re.Pattern[str], value_end: str, call_end: str, text: str, tools: Tools
-) -> Iterator[Call]:
+    lead: re.Pattern[str], key: re.Pattern[str], value_end: str, call_end: str, text: str, tools: ToolsByName
+) -> Iterator[ToolCall]:
     """<function=f><parameter=x>1</parameter></function>, where only the schema tells a number from text."""
     closing = next(iter(_FIRST_TAG.findall(call_end)), "")
     position = 0
@@ -131,10 +163,10 @@ def _read_tagged(
             position = _after(text, value_end, found.end())
             value = text[found.end() : position - len(value_end)].removeprefix("\n").removesuffix("\n")
             arguments[found[1]] = _typed(value, schemas.get(found[1]))
-        yield Call(named[1], arguments)
+        yield ToolCall(named[1], arguments)
 
 
-def _read_python(mark: str, closing: str, text: str, _: Tools) -> Iterator[Call]:
+def _read_python(mark: str, closing: str, text: str, _: ToolsByName) -> Iterator[ToolCall]:
     """[f(x=1), g()], or a call on each line."""
     source = text[len(mark) : _after(text, closing, len(mark)) - len(closing)] if closing else text[len(mark) :]
     for statement in ast.parse(source.strip()).body:
@@ -142,14 +174,14 @@ def _read_python(mark: str, closing: str, text: str, _: Tools) -> Iterator[Call]
         for node in value.elts if isinstance(value, ast.List) else [value]:
             if not isinstance(node, ast.Call) or node.args or not all(each.arg for each in node.keywords):
                 raise ValueError("write each argument as name=value")
-            yield Call(ast.unparse(node.func), {str(each.arg): _literal(each.value) for each in node.keywords})
+            yield ToolCall(ast.unparse(node.func), {str(each.arg): _literal(each.value) for each in node.keywords})
 
 
-def _call(name: str, arguments: object) -> Call:
+def _call(name: str, arguments: object) -> ToolCall:
     arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
     if not isinstance(arguments, dict):
         raise ValueError("its arguments are not an object")
-    return Call(name.encode(errors="replace").decode(), arguments)
+    return ToolCall(name.encode(errors="replace").decode(), arguments)
 
 
 def _after(text: str, wanted: str, position: int) -> int:

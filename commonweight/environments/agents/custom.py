@@ -9,13 +9,11 @@ from typing import Any
 
 import msgspec
 
-from commonweight.environments.agents.calls import Call
+from commonweight.environments.agents.episode import EpisodeEnv
 from commonweight.environments.agents.host import Host
-from commonweight.environments.agents.partner import Partner
-from commonweight.environments.agents.toolbox import Tool, Toolbox, ToolError
-from commonweight.environments.agents.tools import Tools
-from commonweight.environments.budget_config import BudgetConfig
-from commonweight.environments.config import EnvironmentConfig
+from commonweight.environments.agents.tool_calls import Tool, Toolbox, ToolCall, ToolError
+from commonweight.environments.agents.tools import ToolSource
+from commonweight.environments.config import BudgetConfig, EnvironmentConfig
 from commonweight.environments.data import read_problem
 from commonweight.environments.rows import Message, Problem, Row
 from commonweight.errors import RewardError, UsageError
@@ -23,32 +21,32 @@ from commonweight.errors import RewardError, UsageError
 _PREVIEWS = 8
 
 
-class OwnEnvironment(Tools):
+class CustomSource(ToolSource):
     def __init__(self, config: EnvironmentConfig, budget: BudgetConfig, max_tokens: int) -> None:
         path, _, name = config.kind.rpartition(":")
         if not (path and name.isidentifier()):
             raise UsageError(f'The kind {config.kind!r} must name a file and a class, like "my_env.py:MyEnvironment".')
         self._host = Host(name, config.tool_timeout_s, "services:Episodes", Path(path).absolute(), name)
         self._numbers = count()
-        self._previews: dict[str, Partner] = {}
+        self._previews: dict[str, EpisodeEnv] = {}
         super().__init__(config, budget, max_tokens)
 
     def problem(self, row: Row) -> Problem:
         return read_problem(row, self.config, needs_prompt=False)
 
-    def preview(self, problem: Problem) -> Partner:
+    def preview(self, problem: Problem) -> EpisodeEnv:
         """Only playing tells a row's prompt, so for most rows one of the first rows' stands in."""
         previews = list(self._previews.values())
         return self._previews.get(problem.row.place, previews[zlib.crc32(problem.row.place.encode()) % len(previews)])
 
     @asynccontextmanager
-    async def meet(self, problem: Problem) -> AsyncIterator[Partner]:
+    async def open_episode(self, problem: Problem) -> AsyncIterator[EpisodeEnv]:
         episode = _Remote(self._host, next(self._numbers), problem.row.place)
         try:
             opened = await episode.ask("open", problem.row.fields)
             tools = msgspec.convert(opened["tools"], list[Tool])
             prompt = self._prompt(opened["prompt"], problem)
-            yield _OwnPartner(prompt, self.toolboxes, tools, episode, self._has_reward)
+            yield _CustomEnv(prompt, self.toolboxes, tools, episode, self._has_reward)
         finally:
             episode.tell("close")
 
@@ -68,8 +66,8 @@ class OwnEnvironment(Tools):
         faults = []
         for row in self.training_rows[:_PREVIEWS]:
             try:
-                async with self.meet(self.problem(row)) as partner:
-                    self._previews[row.place] = partner
+                async with self.open_episode(self.problem(row)) as env:
+                    self._previews[row.place] = env
             except RewardError as error:
                 faults.append(error)
         if not self._previews:
@@ -94,7 +92,7 @@ class _Remote:
         self._number = number
         self._place = place
 
-    async def call(self, call: Call) -> str:
+    async def call(self, call: ToolCall) -> str:
         return str(await self._host.request("call", self._number, call.name, call.arguments))
 
     async def ask(self, method: str, *arguments: object) -> Any:
@@ -111,7 +109,7 @@ class _Remote:
         self._host.notify(method, self._number, *arguments)
 
 
-class _OwnPartner(Partner):
+class _CustomEnv(EpisodeEnv):
     def __init__(
         self, prompt: list[Message], toolboxes: Sequence[Toolbox], tools: list[Tool], remote: _Remote, has_reward: bool
     ) -> None:
@@ -119,11 +117,11 @@ class _OwnPartner(Partner):
         self._remote = remote
         self._has_reward = has_reward
 
-    async def call(self, call: Call) -> str:
+    async def call(self, call: ToolCall) -> str:
         return await (super().call(call) if call.name in self._toolboxes else self._remote.call(call))
 
-    def hear(self, messages: Sequence[Message]) -> None:
-        self._remote.tell("hear", messages)
+    def observe(self, messages: Sequence[Message]) -> None:
+        self._remote.tell("observe", messages)
 
     async def respond(self, reply: str) -> str | None:
         response: str | None = await self._remote.ask("respond", reply)

@@ -1,20 +1,19 @@
-"""The one-turn environment: a question, a thought within a budget, and an answer that is graded."""
+"""Environments of one turn: a prompt, one reply, and its grade."""
 
 from dataclasses import dataclass
 from itertools import chain
 from typing import Self
 
 from commonweight.environments import budgets
-from commonweight.environments.budget_config import BudgetConfig
 from commonweight.environments.chat import Chat
-from commonweight.environments.config import EnvironmentConfig
+from commonweight.environments.config import BudgetConfig, EnvironmentConfig
 from commonweight.environments.data import open_rows, read_problem
 from commonweight.environments.grading import Grader, Reward
 from commonweight.environments.interface import Sampler, Score
 from commonweight.environments.rows import Problem, Row, with_system
 
 
-class Questions:
+class SingleTurnSource:
     """Reads and checks every row at once, so that bad data stops a run before it has begun.
 
     `own` is the reward of a kind that the grader does not know.
@@ -42,17 +41,17 @@ class Questions:
     def problem(self, row: Row) -> Problem:
         return read_problem(row, self.config)
 
-    def pose(self, row: Row, budget: int | None, chat: Chat) -> "Question":
+    def make_task(self, row: Row, budget: int | None, chat: Chat) -> "SingleTurnTask":
         problem = self.problem(row)
         messages = budgets.with_budget(self.budget, budget, with_system(self.config.system, problem.messages))
         text = chat.render(messages) + budgets.prefill(self.budget, budget)
         opened = budgets.opens_thought(self.budget, text, messages[-1]["content"])
-        return Question(self, chat, problem, budget, chat.encode(text), opened)
+        return SingleTurnTask(self, chat, problem, budget, chat.encode(text), opened)
 
 
 @dataclass(frozen=True)
-class Question:
-    environment: Questions
+class SingleTurnTask:
+    environment: SingleTurnSource
     chat: Chat
     problem: Problem
     budget: int | None

@@ -1,12 +1,16 @@
-"""The `exact` and `choice` rewards. Like `math`, they give nothing for offering several answers."""
+"""What every reward is given, and what it must do."""
 
 import re
 import unicodedata
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from string import ascii_uppercase
+from typing import Self
 
-from commonweight.environments.grading.markup import stated
-from commonweight.environments.grading.reward import Attempt, Reward
+from msgspec import Struct
+
+from commonweight.environments.grading.extraction import stated
+from commonweight.environments.rows import Message, Problem
 
 _TYPEWRITER = str.maketrans(
     dict.fromkeys("\N{LEFT SINGLE QUOTATION MARK}\N{RIGHT SINGLE QUOTATION MARK}", "'")
@@ -23,6 +27,38 @@ _ALTERNATIVE = re.compile(
     r"|.{0,200}?\bor [*(]*+(?:option )?([A-Z])(?![\w' ])"
 )
 _LISTED = re.compile(r"^[ \t*(-]*+([A-Z])(?:[.):]|\W*$)", re.MULTILINE)
+
+
+class Attempt(Struct, frozen=True):
+    """`completion` is all the sampled text, and `answer` what follows the thinking.
+
+    `conversation` runs from the prompt to the last reply, without the thinking.
+    """
+
+    problem: Problem
+    completion: str
+    answer: str
+    conversation: list[Message]
+
+
+class Reward(ABC):
+    """Entering starts whatever it needs, so that one that can't be loaded fails before any work is done."""
+
+    needs_answer = False
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        return None
+
+    def check(self, problem: Problem) -> None:
+        """Raises `UsageError` if no attempt at `problem` could be scored. It is called for every row, so is quick."""
+        return
+
+    @abstractmethod
+    async def score(self, attempt: Attempt) -> float:
+        """Raises `RewardError` if there is no score to give."""
 
 
 def normalized(text: str) -> str:
