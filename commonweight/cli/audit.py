@@ -2,7 +2,6 @@
 
 import logging
 import shutil
-import tempfile
 from argparse import Namespace
 from pathlib import Path
 
@@ -14,6 +13,7 @@ from commonweight.ledger.receipts import outcome_counts
 from commonweight.ledger.sharing import copy_public_ledger
 from commonweight.protocol.invite import Invite
 from commonweight.protocol.messages import Manifest
+from commonweight.runtime.files import new_folder, require_new_folder
 from commonweight.runtime.terminal import printable
 from commonweight.verification.audit.log import Fault
 from commonweight.verification.audit.report import Report, Tokens, audit_ledger
@@ -28,14 +28,14 @@ log = logging.getLogger(__name__)
 def audit(options: Namespace) -> None:
     invite = None if options.invite is None else Invite.parse(options.invite)
     target = options.export
-    if target and target.exists() and (not target.is_dir() or any(target.iterdir())):
-        raise UsageError(f"{target} already exists; name a new or empty folder.")
+    if target:
+        require_new_folder(target)
     try:
         with read_ledger(options.run) as ledger:
             report = audit_ledger(ledger, Store(options.run), invite, options.replay)
             # In a ledger that was tampered with, what is private can't be told from what is not.
             if target and report.ok:
-                _export(ledger, options.run, target.resolve())
+                _export(ledger, options.run, target)
     except UsageError as error:
         if not (options.run / LEDGER_NAME).is_file():
             raise
@@ -51,13 +51,10 @@ def audit(options: Namespace) -> None:
 
 def _export(ledger: LedgerReader, run: Path, target: Path) -> None:
     """`target` appears whole or not at all."""
-    target.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=target.parent, prefix=".export-") as scratch:
-        folder = Path(scratch, "run")
+    with new_folder(target) as folder:
         shutil.copytree(RunFolder(run).tokenizer, RunFolder(folder).tokenizer)
         copy_public_ledger(ledger, folder)
         copy_history(ledger.messages(Manifest), Store(run), Store(folder))
-        folder.replace(target)
     log.info("Wrote a copy that is safe to share to %s", target)
 
 

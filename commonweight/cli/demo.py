@@ -19,6 +19,7 @@ from commonweight.ledger.receipts import outcome_counts
 from commonweight.ledger.records import Evaluation, Scores
 from commonweight.ledger.status import RunStatus, run_status
 from commonweight.protocol.messages import Outcome
+from commonweight.runtime.files import writing_to
 from commonweight.runtime.processes import run_until_stopped
 from commonweight.verification.proofs.explain import ProofSummary, list_proofs
 
@@ -29,7 +30,8 @@ def demo(options: Namespace) -> None:
     started = time.monotonic()
     folder = options.dir or next(path for n in count(1) if not (path := Path("runs", f"demo-{n}")).exists())
     log.info("The demo runs in %s, and takes about 5 minutes on 2 cores.", folder)
-    config = write_inputs(folder, options.seed)
+    with writing_to(folder):
+        config = write_inputs(folder, options.seed)
     if not run_until_stopped(lambda shutdown: run_swarm(config, folder, options.seed, shutdown)):
         log.info("Stopped. `commonweight demo --dir %s --seed %d` resumes.", shlex.quote(str(folder)), options.seed)
         return

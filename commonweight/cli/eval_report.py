@@ -8,6 +8,7 @@ from commonweight.cli.output import print_table
 from commonweight.coordinator.config import RunConfig
 from commonweight.errors import UsageError, missing_extra
 from commonweight.ledger.records import Estimate, Scores
+from commonweight.runtime.files import writing_to
 
 _PICTURES = (".png", ".svg", ".pdf")
 
@@ -71,7 +72,8 @@ def plot(results: list[Result], model: str, file: Path) -> None:
         axes.set(xlabel="budget, in tokens", ylabel=measure.replace("_", " "))
     thinking.axline((0, 0), slope=1, color="grey", linestyle=":", label="the budget")
     thinking.legend()
-    figure.savefig(file, dpi=150)
+    with writing_to(file.parent):
+        figure.savefig(file, dpi=150)
     log.info("Drew %s", file)
 
 

@@ -10,6 +10,7 @@ from commonweight import demo
 from commonweight.cli.output import print_table
 from commonweight.demo.problems import DATA_FILES, write_data
 from commonweight.errors import UsageError
+from commonweight.runtime.files import writing_to
 
 _TEMPLATES = {"run.toml": "starter.toml", "rewards.py": "starter_rewards.py"}
 
@@ -21,9 +22,10 @@ def init(options: Namespace) -> None:
     names = [*_TEMPLATES, *DATA_FILES]
     if taken := [name for name in names if os.path.lexists(folder / name)]:
         raise UsageError(f"{folder / taken[0]} already exists, and nothing was written; name another folder.")
-    write_data(folder, seed=0)
-    for name, template in _TEMPLATES.items():
-        shutil.copyfile(Path(demo.__file__).with_name(template), folder / name)
+    with writing_to(folder):
+        write_data(folder, seed=0)
+        for name, template in _TEMPLATES.items():
+            shutil.copyfile(Path(demo.__file__).with_name(template), folder / name)
 
     config, run = (shlex.quote(str(folder / name)) for name in ("run.toml", "runs/first"))
     print(f"Wrote {', '.join(names)} to {folder.resolve()}. Next:")

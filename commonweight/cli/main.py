@@ -1,6 +1,5 @@
 """The command line. Each command imports what it needs only when it runs."""
 
-import errno
 import os
 import pkgutil
 import sqlite3
@@ -12,6 +11,7 @@ import argcomplete
 
 from commonweight.cli.parser import build_parser
 from commonweight.errors import CommonweightError, UsageError
+from commonweight.runtime.files import is_disk_full
 from commonweight.runtime.terminal import printable, set_up_process
 
 
@@ -42,7 +42,6 @@ def exit_after(command: Callable[[], object]) -> NoReturn:
 
 
 def _cause(error: Exception) -> str:
-    no_room = getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT)
-    if no_room or getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_FULL:
+    if is_disk_full(error):  # outside any folder of ours, such as that of stdout
         return "The disk is full; make room, and run the same command again."
     return f"The database can't be used: {error}." if isinstance(error, sqlite3.Error) else str(error)

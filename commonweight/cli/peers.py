@@ -7,6 +7,7 @@ from commonweight.cli.output import print_json, print_table
 from commonweight.coordinator import membership
 from commonweight.ledger.reader import read_ledger
 from commonweight.ledger.receipts import outcome_counts
+from commonweight.runtime.files import writing_to
 
 log = logging.getLogger(__name__)
 
@@ -32,15 +33,18 @@ def list_all(options: Namespace) -> None:
 
 
 def ban(options: Namespace) -> None:
-    membership.ban(options.run, options.peer, "the operator banned it")
+    with writing_to(options.run):
+        membership.ban(options.run, options.peer, "the operator banned it")
     log.info("%s is banned, and its queued work is dropped.", options.peer)
 
 
 def unban(options: Namespace) -> None:
-    membership.unban(options.run, options.peer)
+    with writing_to(options.run):
+        membership.unban(options.run, options.peer)
     log.info("%s may join again, as a newcomer.", options.peer)
 
 
 def allow(options: Namespace) -> None:
-    membership.allow(options.run, options.peer)
+    with writing_to(options.run):
+        membership.allow(options.run, options.peer)
     log.info("%s may take part while the run is invite-only.", options.peer)

@@ -10,7 +10,7 @@ from commonweight.coordinator.folder import RunFolder
 from commonweight.environments.chat import Chat
 from commonweight.errors import UsageError
 from commonweight.ledger.reader import read_ledger
-from commonweight.runtime.files import write_atomically
+from commonweight.runtime.files import write_atomically, writing_to
 from commonweight.runtime.terminal import human_bytes, printable
 from commonweight.verification.proofs.explain import (
     EpisodeTurn,
@@ -57,8 +57,9 @@ def export(options: Namespace) -> None:
         _, lease = find_result(ledger, options.id)
         data = make_proof(ledger, lease).encode()
     outcome = open_proof(data).verdict.outcome  # a damaged ledger must not give a file that fails elsewhere
-    file.parent.mkdir(parents=True, exist_ok=True)
-    write_atomically(file, data)
+    with writing_to(file.parent):
+        file.parent.mkdir(parents=True, exist_ok=True)
+        write_atomically(file, data)
     log.info("Wrote the proof (%s) of a result that was %s to %s", human_bytes(len(data)), outcome, file)
 
 

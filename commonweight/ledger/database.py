@@ -4,6 +4,7 @@ import sqlite3
 from pathlib import Path
 
 from commonweight.errors import UsageError
+from commonweight.runtime.files import writing_to
 
 _FORMAT = 1
 
@@ -28,8 +29,9 @@ def open_for_reading(path: Path) -> sqlite3.Connection:
 
 def _connect(path: Path, mode: str) -> tuple[sqlite3.Connection, int]:
     try:
-        connection = sqlite3.connect(f"{path.resolve().as_uri()}?mode={mode}", uri=True)
-        (version,) = connection.execute("PRAGMA user_version").fetchone()
+        with writing_to(path.parent):  # even a reader creates the write-ahead log's index
+            connection = sqlite3.connect(f"{path.resolve().as_uri()}?mode={mode}", uri=True)
+            (version,) = connection.execute("PRAGMA user_version").fetchone()
     except sqlite3.DatabaseError as error:
         raise UsageError(f"Can't open {path} ({error}); check its permissions, or restore it from a copy.") from None
     if version > _FORMAT:

@@ -1,19 +1,66 @@
-"""Files that are whole or absent after a crash, and folders that one process uses at a time."""
+"""Atomic writes, folder locks, and errors that say which disk is full."""
 
 import codecs
+import errno
 import fcntl
 import os
+import sqlite3
 import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from commonweight.errors import UsageError
+from commonweight.errors import CommonweightError, UsageError
 from commonweight.runtime.terminal import human_bytes
 
 _LOCK_NAME = "lock"
 _LOCK_PATIENCE_S = 1.0  # `is_locked` holds the lock for an instant
+
+
+def is_disk_full(error: Exception) -> bool:
+    """Return whether a write failed for lack of room, whichever library reports it."""
+    if isinstance(error, sqlite3.Error):  # the second is how it reports no room for the write-ahead log's index
+        return getattr(error, "sqlite_errorcode", None) in (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR_SHMSIZE)
+    # shutil.copytree, safetensors and tokenizers keep only the system's words.
+    return any(os.strerror(code) in str(error) for code in (errno.ENOSPC, errno.EDQUOT))
+
+
+@contextmanager
+def writing_to(folder: Path) -> Iterator[None]:
+    """Turn a full disk within the block into an error that names `folder`. A failed write seldom names its file."""
+    try:
+        yield
+    except CommonweightError:
+        raise
+    except Exception as error:
+        if is_disk_full(error):
+            if isinstance(error, OSError) and isinstance(name := error.filename2 or error.filename, str | Path):
+                folder = folder if Path(name).resolve().is_relative_to(folder.resolve()) else Path(name).parent
+            raise CommonweightError(
+                f"The disk of {folder} is full; make room, and run the same command again."
+            ) from error
+        if getattr(error, "sqlite_errorcode", None) in (sqlite3.SQLITE_IOERR_WRITE, sqlite3.SQLITE_IOERR_FSYNC):
+            raise CommonweightError(f"Can't write to {folder} ({error}); check that disk's space and quota.") from error
+        raise
+
+
+def require_new_folder(target: Path) -> None:
+    if target.exists() and (not target.is_dir() or any(target.iterdir())):
+        raise UsageError(f"{target} already exists; name a new or empty folder.")
+
+
+@contextmanager
+def new_folder(target: Path) -> Iterator[Path]:
+    """Yield an empty folder that becomes `target` if the block succeeds. Its parent is free for scratch files."""
+    require_new_folder(target)
+    target = target.resolve()
+    with writing_to(target):
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=target.parent, prefix=".export-") as scratch:
+            (folder := Path(scratch, "new")).mkdir()
+            yield folder
+            folder.replace(target)
 
 
 def write_atomically(path: Path, data: bytes, mode: int = 0o644) -> None:
@@ -45,13 +92,16 @@ def _sync(path: Path) -> None:
 
 @contextmanager
 def lock_folder(folder: Path, advice: str) -> Iterator[None]:
-    """Create `folder` and keep other processes out of it. The kernel lets go if we crash."""
+    """Create `folder`, keep other processes out of it, and name it if its disk fills.
+
+    The kernel releases the lock if we crash. `advice` ends the error for a folder that is in use.
+    """
     try:
         folder.mkdir(parents=True, exist_ok=True)
         file = (folder / _LOCK_NAME).open("a")
     except OSError as error:
         raise UsageError(f"Can't write to {folder} ({error.strerror}); choose another folder.") from None
-    with file:
+    with file, writing_to(folder):
         deadline = time.monotonic() + _LOCK_PATIENCE_S
         while not _try_lock(file.fileno(), fcntl.LOCK_EX):
             if time.monotonic() > deadline:

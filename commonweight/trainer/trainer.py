@@ -24,6 +24,7 @@ from commonweight.model.devices import is_out_of_memory, pick_device
 from commonweight.model.loading import PolicyModel, config_text
 from commonweight.model.scoring import Scorer
 from commonweight.model.shards import SHARD_BYTES, build_skeleton, checkpoint_tensors, whole, write_shards
+from commonweight.runtime.files import writing_to
 from commonweight.runtime.terminal import Progress
 from commonweight.runtime.workers import raise_if_interrupted
 from commonweight.trainer.checkpoint import load_checkpoint, save_checkpoint
@@ -97,8 +98,9 @@ class Trainer:
         if not self._ranks.is_first:
             deque(tensors, maxlen=0)  # each is gathered from all ranks
             return []
-        folder.mkdir(parents=True, exist_ok=True)
-        return write_shards(tensors, folder, shard_bytes)
+        with writing_to(folder):
+            folder.mkdir(parents=True, exist_ok=True)
+            return write_shards(tensors, folder, shard_bytes)
 
     def _descend(self, job: str, objective: Objective, optimizer: AdamW) -> tuple[float, float]:
         """Take one optimizer step. Returns the loss, and the gradient's norm before clipping."""

@@ -154,7 +154,8 @@ class Follower:
                     read_header(shard, f"Shard {path.name} of policy {policy.message.version}")
         except OSError as error:
             raise DiskError(
-                f"Can't keep policy {policy.message.version} ({error.strerror}); make room, or use another disk."
+                f"Can't keep policy {policy.message.version} in {self._store.home} ({error.strerror}); "
+                "make room, or use another disk."
             ) from None
 
     async def _patch(self, policy: Policy, route: PatchChain) -> None:
@@ -202,7 +203,7 @@ class Follower:
         store = self._store
         if size > (free := store.free_bytes()):
             return (
-                f"The weights need {human_bytes(size)} and the disk has {human_bytes(free)} free; "
+                f"The weights need {human_bytes(size)} in {store.home} and the disk has {human_bytes(free)} free; "
                 "make room, or choose a home on another disk."
             )
         if store.max_bytes is not None and (total := store.used_bytes() + size) > store.max_bytes:

@@ -2,14 +2,14 @@
 
 import json
 import shutil
-import tempfile
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from safetensors import safe_open
 
-from commonweight.errors import CommonweightError, UsageError
+from commonweight.errors import CommonweightError
 from commonweight.protocol.messages import File, Manifest, Patch
+from commonweight.runtime.files import new_folder, writing_to
 from commonweight.weights.patches import apply_chain, make_empty_patch, make_patch
 from commonweight.weights.store import Policy, Store, file_id
 
@@ -49,14 +49,13 @@ def copy_history(policies: Iterable[Policy], source: Store, target: Store) -> No
 
 
 def rebuild_in(folder: Path, manifest: Manifest, store: Store) -> list[Path]:
-    """Takes the place of any policy that was rebuilt in `folder` before."""
+    """Write the policy's shards to `folder`, over any that were rebuilt there before. The store is only read."""
+    with writing_to(folder):
+        return _rebuild(folder, manifest, store)
+
+
+def _rebuild(folder: Path, manifest: Manifest, store: Store) -> list[Path]:
     targets = [folder / f"{index}.safetensors" for index in range(len(manifest.shards))]
-    rebuild(manifest, store, targets)
-    return targets
-
-
-def rebuild(manifest: Manifest, store: Store, targets: list[Path]) -> None:
-    """Write the policy's shards to `targets`, checked against their ids. The store is only read."""
     chain: list[Patch] = []
     start = manifest
     while not store.holds(start.shards):
@@ -69,6 +68,7 @@ def rebuild(manifest: Manifest, store: Store, targets: list[Path]) -> None:
         apply_chain(store.path(start.shards[index].id), patches, target)
         if file_id(target) != manifest.shards[index].id:
             raise CommonweightError(f"The store is damaged: shard {index} of policy {manifest.version} has another id.")
+    return targets
 
 
 def _base(manifest: Manifest, store: Store) -> Manifest:
@@ -86,24 +86,19 @@ def export_policy(
     manifest: Manifest, store: Store, tokenizer: Path, target: Path, card: str = "", merge: Merge | None = None
 ) -> None:
     """`target` appears whole or not at all."""
-    if target.exists() and (not target.is_dir() or any(target.iterdir())):
-        raise UsageError(f"{target} already exists; name a new or empty folder.")
-    target = target.resolve()
-    target.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=target.parent, prefix=".export-") as scratch:
-        folder = Path(shutil.copytree(tokenizer, Path(scratch, "model")))
+    with new_folder(target) as folder:
+        shutil.copytree(tokenizer, folder, dirs_exist_ok=True)
         (folder / "config.json").write_text(manifest.config)
         if card:
             (folder / "README.md").write_text(card, encoding="utf-8")
-        shards = rebuild_in(Path(scratch), manifest, store)
+        shards = _rebuild(folder.parent, manifest, store)
         if merge:
-            shards = merge(shards, Path(scratch))
+            shards = merge(shards, folder.parent)
         count = len(shards)
         names = [f"model-{number:05}-of-{count:05}" for number in range(1, count + 1)] if count > 1 else ["model"]
         shards = [shard.replace(folder / f"{name}.safetensors") for shard, name in zip(shards, names, strict=True)]
         if count > 1:
             _write_index(shards, folder / "model.safetensors.index.json")
-        folder.replace(target)
 
 
 def _write_index(shards: list[Path], index: Path) -> None:

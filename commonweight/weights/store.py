@@ -40,6 +40,7 @@ class Store:
 
     def __init__(self, parent: Path, max_bytes: int | None = None) -> None:
         self.max_bytes = max_bytes
+        self.home = parent
         self._folder = parent / "store"
         self._unfinished = parent / "unfinished"
         self.index_path = parent / "store-index.json"
@@ -133,7 +134,7 @@ class Store:
     def clear(self) -> int:
         """Delete the files that a store puts here, and no others. Returns the bytes that this frees."""
         if self._folder.is_symlink() or self._unfinished.is_symlink():
-            raise UsageError(f"The store in {self._folder.parent} links to another folder; empty that yourself.")
+            raise UsageError(f"The store in {self.home} links to another folder; empty that yourself.")
         ours = [path for folder in (self._folder, self._unfinished) for path in folder.glob(f"{CID_TEXT_PREFIX}*")]
         freed = sum(512 * path.lstat().st_blocks for path in ours)
         for path in ours:
