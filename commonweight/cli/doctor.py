@@ -1,4 +1,4 @@
-"""`doctor`."""
+"""`doctor`: checks that this machine can be a node, and prints what it found."""
 
 from argparse import Namespace
 

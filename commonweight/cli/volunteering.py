@@ -11,7 +11,7 @@ from commonweight.errors import CommonweightError, UsageError
 from commonweight.ledger.reader import LEDGER_NAME
 from commonweight.model.worker import find_gpus
 from commonweight.node.daemon import KEY_NAME, NodeSettings, volunteer
-from commonweight.node.resources import Allowance
+from commonweight.node.resources import ResourceCaps
 from commonweight.protocol.invite import Invite
 from commonweight.protocol.limits import MAX_NAME_CHARACTERS
 from commonweight.runtime.files import lock_folder
@@ -19,15 +19,16 @@ from commonweight.runtime.processes import Children, run_until_stopped, stop_wit
 from commonweight.runtime.terminal import LABEL_VARIABLE, expect_free_cores, human_bytes
 from commonweight.weights.store import Store
 
-_HOME_OF_ONE = "device-{}"
+_DEVICE_HOME = "device-{}"
 
 log = logging.getLogger(__name__)
 
 
 def node(options: Namespace) -> None:
+    """Run a node, or one for each of several devices."""
     invite = Invite.parse(options.invite)
     stop_with_parent_if_child()
-    allowance = Allowance(options.max_upload, options.max_download, options.max_disk, options.max_memory)
+    caps = ResourceCaps(options.max_upload, options.max_download, options.max_disk, options.max_memory)
     if options.device == "all" or "," in options.device:
         run_until_stopped(lambda _: _one_node_for_each_device(options))
         return
@@ -42,13 +43,14 @@ def node(options: Namespace) -> None:
         listen=options.listen,
         announce=options.announce,
         name=options.name,
-        allowance=allowance,
+        caps=caps,
     )
     run_until_stopped(lambda _: volunteer(invite, settings))
 
 
 def clear_cache(options: Namespace) -> None:
-    folders = [options.home, *sorted(options.home.glob(_HOME_OF_ONE.format("*")))]
+    """Delete the weights in a stopped node's home, and in those of its devices."""
+    folders = [options.home, *sorted(options.home.glob(_DEVICE_HOME.format("*")))]
     homes = [home for home in folders if (home / KEY_NAME).exists() and not (home / LEDGER_NAME).exists()]
     if not homes:
         raise UsageError(f"{options.home} is not a node's home; name one with --home.")
@@ -68,16 +70,16 @@ async def _one_node_for_each_device(options: Namespace) -> None:
     async with Children() as children:
         nodes = []
         for number, device in enumerate(devices):
-            flags = _flags_of_one(options, number, device, len(devices))
+            flags = _flags_for_device(options, number, device, len(devices))
             nodes.append(await children.keep_running(f"{number}: {device}", "commonweight", "node", *flags))
         statuses = await asyncio.gather(*nodes)
     if failed := sum(map(bool, statuses)):
         raise CommonweightError(f"{failed} of {len(devices)} nodes stopped with an error, which is shown above.")
 
 
-def _flags_of_one(options: Namespace, number: int, device: str, count: int) -> list[str]:
-    """The link and the disk are shared, so their caps are divided. A port can serve only the first."""
-    home: Path = options.home.absolute() / _HOME_OF_ONE.format(number)
+def _flags_for_device(options: Namespace, number: int, device: str, count: int) -> list[str]:
+    """Return one device's arguments to `node`. The caps on rates and disk are divided, and only the first listens."""
+    home: Path = options.home.absolute() / _DEVICE_HOME.format(number)
     suffix = f" {number}"
     values = {
         "home": home,

@@ -1,7 +1,4 @@
-"""A worker that holds one policy at a time: an engine or a verifier. Importing this does not import torch.
-
-What this machine can compute on. PyTorch is asked in a process of its own, so importing this does not import it.
-"""
+"""Processes that use PyTorch: one that holds a policy, and a probe for GPUs. Importing this does not import torch."""
 
 import asyncio
 
@@ -12,6 +9,8 @@ from commonweight.runtime.workers import T, Worker, despite_crashes
 
 
 class PolicyWorker(Worker):
+    """The process of an engine or a verifier, which has one policy loaded at a time."""
+
     def __init__(self, name: str, target: str, *arguments: object) -> None:
         super().__init__(name, target, *arguments)
         self._loaded: PolicyFiles | None = None
@@ -36,7 +35,7 @@ class PolicyWorker(Worker):
             return await despite_crashes(attempt)
 
     async def forget_policy(self) -> None:
-        """The next call reads its shards again."""
+        """Make the next call load its policy from disk again."""
         async with self._no_swap:
             self._loaded = None
 
@@ -52,6 +51,7 @@ class Gpu(Struct, frozen=True):
 
 
 async def find_gpus() -> list[Gpu]:
+    """Return this machine's CUDA GPUs. PyTorch is asked in a process of its own, so this one never imports it."""
     async with Worker("hardware probe", f"{__name__}:_Probe") as probe:
         return await probe.call("gpus", returns=list[Gpu])
 

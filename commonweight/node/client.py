@@ -1,4 +1,4 @@
-"""A node's line to its coordinator. Nothing comes out of it that the run's root key has not vouched for."""
+"""Finds a run's coordinator and makes signed calls to it. Every reply is checked against the run's root key."""
 
 import asyncio
 import logging
@@ -10,14 +10,7 @@ from commonweight.protocol import limits
 from commonweight.protocol.envelope import M, Message, Signed, sign, verify
 from commonweight.protocol.ids import Identity, PeerId
 from commonweight.protocol.invite import Invite
-from commonweight.protocol.messages import (
-    WORK_PROTOCOL,
-    Delegation,
-    Hello,
-    Refusal,
-    Terms,
-    Welcome,
-)
+from commonweight.protocol.messages import WORK_PROTOCOL, Delegation, Hello, Refusal, Terms, Welcome
 from commonweight.runtime.tasks import in_background
 from commonweight.swarm.addresses import peer_of
 from commonweight.swarm.home import remember_coordinator, remembered_coordinator
@@ -34,7 +27,12 @@ log = logging.getLogger(__name__)
 
 
 class CoordinatorClient:
-    """With a `home` it remembers where the coordinator is, and finds it after a restart with no entry peer."""
+    """Calls the coordinator of one run, once `join` has found it.
+
+    With a `home` it remembers the coordinator's addresses, so that a restarted node needs no entry peer.
+    """
+
+    terms: Signed[Terms]  # as of the last `join`
 
     def __init__(self, swarm: Swarm, identity: Identity, invite: Invite, home: Path | None = None) -> None:
         self.swarm = swarm
@@ -53,7 +51,10 @@ class CoordinatorClient:
         return self._coordinator
 
     async def join(self, on_waiting: Callable[[str], None]) -> Signed[Terms]:
-        """Find the coordinator, however long that takes. The DHT gives only hints: each candidate must prove itself."""
+        """Find the coordinator, however long that takes, and return the run's terms.
+
+        The DHT gives only hints, so each candidate must prove itself. `on_waiting` is told what the search waits for.
+        """
         found: asyncio.Queue[Signed[Terms]] = asyncio.Queue()
         greeting: set[PeerId] = set()
         mismatches: dict[PeerId, VersionError] = {}
@@ -78,7 +79,7 @@ class CoordinatorClient:
         async def search() -> None:
             delay_s = _FIRST_RETRY_S
             while True:
-                greet_all([*filter(None, [self._coordinator, self._recall()]), *self.swarm.entry_peers])
+                greet_all([*filter(None, [self._coordinator, self._remembered_peer()]), *self.swarm.entry_peers])
                 greet_all(await self.swarm.providers(self.run))
                 await asyncio.sleep(delay_s)
                 delay_s = min(2 * delay_s, _RETRY_S)
@@ -90,21 +91,22 @@ class CoordinatorClient:
                     on_waiting("an entry peer of the invite to answer")
 
         async with in_background(search()) as spawn:
-            terms = await found.get()
+            self.terms = await found.get()
         if addresses := self.swarm.addresses_of(self.coordinator):
             self._remembered = addresses
             if self._home:
                 remember_coordinator(self._home, self.run, addresses)
-        return terms
+        return self.terms
 
     def sign(self, message: M) -> Signed[M]:
         return sign(self._identity, self.run, message)
 
     def verify(self, raw: bytes, kind: type[M]) -> Signed[M]:
+        """Open a message that the coordinator signed. Raises `ProtocolError` if it is anything else."""
         return verify(raw, self.run, self.coordinator, kind)
 
     async def call(self, request: Message | bytes, reply: type[M]) -> M:
-        """`request` may be signed already. A `Refusal` is raised as a `ProtocolError`."""
+        """Send `request`, which may be signed already, and return the reply. A `Refusal` raises `ProtocolError`."""
         raw = await self.swarm.call(
             self.coordinator,
             WORK_PROTOCOL,
@@ -118,14 +120,15 @@ class CoordinatorClient:
         assert isinstance(message, reply)
         return message
 
-    def _recall(self) -> PeerId | None:
-        """The coordinator that we remember. In a large run, introductions of others push its addresses out."""
+    def _remembered_peer(self) -> PeerId | None:
+        """Return the remembered coordinator, and introduce it again if other peers have pushed its addresses out."""
         peer = peer_of(self._remembered[0]) if self._remembered else None
         if peer and not self.swarm.addresses_of(peer):
             self.swarm.introduce(peer, self._remembered)
         return peer
 
     async def _greet(self, peer: PeerId) -> Signed[Terms]:
+        """Take `peer` as the coordinator and return its terms, if the root key has delegated the run to it."""
         raw = await self.swarm.call(
             peer, WORK_PROTOCOL, self.sign(Hello()).raw, max_reply_bytes=_MAX_WELCOME_BYTES, timeout_s=_HELLO_TIMEOUT_S
         )

@@ -1,7 +1,4 @@
-"""The volunteer's daemon. It keeps everything in its home.
-
-Nodes on the operator's own machine. Each is the daemon that a volunteer runs.
-"""
+"""Starts a node: its home, its swarm, and a session with the run. The operator's local nodes are this daemon too."""
 
 import asyncio
 import logging
@@ -16,9 +13,12 @@ from commonweight.ledger.reader import LEDGER_NAME
 from commonweight.ledger.receipts import ForkError, Receipts
 from commonweight.ledger.status import BANNED, FINISHED, FORKED
 from commonweight.node.client import CoordinatorClient
-from commonweight.node.resources import Allowance, Quote, guard_memory
+from commonweight.node.policies import PolicyCache
+from commonweight.node.resources import CostCheck, ResourceCaps, guard_memory
+from commonweight.node.runner import LeaseRunner
+from commonweight.node.self_test import SelfTest
 from commonweight.node.session import Session
-from commonweight.node.status import Activity, View
+from commonweight.node.status import Activity, StatusView
 from commonweight.protocol.ids import Identity, PeerId
 from commonweight.protocol.invite import Invite
 from commonweight.protocol.messages import Offer
@@ -27,13 +27,7 @@ from commonweight.rollout.interface import EngineSettings
 from commonweight.runtime.files import lock_folder
 from commonweight.runtime.processes import Children
 from commonweight.runtime.tasks import in_background
-from commonweight.swarm.addresses import (
-    check_announce_address,
-    check_listen_address,
-    is_loopback,
-    reachability,
-    route_of,
-)
+from commonweight.swarm.addresses import is_loopback, reachability, route_of
 from commonweight.swarm.config import SwarmConfig
 from commonweight.swarm.home import keep_listen_addresses, kept_listen_addresses, load_identity
 from commonweight.swarm.host import Swarm
@@ -42,12 +36,13 @@ from commonweight.weights.store import Store
 
 KEY_NAME = "node.key"
 
-
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class NodeSettings:
+    """The flags of `commonweight node`. Only the demo's forger and tests turn `test_first` off."""
+
     home: Path
     device: str = "auto"
     threads: int | None = None
@@ -57,11 +52,11 @@ class NodeSettings:
     listen: Sequence[str] = ()
     announce: Sequence[str] = ()
     name: str = ""
-    allowance: Allowance = field(default_factory=Allowance)
+    caps: ResourceCaps = field(default_factory=ResourceCaps)
 
 
 async def volunteer(invite: Invite, settings: NodeSettings) -> None:
-    """Work for the run until it finishes. Raises `CommonweightError` if it bans us."""
+    """Work for the run until it finishes. Raises `CommonweightError` if it bans the node."""
     home = settings.home.absolute()
     _check_addresses(invite, settings)
     # A node deletes whatever its store holds beyond its policies, so that store must be its own.
@@ -71,21 +66,21 @@ async def volunteer(invite: Invite, settings: NodeSettings) -> None:
         stack.enter_context(lock_folder(home, "give each node its own --home"))
         identity = load_identity(home / KEY_NAME)
         log.info("This is node %s; its key is %s", identity.peer_id, home / KEY_NAME)
-        store = Store(home, max_bytes=settings.allowance.disk_bytes)
+        store = Store(home, max_bytes=settings.caps.disk_bytes)
         store.create()
         receipts = stack.enter_context(closing(Receipts(home, identity.peer_id, invite.run)))
         swarm = await stack.enter_async_context(_swarm(identity, invite, settings))
         if settings.listen:
             keep_listen_addresses(home, settings.listen, swarm.listening)
         spawn = await stack.enter_async_context(in_background(_report_reachability(swarm, receipts)))
-        if settings.allowance.memory_bytes:
-            spawn(guard_memory(settings.allowance.memory_bytes))
-        link, activity = CoordinatorClient(swarm, identity, invite, home), Activity(settings.name)
+        if settings.caps.memory_bytes:
+            spawn(guard_memory(settings.caps.memory_bytes))
+        coordinator, activity = CoordinatorClient(swarm, identity, invite, home), Activity(settings.name)
         activity.on_report = receipts.set_activity
         receipts.set_activity(activity.state, activity.waiting_for)
-        spawn(View(activity, receipts, store).run())
+        spawn(StatusView(activity, receipts, store).run())
         try:
-            while not (ending := await _session(link, settings, store, receipts, activity)):
+            while not (ending := await _run_session(coordinator, settings, store, receipts, activity)):
                 log.info("The run's precision has changed")
         except ForkError:
             activity.report(FORKED, "its owner, as the coordinator has rewritten its log")
@@ -98,23 +93,20 @@ async def volunteer(invite: Invite, settings: NodeSettings) -> None:
 
 
 def _check_addresses(invite: Invite, settings: NodeSettings) -> None:
-    for address in invite.addresses:
-        route_of(address)
-    for address in settings.listen:
-        check_listen_address(address)
-    for address in settings.announce:
-        check_announce_address(address)
+    """Raise `UsageError` for an address that can't work, as the `[swarm]` section of a run would."""
+    SwarmConfig(listen=list(settings.listen), announce=list(settings.announce), entry_peers=list(invite.addresses))
     if settings.announce and not settings.listen:
         raise UsageError("Nothing would answer at the address of --announce; give --listen too.")
 
 
 def _swarm(identity: Identity, invite: Invite, settings: NodeSettings) -> Swarm:
+    """Build the node's swarm. Without --listen it opens a port only on loopback, and only for a run that is there."""
     if settings.listen:
         listen = kept_listen_addresses(settings.home, settings.listen)
     else:
         is_local = all(is_loopback(route_of(address).endpoint) for address in invite.addresses)
         listen = SwarmConfig().listen if is_local else []
-    bandwidth = Bandwidth(settings.allowance.upload_bytes_per_s, settings.allowance.download_bytes_per_s)
+    bandwidth = Bandwidth(settings.caps.upload_bytes_per_s, settings.caps.download_bytes_per_s)
     return Swarm(identity, listen=listen, announce=settings.announce, entry_peers=invite.addresses, bandwidth=bandwidth)
 
 
@@ -126,35 +118,29 @@ async def _report_reachability(swarm: Swarm, receipts: Receipts) -> None:
         await asyncio.sleep(1)
 
 
-async def _session(
-    link: CoordinatorClient, settings: NodeSettings, store: Store, receipts: Receipts, activity: Activity
+async def _run_session(
+    coordinator: CoordinatorClient, settings: NodeSettings, store: Store, receipts: Receipts, activity: Activity
 ) -> Offer | None:
-    terms = await link.join(lambda reason: activity.report("waiting", reason))
+    """Join the run, start an engine in its precision, and return what `Session.run` does."""
+    terms = await coordinator.join(activity.report_waiting)
     activity.report("starting", "its engine")
     log.info("Found a run of %s", terms.message.model)
-    activity.model, allowance = terms.message.model, settings.allowance
+    activity.model, caps = terms.message.model, settings.caps
     engine_settings = EngineSettings(
-        terms.message.precision, settings.device, settings.threads, allowance.engine_bytes, settings.tensor_parallel
+        terms.message.precision, settings.device, settings.threads, caps.engine_bytes, settings.tensor_parallel
     )
     async with EngineClient(settings.engine, engine_settings, activity.note_tokens) as engine:
         info = activity.engine = engine.info
         why = f", as {info.reason}" if info.reason else ""
         log.info("Joined, with the %s engine on %s in %s%s", info.name, info.device, info.precision, why)
-        session = Session(
-            link,
-            terms,
-            engine,
-            store,
-            receipts,
-            activity,
-            test_first=settings.test_first,
-            admit=Quote(allowance, info).admit,
-            batch_tokens=allowance.batch_tokens,
-        )
-        return await session.run()
+        policies = PolicyCache(coordinator, store, CostCheck(caps, info).admit)
+        runner = LeaseRunner(coordinator, engine, policies, receipts, caps.batch_tokens)
+        self_test = SelfTest(coordinator, policies, runner, skip=not settings.test_first)
+        return await Session(coordinator, engine, policies, runner, self_test, receipts, activity).run()
 
 
 async def start_local_nodes(children: Children, invite: Invite, homes: Path, count: int) -> list[PeerId]:
+    """Start `count` nodes on the operator's machine, with homes under `homes`, and return their ids."""
     nodes = []
     for number in range(1, count + 1):
         home = homes.absolute() / str(number)

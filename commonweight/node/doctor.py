@@ -1,4 +1,4 @@
-"""Whether this machine can be a node. What it finds is safe to paste: no path, address, name, key or invite."""
+"""Checks that this machine can be a node. The report is safe to paste: no path, address, name, key or invite."""
 
 import asyncio
 import os
@@ -26,13 +26,15 @@ _PATIENCE_S = 15.0
 
 
 class Diagnosis(Struct, frozen=True):
+    """One line of the report."""
+
     check: str
     ok: bool
     found: str
 
 
 async def examine(home: Path, device: str, invite: Invite | None) -> list[Diagnosis]:
-    """Errors are never quoted, as they may name paths and addresses."""
+    """Check the system, devices, engine, disk and network. No error is quoted, as it may name a path or an address."""
     versions = ", ".join(f"{name} {metadata.version(name)}" for name in ("commonweight", "torch", "transformers"))
     system = f"{platform.system()} on {platform.machine()}, Python {platform.python_version()}, {versions}"
     devices, engine = await run_together(_devices(), _engine(device))

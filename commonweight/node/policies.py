@@ -1,20 +1,15 @@
-"""The policies that a node holds. The next one arrives while the engine generates on this one.
-
-A policy that is refused changes nothing: the node goes on with those that it has.
-
-A peer that follows a run's policies and passes them on, and does no other work.
-
-Gets a past policy from a live run, for someone who checks a proof and does no work.
-"""
+"""Downloads a run's policies and keeps them on disk: for a node, for a seed, or to check a proof."""
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
 from commonweight.errors import CommonweightError, ProtocolError, UnreachableError
-from commonweight.model.config import parse_config
+from commonweight.model.config import PolicyFiles, parse_config
 from commonweight.node.client import CoordinatorClient
 from commonweight.protocol.ids import Cid, Identity
 from commonweight.protocol.invite import Invite
@@ -26,92 +21,135 @@ from commonweight.weights.exchange import OutdatedError, RunClient
 from commonweight.weights.follower import DiskError, Follower
 from commonweight.weights.store import Policy, Store
 
-Admit = Callable[[Manifest], Awaitable[None]]  # the volunteer's say, before a download
-
 _RETRY_S = 2.0
 _MAX_RETRY_S = 60.0
-
-
-_POLL_S = 1.0
-
-
+_SEED_POLL_S = 1.0
 _JOIN_TIMEOUT_S = 20.0
 
 log = logging.getLogger(__name__)
 
 
-class _Setback(NamedTuple):
+class _Failure(NamedTuple):
+    """Why a policy could not be fetched, and how long to wait before the next attempt."""
+
     reason: str
     at: float
     pause_s: float
 
 
 class PolicyCache:
+    """Owns the policies that a node wants and holds. The next one downloads while the engine generates on this one.
+
+    A policy that is refused changes nothing: the node goes on with those that it has. `admit` sees each manifest before
+    its download, and raises to refuse it. `change` fires when the wanted or the held policies change.
+    """
+
     def __init__(
-        self, line: RunClient, store: Store, change: Change, in_use: Callable[[], set[Cid]], admit: Admit | None = None
+        self, coordinator: RunClient, store: Store, admit: Callable[[Manifest], None] = lambda manifest: None
     ) -> None:
-        self.follower = Follower(line, store)
-        self._change = change
-        self._in_use = in_use
+        self.follower = Follower(coordinator, store)
+        self.change = Change()
+        self._store = store
         self._admit = admit
+        self._wanted: list[Cid] = []
+        self._held: dict[Cid, Policy] = {}
+        self._pins: Counter[Cid] = Counter()
+        self._failures: dict[Cid, _Failure] = {}
         self._highest = _newest(self.follower.known)
-        self._setbacks: dict[Cid, _Setback] = {}
-        self.wanted: list[Cid] = []  # by the coordinator, the latest first
-        self.held: dict[Cid, Policy] = {}
+
+    @property
+    def held(self) -> Mapping[Cid, Policy]:
+        """The policies whose shards are all on disk."""
+        return self._held
 
     @property
     def missing(self) -> list[Cid]:
-        return [cid for cid in self.wanted if cid not in self.held]
+        return [cid for cid in self._wanted if cid not in self._held]
+
+    @property
+    def latest(self) -> Cid | None:
+        """The run's latest policy, as far as this node has heard. It may not be held yet."""
+        return next(iter(self._wanted), None)
 
     @property
     def newest(self) -> Policy | None:
-        return _newest(self.held)
+        """The held policy with the highest version."""
+        return _newest(self._held)
 
     @property
     def problem(self) -> str:
         """What a missing policy is waiting for, if it could not simply be downloaded."""
-        reason = next((self._setbacks[cid].reason for cid in self.missing if cid in self._setbacks), "")
+        reason = next((self._failures[cid].reason for cid in self.missing if cid in self._failures), "")
         return reason and f"a policy that it can take. {reason}"
 
-    def usable(self) -> list[Cid]:
-        """What to ask for leases on: the policies wanted, and the newest that we have while a newer one arrives."""
-        newest = self.newest
-        return [cid for cid, policy in self.held.items() if cid in self.wanted or policy is newest][-MAX_POLICIES:]
+    def want(self, policies: list[Cid]) -> None:
+        """Set the policies to hold, the latest first. `run` fetches those that are missing."""
+        if policies != self._wanted:
+            self._wanted = policies
+            self.change.notify()
 
-    async def follow(self) -> None:
+    def usable(self) -> list[Cid]:
+        """Return the held policies to ask for work on: those wanted, and the newest while a newer one downloads."""
+        newest = self.newest
+        return [cid for cid, policy in self._held.items() if cid in self._wanted or policy is newest][-MAX_POLICIES:]
+
+    def files(self, policy: Policy) -> PolicyFiles:
+        return PolicyFiles(policy.message.config, self._store.paths(policy.message.shards))
+
+    def pin(self, cid: Cid) -> None:
+        """Keep a policy on disk, even once it is no longer wanted, until a matching `unpin`."""
+        self._pins[cid] += 1
+
+    def unpin(self, cid: Cid) -> None:
+        self._pins -= Counter([cid])  # which drops a count of zero
+
+    @contextmanager
+    def pinned(self, cids: Iterable[Cid]) -> Iterator[dict[Cid, Policy]]:
+        """Pin these held policies for the length of the block, and yield them by id."""
+        policies = {cid: self._held[cid] for cid in cids}
+        for cid in policies:
+            self.pin(cid)
+        try:
+            yield policies
+        finally:
+            for cid in policies:
+                self.unpin(cid)
+
+    async def run(self) -> None:
+        """Fetch the wanted policies, the latest first, and serve their blocks to peers, until cancelled."""
         async with in_background(self.follower.serve()):
             while True:
-                self._setbacks = {cid: setback for cid, setback in self._setbacks.items() if cid in self.missing}
-                paused = {cid for cid, setback in self._setbacks.items() if now() < setback.at + setback.pause_s}
+                self._failures = {cid: failure for cid, failure in self._failures.items() if cid in self.missing}
+                paused = {cid for cid, failure in self._failures.items() if now() < failure.at + failure.pause_s}
                 if due := [cid for cid in self.missing if cid not in paused]:
-                    await self._try(due[0])
+                    await self._try_fetch(due[0])
                 else:
-                    await self._change.wait(_RETRY_S if paused else None)
+                    await self.change.wait(_RETRY_S if paused else None)
 
-    async def _try(self, cid: Cid) -> None:
+    async def _try_fetch(self, cid: Cid) -> None:
         try:
-            await self._get(cid)
+            await self._fetch(cid)
         except OutdatedError as error:
             log.debug("%s", error)
         except (ProtocolError, UnreachableError, DiskError) as error:
-            if isinstance(error, DiskError) and not self.held:
-                raise
-            self._note_setback(cid, error)
+            if isinstance(error, DiskError) and not self._held:
+                raise  # with no policy to let go of, waiting would make no room
+            self._note_failure(cid, error)
 
-    async def _get(self, cid: Cid) -> None:
-        is_latest = cid == self.wanted[0]
+    async def _fetch(self, cid: Cid) -> None:
+        is_latest = cid == self.latest
         policy = await self.follower.manifest(cid)
-        parse_config(policy.message.config)
+        parse_config(policy.message.config)  # refuses one that names code to load
         if is_latest:
             self._check_is_newer(policy)
-        if self._admit:
-            await self._admit(policy.message)
-        await self.follower.fetch(policy, self._release(), lambda: cid not in self.wanted)
-        self.held[cid] = policy
-        self.follower.keep_only(self._release())
-        self._change.notify()
+        self._admit(policy.message)
+        await self.follower.fetch(policy, self._release_unused(), lambda: cid not in self._wanted)
+        self._held[cid] = policy
+        self.follower.keep_only(self._release_unused())
+        self.change.notify()
 
     def _check_is_newer(self, policy: Policy) -> None:
+        """Raise `ProtocolError` if the coordinator has gone back to an old version, or signed two as one."""
         highest = self._highest
         if highest and policy.id != highest.id and policy.message.version <= highest.message.version:
             raise ProtocolError(
@@ -120,26 +158,26 @@ class PolicyCache:
             )
         self._highest = policy
 
-    def _release(self) -> set[Cid]:
+    def _release_unused(self) -> set[Cid]:
         """Let go of the policies that nothing needs, and return those that must stay on disk."""
-        keep = self._in_use().union(self.usable(), self.wanted)
-        self.held = {cid: policy for cid, policy in self.held.items() if cid in keep}
+        keep = {*self._pins, *self.usable(), *self._wanted}
+        self._held = {cid: policy for cid, policy in self._held.items() if cid in keep}
         return keep
 
-    def _note_setback(self, cid: Cid, error: CommonweightError) -> None:
-        last = self._setbacks.get(cid)
+    def _note_failure(self, cid: Cid, error: CommonweightError) -> None:
+        last = self._failures.get(cid)
         if not last or last.reason != str(error):
             log.warning("Could not take a policy, and will try again. %s", error)
         pause_s = min(2 * last.pause_s, _MAX_RETRY_S) if last and isinstance(error, ProtocolError) else _RETRY_S
-        self._setbacks[cid] = _Setback(str(error), now(), pause_s)
+        self._failures[cid] = _Failure(str(error), now(), pause_s)
 
 
-def _newest(policies: dict[Cid, Policy]) -> Policy | None:
+def _newest(policies: Mapping[Cid, Policy]) -> Policy | None:
     return max(policies.values(), key=lambda policy: policy.message.version, default=None)
 
 
 async def seed(swarm: Swarm, identity: Identity, invite: Invite, store: Store) -> None:
-    """Runs until cancelled. It deletes whatever else `store` holds."""
+    """Keep a run's latest policy and serve it to nodes, until cancelled. Deletes whatever else `store` holds."""
     said = ""
 
     def say(state: str) -> None:
@@ -148,37 +186,37 @@ async def seed(swarm: Swarm, identity: Identity, invite: Invite, store: Store) -
             log.info("%s", said := state)
 
     async def join() -> None:
-        await link.join(lambda reason: say(f"The seed is waiting for {reason}"))
+        await coordinator.join(lambda reason: say(f"The seed is waiting for {reason}"))
 
-    link, change = CoordinatorClient(swarm, identity, invite), Change()
+    coordinator = CoordinatorClient(swarm, identity, invite)
     await join()
-    holdings = PolicyCache(link, store, change, in_use=set)
-    async with in_background(holdings.follow()):
+    policies = PolicyCache(coordinator, store)
+    async with in_background(policies.run()):
         while True:
             try:
-                holdings.wanted = [await holdings.follower.latest()]
+                policies.want([await policies.follower.latest()])
             except ProtocolError as error:
                 say(f"The seed is waiting. {error}")
             except UnreachableError:
                 await join()
             else:
-                change.notify()
-                if holdings.newest:
-                    say(f"Seeding the policy of step {holdings.newest.message.step}")
-            await asyncio.sleep(_POLL_S)
+                if policies.newest:
+                    say(f"Seeding the policy of step {policies.newest.message.step}")
+            await asyncio.sleep(_SEED_POLL_S)
 
 
 async def fetch_past_policy(invite: Invite, policy: Policy, folder: Path) -> list[Path]:
+    """Download any policy of a live run into `folder`, to check a proof with, and return its shards."""
     store, identity = Store(folder), Identity.generate()
     store.create()
     async with Swarm(identity, entry_peers=invite.addresses) as swarm:
-        link = CoordinatorClient(swarm, identity, invite)
+        coordinator = CoordinatorClient(swarm, identity, invite)
         try:
             async with asyncio.timeout(_JOIN_TIMEOUT_S):
-                await link.join(lambda _: None)
+                await coordinator.join(lambda _: None)
         except TimeoutError:
             raise UnreachableError(
                 f"The run's coordinator did not answer in {_JOIN_TIMEOUT_S:g} s; ask its operator for a copy."
             ) from None
-        await Follower(link, store).fetch_past(policy)
+        await Follower(coordinator, store).fetch_past(policy)
     return store.paths(policy.message.shards)

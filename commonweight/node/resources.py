@@ -1,4 +1,4 @@
-"""What a volunteer lets the node use, what a run would take of it, and the last guard on memory."""
+"""Keeps a node within its volunteer's caps on memory, disk and bandwidth."""
 
 import asyncio
 import logging
@@ -29,8 +29,8 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Allowance:
-    """None is no cap."""
+class ResourceCaps:
+    """What the volunteer lets the node use. None is no cap."""
 
     upload_bytes_per_s: float | None = None
     download_bytes_per_s: float | None = None
@@ -43,44 +43,46 @@ class Allowance:
 
     @property
     def batch_tokens(self) -> int:
-        """As many as can be sent back in time."""
+        """The most tokens to work on at once, so that their results can be uploaded in time."""
         if not self.upload_bytes_per_s:
             return MAX_OFFER_TOKENS
         return int(self.upload_bytes_per_s * _DELIVERY_S / _RESULT_BYTES_PER_TOKEN)
 
     @property
     def engine_bytes(self) -> int | None:
+        """The engine's share of the memory cap."""
         return self.memory_bytes and self.memory_bytes - DAEMON_BYTES
 
 
-class Quote:
-    """Says once what the run will cost, and refuses any policy that can't fit, before it is downloaded."""
+class CostCheck:
+    """Logs once what the run will cost, and refuses any policy that can't fit, before it is downloaded."""
 
-    def __init__(self, allowance: Allowance, engine: EngineInfo) -> None:
-        self._allowance = allowance
+    def __init__(self, caps: ResourceCaps, engine: EngineInfo) -> None:
+        self._allowance = caps
         self._engine = engine
         self._idle_engine_bytes = max(_resident_bytes(psutil.Process().children()).values(), default=0)
-        self._quoted_bytes = 0
+        self._logged_bytes = 0
 
-    async def admit(self, manifest: Manifest) -> None:
-        cost, allowance, gpu_bytes = cost_of(manifest), self._allowance, self._engine.gpu_bytes
+    def admit(self, manifest: Manifest) -> None:
+        """Raise `CommonweightError` if the policy needs more than the caps allow, or than the machine has."""
+        cost, caps, gpu_bytes = cost_of(manifest), self._allowance, self._engine.gpu_bytes
         weights = cost.download_bytes * (2 if self._engine.precision == "float32" else 1)  # published in bfloat16
         held = DAEMON_BYTES + self._idle_engine_bytes + weights + _WORKING_BYTES
         peak = held + cost.download_bytes  # while its shards are mapped too, which the system can page out
-        if cost.download_bytes != self._quoted_bytes:
-            self._quoted_bytes = cost.download_bytes
+        if cost.download_bytes != self._logged_bytes:
+            self._logged_bytes = cost.download_bytes
             log.info(
                 "This run takes a download of %s%s and then %s for each step, %s of disk, and %s of memory or more%s",
                 human_bytes(cost.download_bytes),
-                _duration(cost.download_bytes, allowance.download_bytes_per_s),
+                _duration(cost.download_bytes, caps.download_bytes_per_s),
                 f"about {human_bytes(cost.step_bytes)}" if cost.step_bytes else "a patch",
                 human_bytes(cost.disk_bytes),
                 human_bytes(peak),
                 f", with {human_bytes(weights + _WORKING_BYTES)} or more on the GPU" if gpu_bytes else "",
             )
         for need, what, limit, limiter, mend in (
-            (cost.disk_bytes, "disk", allowance.disk_bytes, "--max-disk allows", "raise it"),
-            (peak, "memory", allowance.memory_bytes, "--max-memory allows", "raise it"),
+            (cost.disk_bytes, "disk", caps.disk_bytes, "--max-disk allows", "raise it"),
+            (peak, "memory", caps.memory_bytes, "--max-memory allows", "raise it"),
             (weights + _WORKING_BYTES, "GPU memory", gpu_bytes, "the engine may use", "try --device cpu"),
             (0 if gpu_bytes else held, "memory", _machine_bytes(), "this machine has", "use a larger one"),
         ):
@@ -92,7 +94,10 @@ class Quote:
 
 
 async def guard_memory(max_bytes: int) -> None:
-    """The engine keeps to its share by itself where the system lets it. Otherwise a child is ended, and restarted."""
+    """Kill a child process whenever the node is over `max_bytes`, until cancelled. Its owner starts it again.
+
+    This is the last resort: the engine keeps to its share by itself where the system lets it.
+    """
     daemon = psutil.Process()
     while True:
         await asyncio.sleep(_WATCH_S)
@@ -113,6 +118,7 @@ def _resident_bytes(processes: list[psutil.Process]) -> dict[psutil.Process, int
 
 
 def _machine_bytes() -> int:
+    """Return the machine's memory, or its container's limit if that is lower."""
     limits = [psutil.virtual_memory().total]
     for path in _CONTAINER_LIMITS:
         with suppress(OSError, ValueError):

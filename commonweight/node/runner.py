@@ -1,18 +1,19 @@
-"""The leases that a node is working on, from their turns to the signed messages that end them.
+"""Runs a node's leases: checks their limits, has the engine sample their turns, and signs their results.
 
-Turns a lease into requests for the engine. The operator is not trusted: everything is bounded first.
+The operator is not trusted, so everything in a lease is bounded before memory is spent on it.
 """
 
 import asyncio
 import logging
 from collections import OrderedDict
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from dataclasses import dataclass
 
 from commonweight.errors import ProtocolError, UnreachableError, WorkerError
 from commonweight.ledger.receipts import Receipts
-from commonweight.model.config import PolicyFiles, longest_turn, vocab_size
+from commonweight.model.config import longest_turn, vocab_size
 from commonweight.node.client import CoordinatorClient
+from commonweight.node.policies import PolicyCache
 from commonweight.protocol import limits
 from commonweight.protocol.envelope import Signed
 from commonweight.protocol.ids import Cid
@@ -21,7 +22,7 @@ from commonweight.protocol.tokens import fingerprint, pack_tokens, unpack_tokens
 from commonweight.rollout.client import EngineClient
 from commonweight.rollout.interface import SampledTurn, TurnRequest
 from commonweight.runtime.tasks import Change, in_background
-from commonweight.weights.store import Policy, Store
+from commonweight.weights.store import Policy
 
 _MAX_CACHED_BYTES = 64 << 20
 _MAX_CACHED_CONTEXTS = 100_000
@@ -30,126 +31,171 @@ log = logging.getLogger(__name__)
 
 
 @dataclass
-class _Work:
+class _RunningLease:
     policy: Policy
     requests: list[TurnRequest]
     task: asyncio.Task[object] | None = None
 
 
 class LeaseRunner:
-    """`outbox` holds what is still to be sent about each lease."""
+    """Owns a node's leases, from their arrival until the signed `Result` or `Decline` for each has been sent.
+
+    It asks for no more than `max_tokens` at once, whatever room the engine has. `change` fires when a lease is done.
+    """
 
     def __init__(
-        self, link: CoordinatorClient, batching: EngineClient, store: Store, receipts: Receipts, change: Change
+        self,
+        coordinator: CoordinatorClient,
+        engine: EngineClient,
+        policies: PolicyCache,
+        receipts: Receipts,
+        max_tokens: int,
     ) -> None:
-        self._link = link
-        self._batching = batching
-        self._store = store
+        self.change = Change()
+        self._coordinator = coordinator
+        self._engine = engine
+        self._policies = policies
         self._receipts = receipts
-        self._change = change
-        self._work: dict[Cid, _Work] = {}
-        self._accepted: asyncio.Queue[Cid] = asyncio.Queue()
-        self.requests = Requests(lambda context: link.call(Recall(context), Context))
+        self._max_tokens = max_tokens
+        self._builder = RequestBuilder(lambda context: coordinator.call(Recall(context), Context))
+        self._running: dict[Cid, _RunningLease] = {}
+        self._to_start: asyncio.Queue[Cid] = asyncio.Queue()
         # Leases left from before a restart have a result, or are handed back.
-        self.outbox = {
-            lease: receipts.result_for(lease) or self._decline(lease, "it was restarted")
+        self._unsent = {
+            lease: receipts.result_for(lease) or self._sign_decline(lease, "it was restarted")
             for lease in receipts.unsettled()
         }
 
-    def __bool__(self) -> bool:
-        return bool(self._work)
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._running)
 
     @property
-    def policies(self) -> set[Cid]:
-        return {work.policy.id for work in self._work.values()}
+    def unsent(self) -> Mapping[Cid, bytes]:
+        """The signed results and declines that the coordinator has yet to receive, by lease."""
+        return self._unsent
 
-    @property
-    def turns(self) -> int:
-        return sum(len(work.requests) for work in self._work.values())
+    def capacity(self) -> tuple[int, int]:
+        """Return how many more turns and tokens to ask for.
 
-    @property
-    def tokens(self) -> int:
-        return sum(
-            len(request.prompt) + request.max_tokens for work in self._work.values() for request in work.requests
-        )
+        A running batch is topped up once it is half empty, unless it must drain so that the latest policy can load.
+        """
+        info = self._engine.info
+        turns, tokens = info.max_turns - self._turns(), min(info.max_tokens, self._max_tokens) - self._tokens()
+        is_current = all(lease.policy.id == self._policies.latest for lease in self._running.values())
+        has_room = not self._running or (is_current and 2 * turns >= info.max_turns and tokens > 0)
+        return (turns, tokens) if has_room else (0, 0)
+
+    async def accept(self, leases: list[Signed[Lease]], policies: Mapping[Cid, Policy]) -> None:
+        """Start on each lease, or decline it. `policies` are those on which the node asked for leases."""
+        for lease in leases:
+            self._receipts.add_lease(lease.id)
+            try:
+                running = await self._prepare(lease.message, policies)
+            except (ProtocolError, UnreachableError) as error:
+                self._unsent[lease.id] = self._sign_decline(lease.id, str(error))
+                continue
+            if lease.id not in self._running:
+                self._policies.pin(running.policy.id)
+                self._running[lease.id] = running
+                self._to_start.put_nowait(lease.id)
 
     async def run(self) -> None:
-        async with in_background(self._batching.run()) as spawn:
+        """Work on all accepted leases at once, so that they share the engine's batch, until cancelled."""
+        async with in_background() as spawn:
             while True:
-                spawn(self._fulfil(await self._accepted.get()))
+                spawn(self._fulfil(await self._to_start.get()))
 
-    async def accept(self, leases: list[Signed[Lease]], offered: dict[Cid, Policy]) -> None:
-        """Start on each lease, or hand it back. `offered` are the policies that we asked for leases on."""
-        for signed in leases:
-            lease, room = signed.message, self._batching.info
-            self._receipts.add_lease(signed.id)
-            try:
-                if lease.node != self._link.node or lease.policy not in offered:
-                    raise ProtocolError("The lease is for another node, or a policy that we don't hold.")
-                if self.turns + len(lease.turns) > room.max_turns:
-                    raise ProtocolError("The lease has more turns than this node has room for.")
-                policy = offered[lease.policy]
-                requests = await self.requests.of(lease, policy.message.config, room.max_tokens - self.tokens)
-            except (ProtocolError, UnreachableError) as error:
-                self.outbox[signed.id] = self._decline(signed.id, str(error))
-            else:
-                if signed.id not in self._work:
-                    self._work[signed.id] = _Work(policy, requests)
-                    self._accepted.put_nowait(signed.id)
+    async def sample_probe(self, probe: Probe, policy: Policy) -> list[SampledTurn]:
+        """Sample a probe's turns as if they were a lease's, for the node's test of itself."""
+        requests = await self._builder.build(probe, policy.message.config, self._engine.info.max_tokens)
+        return await self._sample(policy, requests)
+
+    def mark_sent(self, leases: Iterable[Cid]) -> None:
+        for lease in leases:
+            del self._unsent[lease]
 
     def forget(self, lease: Cid) -> None:
-        """It has its verdict."""
-        self.outbox.pop(lease, None)
-        if (work := self._work.pop(lease, None)) and work.task:
-            work.task.cancel()
+        """Stop working on a lease and send nothing more about it, as when it has its verdict."""
+        self._unsent.pop(lease, None)
+        if lease in self._running and (task := self._remove(lease).task):
+            task.cancel()
 
     def hand_back(self, reason: str) -> None:
-        for lease in list(self._work):
+        """Decline every lease that has no result yet."""
+        for lease in list(self._running):
             self.forget(lease)
-            self.outbox[lease] = self._decline(lease, reason)
+            self._unsent[lease] = self._sign_decline(lease, reason)
 
-    async def sample(self, policy: Policy, requests: list[TurnRequest]) -> list[SampledTurn]:
-        files = PolicyFiles(policy.message.config, self._store.paths(policy.message.shards))
-        return await self._batching.sample(files, requests)
+    async def _prepare(self, lease: Lease, policies: Mapping[Cid, Policy]) -> _RunningLease:
+        """Expand a lease into requests for the engine. Raises `ProtocolError` unless the node can take it."""
+        info, policy = self._engine.info, policies.get(lease.policy)
+        if lease.node != self._coordinator.node or policy is None:
+            raise ProtocolError("The lease is for another node, or a policy that we don't hold.")
+        if self._turns() + len(lease.turns) > info.max_turns:
+            raise ProtocolError("The lease has more turns than this node has room for.")
+        requests = await self._builder.build(lease, policy.message.config, info.max_tokens - self._tokens())
+        return _RunningLease(policy, requests)
 
     async def _fulfil(self, lease: Cid) -> None:
-        if not (work := self._work.get(lease)):
+        """Sample the lease's turns and sign its result, or decline it if the engine can't."""
+        if not (running := self._running.get(lease)):
             return
-        work.task = asyncio.current_task()
+        running.task = asyncio.current_task()
         try:
-            sampled = await self.sample(work.policy, work.requests)
+            sampled = await self._sample(running.policy, running.requests)
         except ProtocolError as error:  # the operator's weights don't load
             log.warning("%s", error)
-            self.outbox[lease] = self._decline(lease, str(error))
+            self._unsent[lease] = self._sign_decline(lease, str(error))
         except WorkerError as error:
             log.warning("%s A lease is handed back.", error)
-            self.outbox[lease] = self._decline(lease, "its engine crashed")
+            self._unsent[lease] = self._sign_decline(lease, "its engine crashed")
         else:
             turns = [TurnResult(pack_tokens(turn.tokens), fingerprint(turn.logprobs)) for turn in sampled]
-            self.outbox[lease] = self._link.sign(Result(lease, turns)).raw
-            self._receipts.add_result(lease, self.outbox[lease])
-        del self._work[lease]
-        self._change.notify()
+            self._unsent[lease] = self._coordinator.sign(Result(lease, turns)).raw
+            self._receipts.add_result(lease, self._unsent[lease])
+        self._remove(lease)
+        self.change.notify()
 
-    def _decline(self, lease: Cid, reason: str) -> bytes:
-        return self._link.sign(Decline(lease, reason[: limits.MAX_TEXT_CHARACTERS])).raw
+    async def _sample(self, policy: Policy, requests: list[TurnRequest]) -> list[SampledTurn]:
+        return await self._engine.sample(self._policies.files(policy), requests)
+
+    def _remove(self, lease: Cid) -> _RunningLease:
+        running = self._running.pop(lease)
+        self._policies.unpin(running.policy.id)
+        return running
+
+    def _sign_decline(self, lease: Cid, reason: str) -> bytes:
+        return self._coordinator.sign(Decline(lease, reason[: limits.MAX_TEXT_CHARACTERS])).raw
+
+    def _turns(self) -> int:
+        return sum(len(lease.requests) for lease in self._running.values())
+
+    def _tokens(self) -> int:
+        return sum(len(each.prompt) + each.max_tokens for lease in self._running.values() for each in lease.requests)
 
 
-class Requests:
+class RequestBuilder:
+    """Turns a lease into requests for the engine, with each prompt in full.
+
+    A lease carries only the end of a prompt, and names the context before it by id. Recent contexts are cached, and
+    `recall` fetches the others.
+    """
+
     def __init__(self, recall: Callable[[Cid], Awaitable[Context]]) -> None:
         self._recall = recall
         self._contexts: OrderedDict[Cid, Context] = OrderedDict()
         self._cached_bytes = 0
 
-    async def of(self, lease: Lease | Probe, model_config: str, max_tokens: int) -> list[TurnRequest]:
-        """Raises `ProtocolError` unless the turns suit the model, and need at most `max_tokens` together."""
+    async def build(self, lease: Lease | Probe, model_config: str, max_tokens: int) -> list[TurnRequest]:
+        """Return a request for each turn. Raises `ProtocolError` unless they suit the model and fit in `max_tokens`."""
         longest = longest_turn(model_config)
         vocabulary, room = vocab_size(model_config), min(max_tokens, limits.MAX_LEASE_TOKENS)
         prompts: dict[int, list[int]] = {}
         requests = []
         for turn in lease.turns:
             if turn.prompt not in prompts:
-                prompts[turn.prompt] = await self._tokens(lease.prompts[turn.prompt], longest)
+                prompts[turn.prompt] = await self._expand(lease.prompts[turn.prompt], longest)
             prompt = prompts[turn.prompt]
             if max(prompt) >= vocabulary:
                 raise ProtocolError("A prompt has token ids outside the model's vocabulary.")
@@ -161,7 +207,8 @@ class Requests:
             requests.append(TurnRequest(prompt, turn.seed, lease.temperature, turn.max_tokens, turn.stop))
         return requests
 
-    async def _tokens(self, context: Context, longest: int) -> list[int]:
+    async def _expand(self, context: Context, longest: int) -> list[int]:
+        """Return the tokens of `context`, after those of all its ancestors."""
         parts, count = [], 0
         while True:
             parts.append(unpack_tokens(context.tokens))

@@ -1,7 +1,4 @@
-"""What a node is doing, and how that is going. Its session reports here, and `status`, the log and the view follow.
-
-Shows a volunteer how the node is doing: a panel that redraws on a terminal, and a line now and then elsewhere.
-"""
+"""Tracks what a node is doing, and shows it to the volunteer."""
 
 import asyncio
 import logging
@@ -28,17 +25,16 @@ from commonweight.weights.store import Store
 
 _LOG_AFTER_S = {"waiting": 2.0, "idle": 60.0}
 _SPEED_WINDOW_S = 10.0
-
-
 _REDRAW_S = 0.5
 _SUMMARY_S = 30.0
 _COLOURS = {"generating": "green", "finished": "green", "banned": "red", "forked": "red"}
-
 
 log = logging.getLogger(__name__)
 
 
 class Activity:
+    """A node's state, progress and speed. Its session reports here; `status`, the log and the panel read it."""
+
     def __init__(self, name: str = "", clock: Callable[[], float] = time.monotonic) -> None:
         self.name = name
         self.state, self.waiting_for = "starting", "the network"
@@ -55,7 +51,7 @@ class Activity:
         self._counts: deque[tuple[float, int]] = deque()
 
     def report(self, state: str, waiting_for: str) -> None:
-        """What the node is waiting for is logged once that has lasted."""
+        """Set the node's state, and log what it is waiting for once the wait has lasted."""
         if (state, waiting_for) != (self.state, self.waiting_for):
             self.state, self.waiting_for, self.since = state, waiting_for, self._clock()
             self.on_report(state, waiting_for)
@@ -63,6 +59,9 @@ class Activity:
         if self._clock() >= self._log_at:
             self._log_at = math.inf
             log.info("Waiting for %s", waiting_for)
+
+    def report_waiting(self, waiting_for: str) -> None:
+        self.report("waiting", waiting_for)
 
     def note_offer(self, offer: Offer) -> None:
         if offer.warning and offer.warning != self.warning:
@@ -75,7 +74,7 @@ class Activity:
         self.tokens += count
 
     def measure_speed(self) -> None:
-        """Over the last few seconds, idle ones included. Call it at least once a second."""
+        """Update `tokens_per_second` over the last few seconds, idle ones included. Call it at least once a second."""
         now, counts = self._clock(), self._counts
         counts.append((now, self.tokens))
         while len(counts) > 2 and now - counts[1][0] >= _SPEED_WINDOW_S:
@@ -84,7 +83,9 @@ class Activity:
         self.tokens_per_second = (self.tokens - tokens) / (now - then) if now > then else 0.0
 
 
-class View:
+class StatusView:
+    """Shows an `Activity`: as a panel that redraws on a terminal, and as a log line now and then elsewhere."""
+
     def __init__(self, activity: Activity, receipts: Receipts, store: Store) -> None:
         self._activity = activity
         self._receipts = receipts
@@ -156,7 +157,7 @@ def _bar(done: int, total: int, label: str) -> Table:
 
 @contextmanager
 def _log_to_current_stderr() -> Iterator[None]:
-    """While the panel is up, that is a stand-in which prints above it."""
+    """Send the log to whatever `sys.stderr` now is: while the panel is up, a stand-in that prints above it."""
     handlers = [each for each in logging.getLogger("commonweight").handlers if isinstance(each, logging.StreamHandler)]
     streams = [handler.setStream(sys.stderr) for handler in handlers]
     try:

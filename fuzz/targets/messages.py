@@ -11,7 +11,7 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from msgspec.msgpack import encode
 
 from commonweight.model.config import longest_turn, vocab_size
-from commonweight.node.runner import Requests
+from commonweight.node.runner import RequestBuilder
 from commonweight.protocol import limits
 from commonweight.protocol.blocks import MAX_LEADS_BYTES, BundleId, Leads, Seek
 from commonweight.protocol.envelope import sign, verify
@@ -34,7 +34,7 @@ def _message_target(kind: type) -> Target:
         message = signed.message
         msgspec.msgpack.decode(encode(message), type=kind)  # what we accept, we can pass on
         if isinstance(message, Lease | Probe):
-            asyncio.run(Requests(_recall).of(message, CONFIG_JSON, limits.MAX_LEASE_TOKENS))
+            asyncio.run(RequestBuilder(_recall).build(message, CONFIG_JSON, limits.MAX_LEASE_TOKENS))
         elif isinstance(message, Result):
             check_shape(sample(Lease), message, MODEL_CONFIG["vocab_size"])
         elif isinstance(message, Manifest):

@@ -21,7 +21,7 @@ from commonweight.ledger.status import node_status
 from commonweight.node import daemon, resources
 from commonweight.node.client import CoordinatorClient
 from commonweight.node.daemon import KEY_NAME, NodeSettings, volunteer
-from commonweight.node.resources import Allowance, Quote, guard_memory
+from commonweight.node.resources import CostCheck, ResourceCaps, guard_memory
 from commonweight.protocol.envelope import sign
 from commonweight.protocol.ids import Identity, content_id
 from commonweight.protocol.invite import Invite
@@ -79,7 +79,7 @@ def test_each_flag_reaches_what_it_caps(monkeypatch, tmp_path):
     monkeypatch.setattr(volunteering, "run_until_stopped", lambda job: job(None))
     flags = ["--max-upload=1.2MB/s", "--max-download=2MB/s", "--max-disk=3GB", "--max-memory=4GB", f"--home={tmp_path}"]
     volunteering.node(build_parser().parse_args(["node", str(invite), *flags]))
-    bandwidth, caps = daemon._swarm(ROOT, invite, given[0])._bandwidth, given[0].allowance
+    bandwidth, caps = daemon._swarm(ROOT, invite, given[0])._bandwidth, given[0].caps
     assert (bandwidth._up._bytes_per_s, bandwidth._down._bytes_per_s) == (1.2e6, 2e6)
     assert (caps.disk_bytes, caps.engine_bytes, caps.batch_tokens) == (3 * GB, 3.7 * GB, 2_000_000)
 
@@ -93,7 +93,7 @@ async def test_settings_that_cannot_work_are_refused_before_a_home_is_made(tmp_p
         with pytest.raises(UsageError, match=cause):
             await volunteer(invite, NodeSettings(tmp_path / "home", **settings))
     with pytest.raises(UsageError, match="raise --max-memory"):
-        Allowance(memory_bytes=8 * 10**6)
+        ResourceCaps(memory_bytes=8 * 10**6)
     assert not (tmp_path / "home").exists()
 
 
@@ -106,20 +106,20 @@ async def test_settings_that_cannot_work_are_refused_before_a_home_is_made(tmp_p
         ({}, EngineInfo("transformers", "cuda:0", "float16", 1, 1, 8 * GB), 8 * GB, r"8\.2 GB of GPU memory"),
     ],
 )
-async def test_a_model_that_cannot_fit_is_refused(caps, engine, model_bytes, refusal, monkeypatch):
+def test_a_model_that_cannot_fit_is_refused(caps, engine, model_bytes, refusal, monkeypatch):
     monkeypatch.setattr(resources, "_machine_bytes", lambda: 16 * GB)
-    quote = Quote(Allowance(**caps), engine)
-    await quote.admit(manifest_of(GB // 100))
+    check = CostCheck(ResourceCaps(**caps), engine)
+    check.admit(manifest_of(GB // 100))
     with pytest.raises(CommonweightError, match=refusal):
-        await quote.admit(manifest_of(model_bytes))
+        check.admit(manifest_of(model_bytes))
 
 
-async def test_the_cost_is_said_once(caplog, monkeypatch):
+def test_the_cost_is_said_once(caplog, monkeypatch):
     monkeypatch.setattr(resources, "log", logging.getLogger("cost"))
     caplog.set_level(logging.INFO, "cost")
-    quote = Quote(Allowance(download_bytes_per_s=1e5), CPU)
+    check = CostCheck(ResourceCaps(download_bytes_per_s=1e5), CPU)
     for _ in range(2):
-        await quote.admit(manifest_of(GB // 10))
+        check.admit(manifest_of(GB // 10))
     [said] = caplog.messages
     assert "100.0 MB (about 17 minutes at your cap)" in said and "206.0 MB of disk" in said
 

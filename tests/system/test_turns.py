@@ -24,7 +24,7 @@ from commonweight.ledger.records import Drop, Group
 from commonweight.ledger.status import run_status
 from commonweight.ledger.writer import Ledger
 from commonweight.model.loading import write_policy
-from commonweight.node.runner import Requests
+from commonweight.node.runner import RequestBuilder
 from commonweight.protocol.envelope import sign
 from commonweight.protocol.ids import Identity, content_id
 from commonweight.protocol.messages import Ask, Outcome, Refusal, Result, TurnResult
@@ -97,7 +97,7 @@ class Bench:
             return self.ledger.context(cid)
 
         lease = await self.lease(node)
-        requests = await Requests(recall).of(lease.message, self.files.config, 10_000)
+        requests = await RequestBuilder(recall).build(lease.message, self.files.config, 10_000)
         sampled = self.engine.generate([alter(request) for request in requests])
         turns = [TurnResult(pack_tokens(turn.tokens), fingerprint(turn.logprobs)) for turn in sampled]
         return requests, sign(node, RUN, Result(lease.id, turns))

@@ -12,7 +12,7 @@ import zstandard
 from commonweight.node.policies import PolicyCache
 from commonweight.protocol.ids import Identity
 from commonweight.protocol.messages import Patch
-from commonweight.runtime.tasks import Change, in_background
+from commonweight.runtime.tasks import in_background
 from commonweight.weights import blockstore
 from commonweight.weights.follower import DiskError
 from commonweight.weights.store import cost_of
@@ -20,31 +20,29 @@ from tests.weights.origin import holds
 
 
 class Node:
-    def __init__(self, line, store):
-        self.change, self.in_use = Change(), set()
-        self.holdings = PolicyCache(line, store, self.change, lambda: self.in_use)
+    def __init__(self, coordinator, store):
+        self.cache = PolicyCache(coordinator, store)
 
     async def until(self, condition):
         async with asyncio.timeout(60):
             while not condition():
-                await self.change.wait(0.01)
+                await self.cache.change.wait(0.01)
 
     async def want(self, *policies):
         """Returns what stands in the way, once something does or the node has them all."""
-        self.holdings.wanted = [policy.id for policy in policies]
-        self.change.notify()
-        await self.until(lambda: self.holdings.problem or not self.holdings.missing)
-        return self.holdings.problem
+        self.cache.want([policy.id for policy in policies])
+        await self.until(lambda: self.cache.problem or not self.cache.missing)
+        return self.cache.problem
 
 
 @pytest.fixture
 def running(store, new_line):
-    line = new_line()
+    coordinator = new_line()
 
     @asynccontextmanager
     async def running():
-        node = Node(line, store)
-        async with in_background(node.holdings.follow()):
+        node = Node(coordinator, store)
+        async with in_background(node.cache.run()):
             yield node
 
     return running
@@ -110,7 +108,7 @@ async def test_a_refusal_is_explained_and_the_node_keeps_its_good_policy(
         bad = make(origin, monkeypatch)
         assert message in await node.want(bad)
         assert message in caplog.text
-        assert node.holdings.usable() == [good.id]
+        assert node.cache.usable() == [good.id]
         assert holds(store, good)
 
         monkeypatch.undo()
@@ -130,7 +128,7 @@ async def test_an_old_manifest_is_refused_after_a_restart_too(origin, store, run
 async def test_a_patch_that_unpacks_to_too_much_is_refused_for_the_shards(origin, store, running, caplog):
     async with running() as node:
         await node.want(good := origin.publish())
-        node.in_use = {good.id}
+        node.cache.pin(good.id)
         frame = zstandard.compress(bytes(1 << 26))
         record = struct.pack("<BII", 0, 1000, len(frame)) + frame
         metadata = {"format": "commonweight-patch", "version": "1", "shard_bytes": str(good.message.shards[0].size)}
@@ -150,11 +148,11 @@ async def test_a_first_policy_that_cannot_fit_ends_the_node_before_the_download(
     assert origin.sent.total() < 1000
 
 
-async def test_only_policies_that_are_wanted_or_in_use_stay(origin, store, running):
+async def test_only_policies_that_are_wanted_or_pinned_stay(origin, store, running):
     async with running() as node:
         await node.want(evaluated := origin.publish())
         await node.want(leased := origin.publish(), evaluated)
-        node.in_use = {leased.id}
+        node.cache.pin(leased.id)
         await node.want(passed := origin.publish(), evaluated)
         await node.want(latest := origin.publish(), evaluated)
         assert [holds(store, policy) for policy in (evaluated, leased, passed, latest)] == [True, True, False, True]
@@ -167,12 +165,12 @@ async def test_the_disk_cap_holds_and_the_next_policy_waits_for_room(origin, sto
     async with running() as node:
         for every in (500, 500, 4, 1, 500):
             assert not await node.want(origin.publish(every=every))
-        node.in_use = {origin.policies[-1].id}
+        node.cache.pin(leased := origin.policies[-1].id)
         await node.want(origin.publish())
         third = origin.publish()
         assert "raise --max-disk" in await node.want(third)
-        node.in_use = set()
-        await node.until(lambda: third.id in node.holdings.held)
+        node.cache.unpin(leased)
+        await node.until(lambda: third.id in node.cache.held)
     assert 2 * origin.size < max(used) <= store.max_bytes
 
 
@@ -182,5 +180,5 @@ async def test_files_and_memory_are_flat_over_many_policies(origin, store, runni
     async with running() as node:
         for _ in range(12):
             await node.want(origin.publish())
-            counts.append((len(store.files()), len(node.holdings.held), len(node.holdings.follower.known)))
+            counts.append((len(store.files()), len(node.cache.held), len(node.cache.follower.known)))
     assert counts[2] == counts[-1]

@@ -1,7 +1,7 @@
 import pytest
 
 from commonweight.errors import ProtocolError
-from commonweight.node.runner import Requests
+from commonweight.node.runner import RequestBuilder
 from commonweight.protocol.messages import Context, Lease, Turn
 from commonweight.protocol.tokens import pack_tokens
 
@@ -14,18 +14,18 @@ def lease(prompt, max_tokens=5, turns=1):
     return Lease(0, "node", "terms", "policy", 0, 0.7, 60, [prompt], [Turn(0, bytes(32), max_tokens, [9])] * turns)
 
 
-def requests(known):
+def builder(known):
     async def recall(cid):
         return known.pop(cid)
 
-    return Requests(recall)
+    return RequestBuilder(recall)
 
 
 async def test_an_earlier_context_is_asked_for_once():
-    node = requests({FIRST.id: FIRST})
-    [request] = await node.of(lease(SECOND), MODEL, 100)
+    node = builder({FIRST.id: FIRST})
+    [request] = await node.build(lease(SECOND), MODEL, 100)
     assert (request.prompt, request.temperature, request.max_tokens, request.stop) == ([1, 2, 3], 0.7, 5, [9])
-    [request] = await node.of(lease(Context(SECOND.id, pack_tokens([4]))), MODEL, 100)
+    [request] = await node.build(lease(Context(SECOND.id, pack_tokens([4]))), MODEL, 100)
     assert request.prompt == [1, 2, 3, 4]
 
 
@@ -43,4 +43,4 @@ async def test_an_earlier_context_is_asked_for_once():
 )
 async def test_a_hostile_lease_is_refused(hostile, cause):
     with pytest.raises(ProtocolError, match=cause):
-        await requests({FIRST.id: Context(None, pack_tokens([7]))}).of(hostile, MODEL, 100)
+        await builder({FIRST.id: Context(None, pack_tokens([7]))}).build(hostile, MODEL, 100)

@@ -6,7 +6,7 @@ from rich.console import Console
 
 from commonweight.ledger.receipts import Receipts
 from commonweight.node import doctor
-from commonweight.node.status import Activity, View
+from commonweight.node.status import Activity, StatusView
 from commonweight.protocol.ids import Identity, content_id
 from commonweight.protocol.invite import Invite
 from commonweight.protocol.messages import Offer
@@ -29,7 +29,7 @@ def test_the_panel_gives_the_state_its_reason_and_progress_and_shows_a_peers_wor
     activity.measure_speed()
     console = Console(file=io.StringIO(), width=100)
     with closing(Receipts(tmp_path, Identity.generate().peer_id, run)) as receipts:
-        console.print(View(activity, receipts, store).panel())
+        console.print(StatusView(activity, receipts, store).panel())
     shown = console.file.getvalue()
     expected = ["attic · [red]model", "idle", "[bold]a reason[/]", "1.0 MB of 4.0 MB", "125 tokens/s", "step 3 of 12"]
     assert [each for each in expected if each not in shown] == []
