@@ -60,6 +60,7 @@ def test_a_child_that_is_killed_is_replaced(life, child):
 
 def test_a_node_that_leaves_hands_back_its_leases_and_keeps_its_credit(life):
     node = life.daemons["node"]
+    life.wait_for_steps(1)
     wait_until(lambda: node_status(life.home).credit, node)  # receipts come only with the log's next head
     life.process("engine").suspend()  # so that it can't finish what it is given
     credit, children = report("status", life.home)["credit"], node.descendants()
