@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from commonweight.model import linear
 from commonweight.model.config import PolicyFiles
 from commonweight.model.devices import dtype_of
 from commonweight.model.loading import PolicyModel
@@ -30,7 +29,8 @@ class Engine(TransformersEngine):
         self._policy = PolicyModel(self._device, dtype_of(precision))  # on a CPU the real engine picks float32
         self._products = nullcontext if native or precision == "float32" else UpcastProducts
         self._choice: Choice | None = None
-        with self._products(), patch.object(linear, "pack"):  # packed weights could not be rounded, or scored with
+        # Packed weights could not be rounded, or scored with.
+        with self._products(), patch(f"{TransformersEngine.__module__}.pack"):
             self.load(policy)
 
     @property

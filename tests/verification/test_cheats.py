@@ -4,13 +4,16 @@ import random
 from functools import cache
 
 import pytest
+import torch
 
 from benchmarks.adaptive import Explorer, flip_near_ties, hold_back
 from benchmarks.bench import Bench, flat
+from benchmarks.engines import Engine
 from benchmarks.forgers import CHEATS, HIDDEN, with_true_fingerprint
 from benchmarks.honest import Setup
 from benchmarks.judging import NODE, finding_of, joined, proof_bytes_per_token, settle, tokens_to_ban
 from benchmarks.prompts import CALIBRATION
+from commonweight.model.loading import write_policy
 from commonweight.protocol.messages import Outcome
 from commonweight.verification.checks import THRESHOLDS
 from commonweight.verification.standing import FEWEST_TURNS, Standings
@@ -103,3 +106,10 @@ def test_a_forger_of_near_ties_gains_with_the_room_and_holding_back_costs_quota(
 
 def test_a_proof_costs_under_three_bytes_a_token():
     assert proof_bytes_per_token() < 3
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this PyTorch has no oneDNN")
+def test_the_benchmarks_engine_keeps_weights_that_can_be_quantised(monkeypatch, tmp_path):
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "AVX512")
+    engine = Engine(write_policy(tiny_model("llama", hidden_size=256, intermediate_size=256), tmp_path))
+    assert not any(weight.is_mkldnn for weight in engine.model.parameters())
