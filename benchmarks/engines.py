@@ -30,7 +30,7 @@ class Engine(TransformersEngine):
         self._products = nullcontext if native or precision == "float32" else UpcastProducts
         self._choice: Choice | None = None
         # Packed weights could not be rounded, or scored with.
-        with self._products(), patch(f"{TransformersEngine.__module__}.pack"):
+        with self._products(), patch(f"{TransformersEngine.__module__}.pack_weights"):
             self.load(policy)
 
     @property

@@ -41,5 +41,5 @@ def verdicts(bench: Bench, cheat: Cheat, samples: list[Sample]) -> list[bool]:
 def _states(scorer: Scorer, prompt: list[int], tokens: list[int]) -> list[Tensor]:
     """The prompt's states together, then one for each step of decoding."""
     [batch] = scorer.batches([ScoredSequence(prompt + tokens, range(1, len(prompt) + len(tokens)))], 0)
-    states_TH = scorer.states(batch).hidden_RH.bfloat16()
+    states_TH = scorer.hidden_states(batch).hidden_RH.bfloat16()
     return [states_TH[: len(prompt)], *states_TH[len(prompt) :]]

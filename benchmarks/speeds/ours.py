@@ -9,7 +9,7 @@ from transformers import AutoTokenizer
 
 from benchmarks.speeds.work import LEARNING_RATE, QUESTIONS, Episode, Setup, Timing, timed
 from commonweight.model.config import PolicyFiles
-from commonweight.model.linear import product
+from commonweight.model.linear import linear
 from commonweight.model.loading import load_pretrained, write_policy
 from commonweight.model.shards import build_skeleton
 from commonweight.rollout.interface import EngineSettings, TurnRequest
@@ -41,7 +41,7 @@ class Bench:
         device = self._setup.device
         size, dtype = (8192, torch.bfloat16) if device.startswith("cuda") else (2048, torch.float32)
         matrix = torch.randn(size, size, dtype=dtype, device=device)
-        ways = [lambda: matrix @ matrix.T, lambda: product(matrix, matrix)]
+        ways = [lambda: matrix @ matrix.T, lambda: linear(matrix, matrix)]
         return 2 * size**3 / min(timed(device, way)[0] for way in ways * 8)
 
 

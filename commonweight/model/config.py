@@ -1,4 +1,4 @@
-"""A model's config as JSON text: what it says, and what it may not say. Importing this does not import torch."""
+"""Parses a model's config from untrusted JSON text, and reads its sizes. Importing this does not import torch."""
 
 import json
 import re
@@ -36,7 +36,7 @@ class PolicyFiles(Struct, frozen=True):
 
 
 def parse_config(config_json: str) -> dict[str, Any]:
-    """The settings, if they are bounded and ask for nothing to be fetched or run."""
+    """Return the config's settings. Raises `ProtocolError` if they pass a limit or name anything to fetch or run."""
     if len(config_json) > _MAX_CHARACTERS:
         raise ProtocolError("The model's config is too long.")
     try:
@@ -50,7 +50,7 @@ def parse_config(config_json: str) -> dict[str, Any]:
 
 
 def portable(settings: dict[str, Any]) -> dict[str, Any]:
-    """`settings` without what says where the model came from or how it was loaded."""
+    """Return `settings` without those that say where the model came from or how it was loaded."""
     return {
         key: portable(value) if isinstance(value, dict) else value
         for key, value in settings.items()
@@ -60,48 +60,42 @@ def portable(settings: dict[str, Any]) -> dict[str, Any]:
 
 @lru_cache(maxsize=4)  # asked for each result
 def vocab_size(config_json: str) -> int:
-    size = _first_size(_text_scopes(config_json), "vocab_size")
+    size = _first_size(_text_configs(config_json), "vocab_size")
     if size is None:
         raise ProtocolError("The model's config gives no vocabulary size.")
     return size
 
 
 def context_length(config_json: str) -> int | None:
-    """The most tokens that a prompt and its turn may have together. Recurrent models have no limit."""
-    for scope in _text_scopes(config_json):
-        rope = scope.get("rope_parameters") or scope.get("rope_scaling")
+    """Return the most tokens that a prompt and its turn may have together, or None if the model sets no limit."""
+    for config in _text_configs(config_json):
+        rope = config.get("rope_parameters") or config.get("rope_scaling")
         # Past this length LongRoPE encodes earlier positions differently too, so one prefill can't replay a turn.
         if isinstance(rope, dict) and rope.get("rope_type", rope.get("type")) == "longrope":
-            return _first_size([rope, scope], "original_max_position_embeddings", *_CONTEXT_KEYS)
-    return _first_size(_text_scopes(config_json), *_CONTEXT_KEYS)
-
-
-def _decode_float(settings: dict[str, Any]) -> object:
-    """JSON has no infinity, so transformers writes {"__float__": "Infinity"}."""
-    return float(settings["__float__"]) if settings.keys() == {"__float__"} else settings
+            return _first_size([rope, config], "original_max_position_embeddings", *_CONTEXT_KEYS)
+    return _first_size(_text_configs(config_json), *_CONTEXT_KEYS)
 
 
 @lru_cache(maxsize=4)
 def longest_turn(config_json: str) -> int:
-    """The model's limit or the protocol's, whichever is lower."""
+    """Return the model's context length or the protocol's limit on a turn, whichever is lower."""
     return min(context_length(config_json) or MAX_TURN_TOKENS, MAX_TURN_TOKENS)
 
 
-def _text_scopes(config_json: str) -> list[dict[str, Any]]:
+def _text_configs(config_json: str) -> list[dict[str, Any]]:
+    """Return the places where a size may be, in order: a multimodal model's `text_config`, then the top level."""
     settings = parse_config(config_json)
-    return [scope for scope in (settings.get("text_config"), settings) if isinstance(scope, dict)]
+    return [config for config in (settings.get("text_config"), settings) if isinstance(config, dict)]
 
 
-def _first_size(scopes: list[dict[str, Any]], *keys: str) -> int | None:
-    values = (scope.get(key) for scope in scopes for key in keys)
+def _first_size(configs: list[dict[str, Any]], *keys: str) -> int | None:
+    values = (config.get(key) for config in configs for key in keys)
     return next((value for value in values if type(value) is int and value > 0), None)
 
 
-def _names_something_to_load(key: str, value: object) -> bool:
-    # No architecture is described by a path, a URL or an "owner/repository", whatever the key is called.
-    if isinstance(value, list):
-        return any(_names_something_to_load(key, item) for item in value or [None])
-    return bool(_LOADING_KEY.search(key) or (isinstance(value, str) and _LOCATION.search(value)))
+def _decode_float(settings: dict[str, Any]) -> object:
+    """Decode {"__float__": "Infinity"}, which transformers writes because JSON has no infinity."""
+    return float(settings["__float__"]) if settings.keys() == {"__float__"} else settings
 
 
 def _check(key: str, value: object, depth: int) -> None:
@@ -119,3 +113,10 @@ def _check(key: str, value: object, depth: int) -> None:
         limit = next((limit for pattern, limit in _COUNT_LIMITS if pattern.search(key)), _MAX_INTEGER)
         if abs(value) > limit:
             raise ProtocolError(f"The model's config sets {key[:80]!r} over the limit of {limit}.")
+
+
+def _names_something_to_load(key: str, value: object) -> bool:
+    # No architecture is described by a path, a URL or an "owner/repository", whatever the key is called.
+    if isinstance(value, list):
+        return any(_names_something_to_load(key, item) for item in value or [None])
+    return bool(_LOADING_KEY.search(key) or (isinstance(value, str) and _LOCATION.search(value)))

@@ -1,10 +1,6 @@
-"""Next-token logits for a batch of growing sequences, by the fastest method that the architecture gets right.
+"""Prefill and token-by-token decode on transformers' own KV cache, for any causal architecture.
 
-Axes: N rows, T tokens, V vocabulary.
-
-A key-value cache that is not copied for each token, nor when a turn leaves the batch.
-
-Axes: N rows, H heads, T tokens, D values of a head.
+Axes: N rows, H heads, T tokens, D head size, V vocabulary.
 """
 
 import inspect
@@ -26,69 +22,77 @@ _PADDABLE_LAYERS = {"full_attention", "sliding_attention"}
 log = logging.getLogger(__name__)
 
 
-class Method(Enum):
-    PADDED = auto()  # a cache, and prompts of any lengths, padded on the left
-    UNPADDED = auto()  # a cache, and prompts of one length, as padding would leak into a recurrent state
-    UNCACHED = auto()  # prompts of one length, and the whole sequence again for each token
+class DecodeMethod(Enum):
+    """How a batch is decoded, fastest first."""
+
+    PADDED = auto()  # a KV cache, and prompts of any lengths, padded on the left
+    UNPADDED = auto()  # a KV cache, and prompts of one length, as padding would leak into a recurrent state
+    UNCACHED = auto()  # prompts of one length, and a full forward pass for each token
 
 
-class Sequences:
-    """Starts with a row for each prompt. `max_length` is the longest that a row can get, padding included."""
+class DecodeBatch:
+    """Gives next-token logits for a batch of growing sequences.
 
-    def __init__(self, model: PreTrainedModel, method: Method, prompts: list[list[int]], max_length: int) -> None:
+    It starts with a row for each prompt. `max_length` is the longest that a row can get, padding included.
+    """
+
+    def __init__(self, model: PreTrainedModel, method: DecodeMethod, prompts: list[list[int]], max_length: int) -> None:
         self._model = model
         self._method = method
         width = max(map(len, prompts))
-        self._unread_NT = torch.tensor([[0] * (width - len(p)) + p for p in prompts], device=model.device)
+        self._input_NT = torch.tensor([[0] * (width - len(p)) + p for p in prompts], device=model.device)
         self._padding_N = torch.tensor([width - len(p) for p in prompts], device=model.device)
         self._length = width
 
         accepted = inspect.signature(model.forward).parameters
-        self._options: dict[str, Any] = {"use_cache": method is not Method.UNCACHED, "return_dict": True}
+        self._options: dict[str, Any] = {"use_cache": method is not DecodeMethod.UNCACHED, "return_dict": True}
         if "logits_to_keep" in accepted:
             self._options["logits_to_keep"] = 1
         self._cache = None
-        if method is not Method.UNCACHED:
-            self._cache = new_cache(model.config, max_length)
+        if method is not DecodeMethod.UNCACHED:
+            self._cache = _new_cache(model.config, max_length)
             self._options[next(name for name in _CACHE_ARGUMENTS if name in accepted)] = self._cache
 
     def next_logits(self) -> Tensor:
-        """[N, V] in float32. Call it once at the start, and once after each `extend`."""
-        inputs = {"input_ids": self._unread_NT}
-        if self._method is Method.PADDED:
+        """Return float32 logits, [N, V]. Call it once to prefill, and then once after each `extend`."""
+        inputs = {"input_ids": self._input_NT}
+        if self._method is DecodeMethod.PADDED:
             positions_NT = torch.arange(self._length, device=self._model.device) - self._padding_N[:, None]
             inputs["attention_mask"] = (positions_NT >= 0).long()
-            inputs["position_ids"] = positions_NT[:, -self._unread_NT.shape[1] :].clamp(min=0)
+            inputs["position_ids"] = positions_NT[:, -self._input_NT.shape[1] :].clamp(min=0)
         logits_NTV: Tensor = self._model(**inputs, **self._options).logits
         return logits_NTV[:, -1].float()
 
     def extend(self, rows: list[int], tokens: list[int]) -> None:
-        """Row i becomes row `rows[i]` followed by `tokens[i]`, so rows can fork, move and leave."""
+        """Make row i the old row `rows[i]` followed by `tokens[i]`, so that rows can fork, move and leave."""
         if rows != list(range(len(self._padding_N))):
-            self._padding_N, self._unread_NT = self._padding_N[rows], self._unread_NT[rows]
+            self._padding_N, self._input_NT = self._padding_N[rows], self._input_NT[rows]
             if self._cache is not None:
                 self._cache.reorder_cache(torch.LongTensor(rows))
         tokens_N1 = torch.tensor(tokens, device=self._model.device)[:, None]
-        self._unread_NT = torch.cat([self._unread_NT, tokens_N1], dim=1) if self._cache is None else tokens_N1
+        self._input_NT = torch.cat([self._input_NT, tokens_N1], dim=1) if self._cache is None else tokens_N1
         self._length += 1
 
 
-def choose_method(model: PreTrainedModel) -> Method:
-    """Try the fast methods on a few tokens: an architecture that mishandles one often raises no error."""
+def choose_decode_method(model: PreTrainedModel) -> DecodeMethod:
+    """Return the fastest method that the model gets right.
+
+    Each is tried on a few tokens, because an architecture that mishandles one often raises no error.
+    """
     layers = getattr(model.config.get_text_config(decoder=True), "layer_types", None) or []
     paddable = "position_ids" in inspect.signature(model.forward).parameters and set(layers) <= _PADDABLE_LAYERS
-    if paddable and _agrees_with_plain_pass(model, Method.PADDED, [[5, 6, 7, 3, 4, 5, 6], [7, 4]]):
-        return Method.PADDED
-    if _agrees_with_plain_pass(model, Method.UNPADDED, [[5, 6, 7], [7, 4, 3]]):
-        return Method.UNPADDED
+    if paddable and _matches_uncached(model, DecodeMethod.PADDED, [[5, 6, 7, 3, 4, 5, 6], [7, 4]]):
+        return DecodeMethod.PADDED
+    if _matches_uncached(model, DecodeMethod.UNPADDED, [[5, 6, 7], [7, 4, 3]]):
+        return DecodeMethod.UNPADDED
     log.warning("The cache of a %s model can't be used here, so generation will be slow.", model.config.model_type)
-    return Method.UNCACHED
+    return DecodeMethod.UNCACHED
 
 
 @torch.inference_mode()
-def _agrees_with_plain_pass(model: PreTrainedModel, method: Method, prompts: list[list[int]]) -> bool:
+def _matches_uncached(model: PreTrainedModel, method: DecodeMethod, prompts: list[list[int]]) -> bool:
     try:
-        sequences = Sequences(model, method, prompts, max_length=16)
+        sequences = DecodeBatch(model, method, prompts, max_length=16)
         logits_NV = sequences.next_logits()
         for rows, tokens in (([0, 1, 1], [3, 4, 5]), ([0, 2], [6, 7])):
             sequences.extend(rows, tokens)
@@ -98,22 +102,25 @@ def _agrees_with_plain_pass(model: PreTrainedModel, method: Method, prompts: lis
         if is_out_of_memory(error):
             raise
         return False
-    plain_NV = torch.cat([Sequences(model, Method.UNCACHED, [p], len(p)).next_logits() for p in prompts])
-    error_N = (logits_NV.log_softmax(-1) - plain_NV.log_softmax(-1)).abs().mean(-1)
+    uncached_NV = torch.cat([DecodeBatch(model, DecodeMethod.UNCACHED, [p], len(p)).next_logits() for p in prompts])
+    error_N = (logits_NV.log_softmax(-1) - uncached_NV.log_softmax(-1)).abs().mean(-1)
     tolerance = 1e-4 if model.dtype == torch.float32 else 0.1
     # Logits that overflow are not the method's fault, and are reported when a turn meets them.
-    return not plain_NV.isfinite().all() or bool((error_N <= tolerance * plain_NV.std(-1) + 1e-6).all())
+    return not uncached_NV.isfinite().all() or bool((error_N <= tolerance * uncached_NV.std(-1) + 1e-6).all())
 
 
-def new_cache(config: PreTrainedConfig, max_length: int) -> DynamicCache:
-    """Layers of full attention write in place. Sliding and recurrent ones are small, and stay as they are."""
+def _new_cache(config: PreTrainedConfig, max_length: int) -> DynamicCache:
+    """Return a KV cache whose full-attention layers write in place. Sliding and recurrent layers are small anyway."""
     cache = DynamicCache(config=config)
     cache.layers = [_InPlaceLayer(max_length) if type(layer) is DynamicLayer else layer for layer in cache.layers]
     return cache
 
 
 class _InPlaceLayer(DynamicLayer):
-    """`keys` and `values` are views of buffers that double as they fill, since most turns end long before their cap."""
+    """One layer's KV cache, which is copied neither for each token nor when a row leaves the batch.
+
+    `keys` and `values` are views of buffers that double as they fill, since most turns end long before their cap.
+    """
 
     def __init__(self, max_length: int) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
@@ -127,17 +134,17 @@ class _InPlaceLayer(DynamicLayer):
             self._buffers_NHTD = [key_states[..., :0, :], value_states[..., :0, :]]
         start, end = self._length, self._length + key_states.shape[-2]
         if end > self._buffers_NHTD[0].shape[-2]:
-            room = max(end, min(2 * end, self._max_length)) - start
+            spare = max(end, min(2 * end, self._max_length)) - start
             self._buffers_NHTD = [
-                torch.nn.functional.pad(b[..., :start, :], (0, 0, 0, room)) for b in self._buffers_NHTD
+                torch.nn.functional.pad(b[..., :start, :], (0, 0, 0, spare)) for b in self._buffers_NHTD
             ]
         for buffer_NHTD, states_NHTD in zip(self._buffers_NHTD, (key_states, value_states), strict=True):
             buffer_NHTD[..., start:end, :] = states_NHTD
         self._length = end
-        return self._expose()
+        return self._update_views()
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
-        """Row i becomes what row `beam_idx[i]` was. When the batch shrinks, only the rows that move are copied."""
+        """Make row i what row `beam_idx[i]` was. Unless the batch grows, only the rows that move are copied."""
         if not self.is_initialized:
             return
         count = len(beam_idx)
@@ -148,9 +155,9 @@ class _InPlaceLayer(DynamicLayer):
             for buffer_NHTD in self._buffers_NHTD:
                 buffer_NHTD[moved] = buffer_NHTD[beam_idx[moved]]
             self._buffers_NHTD = [buffer_NHTD[:count] for buffer_NHTD in self._buffers_NHTD]
-        self._expose()
+        self._update_views()
 
-    def _expose(self) -> tuple[Tensor, Tensor]:
+    def _update_views(self) -> tuple[Tensor, Tensor]:
         keys_NHTD, values_NHTD = (buffer_NHTD[..., : self._length, :] for buffer_NHTD in self._buffers_NHTD)
         self.keys, self.values = keys_NHTD, values_NHTD
         return keys_NHTD, values_NHTD

@@ -1,4 +1,4 @@
-"""Where to compute, and in which precision, and in how much memory."""
+"""Chooses the device and the precision to compute in, and caps the memory used."""
 
 import ctypes
 import resource
@@ -13,12 +13,12 @@ from commonweight.errors import UsageError
 from commonweight.protocol.precision import Precision
 
 _DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
-_SIGNS_OF_NO_MEMORY = ("out of memory", "allocate memory", "bad_alloc", "could not create a primitive")
-_UNCOUNTED_BYTES = 64 << 20  # code that is read in later, and stacks
+_OUT_OF_MEMORY_MESSAGES = ("out of memory", "allocate memory", "bad_alloc", "could not create a primitive")
+_UNCOUNTED_BYTES = 64 << 20  # stacks, and code that is paged in later
 
 
 def pick_device(name: str) -> torch.device:
-    """The device called `name`, set up for exact arithmetic. "auto" is CUDA, else MPS, else the CPU."""
+    """Return the device called `name`, set up for exact arithmetic. "auto" is CUDA, else MPS, else the CPU."""
     counts = {"cuda": torch.cuda.device_count(), "mps": int(torch.backends.mps.is_available()), "cpu": 1}
     if name == "auto":
         name = next(kind for kind, count in counts.items() if count)
@@ -44,7 +44,7 @@ def dtype_of(precision: Precision) -> torch.dtype:
 
 
 def compute_precision(device: torch.device, admitted: Precision) -> Precision:
-    """The fastest precision that is safe on `device`.
+    """Return the fastest precision that is safe on `device` and no lower than `admitted`.
 
     A run admits bfloat16 because its model overflows in float16, so a GPU that lacks bfloat16 goes up to float32.
     """
@@ -56,7 +56,11 @@ def compute_precision(device: torch.device, admitted: Precision) -> Precision:
 
 
 class MemoryCap:
-    """Makes an allocation beyond the cap fail, which an engine can recover from, as it can't from being killed."""
+    """Makes allocations beyond `max_bytes` fail, since an engine can recover from that but not from being killed.
+
+    On a GPU the cap always holds, and `gpu_bytes` is the CUDA memory that may be used. On a CPU it holds only inside
+    `applied`, and only on Linux.
+    """
 
     def __init__(self, device: torch.device, max_bytes: int | None) -> None:
         self._max_bytes = max_bytes if device.type == "cpu" and sys.platform == "linux" else None
@@ -72,7 +76,10 @@ class MemoryCap:
 
     @contextmanager
     def applied(self) -> Iterator[None]:
-        """Linux limits the memory that a process has asked for, which is a steady amount more than it has touched."""
+        """Enforce the CPU's cap inside the block.
+
+        Linux limits allocated memory, not resident memory. They differ by a steady amount, which is measured once.
+        """
         if not self._max_bytes:
             yield
             return
@@ -88,13 +95,13 @@ class MemoryCap:
             resource.setrlimit(resource.RLIMIT_DATA, (soft, hard))
 
     def release(self) -> None:
-        """glibc keeps what was freed, which would leave no room to load the next policy."""
+        """Return freed memory to the system. glibc would keep it, and the next policy might then not fit."""
         if self._max_bytes:
             getattr(ctypes.CDLL(None), "malloc_trim", lambda _: None)(0)
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """Only CUDA has an exception type for it; the CPU's and MPS's allocators raise a plain RuntimeError."""
+    """Return whether `error` is a failed allocation, which on the CPU and MPS is a plain `RuntimeError`."""
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or (
-        isinstance(error, RuntimeError) and any(sign in str(error) for sign in _SIGNS_OF_NO_MEMORY)
+        isinstance(error, RuntimeError) and any(message in str(error) for message in _OUT_OF_MEMORY_MESSAGES)
     )

@@ -1,4 +1,4 @@
-"""Models in and out of memory: the operator's starting model, and the policies that the trainer publishes."""
+"""Loads the operator's starting model, and the policies that the trainer publishes."""
 
 import json
 from pathlib import Path
@@ -14,7 +14,7 @@ from transformers.utils.logging import disable_progress_bar
 from commonweight.errors import CommonweightError, ProtocolError, UsageError
 from commonweight.model.config import PolicyFiles, portable
 from commonweight.model.devices import is_out_of_memory
-from commonweight.model.linear import overwrite, speed_up
+from commonweight.model.linear import copy_weight, use_onednn
 from commonweight.model.shards import (
     SHARD_BYTES,
     Layout,
@@ -22,13 +22,16 @@ from commonweight.model.shards import (
     build_skeleton,
     check_layout,
     checkpoint_tensors,
-    own_tensors,
+    unique_tensors,
     write_shards,
 )
 
 
 def load_pretrained(name_or_folder: str, device: torch.device) -> PreTrainedModel:
-    """A model from the hub or a folder, in float32 and in evaluation mode, if nodes will be able to load it too."""
+    """Load a model from the hub or a folder, in float32 and in evaluation mode.
+
+    Raises `UsageError` unless it is a causal model that nodes will be able to load too.
+    """
     disable_progress_bar()
     if not HF_HUB_DISABLE_PROGRESS_BARS:
         enable_progress_bars()  # the hub's, as a download can take long
@@ -42,7 +45,7 @@ def load_pretrained(name_or_folder: str, device: torch.device) -> PreTrainedMode
         raise UsageError(f"The model {name_or_folder!r} is quantised, and can't be trained; use its original.")
     try:
         skeleton = build_skeleton(json.dumps(portable(settings)))
-        model, report = _build(skeleton, name_or_folder, dtype=torch.float32)
+        model, report = _from_pretrained(skeleton, name_or_folder, dtype=torch.float32)
         looks_ahead = _looks_ahead(model)
     except Exception as error:  # files that can't be read raise many types, from several libraries
         if is_out_of_memory(error):
@@ -54,12 +57,28 @@ def load_pretrained(name_or_folder: str, device: torch.device) -> PreTrainedMode
     if looks_ahead:
         raise UsageError(f"The model {name_or_folder!r} attends to later tokens, so it is not a causal model.")
     torch.nn.Module.to(model, device)
-    speed_up(model)
+    use_onednn(model)
     return model
 
 
+def config_text(model: PreTrainedModel) -> str:
+    """Return the model's config as it is published: portable JSON, for bfloat16 weights.
+
+    Defaults are spelled out, because they may differ in a node's version of transformers.
+    """
+
+    def in_bfloat16(settings: dict[str, Any]) -> dict[str, Any]:
+        return settings | {"dtype": "bfloat16"} if "dtype" in settings else settings
+
+    settings = json.loads(model.config.to_json_string(use_diff=False), object_hook=in_bfloat16)
+    # FSDP swaps the model's class for a subclass of its own.
+    model_class = next(each for each in type(model).__mro__ if each.__module__.startswith("transformers."))
+    settings |= {"architectures": [model_class.__name__], "dtype": "bfloat16"}
+    return json.dumps(portable(settings), indent=2, sort_keys=True)
+
+
 def write_policy(model: PreTrainedModel, folder: Path, shard_bytes: int = SHARD_BYTES) -> PolicyFiles:
-    """Write bfloat16 shards into `folder`, one in memory at a time. Equal weights give equal bytes."""
+    """Write the model into `folder` as bfloat16 shards, one in memory at a time. Equal weights give equal bytes."""
     config = config_text(model)
     folder.mkdir(parents=True, exist_ok=True)
     tensors = checkpoint_tensors(model, build_skeleton(config))
@@ -67,7 +86,7 @@ def write_policy(model: PreTrainedModel, folder: Path, shard_bytes: int = SHARD_
 
 
 class PolicyModel:
-    """Holds one policy at a time, from an operator who may be hostile. A policy that is refused changes nothing."""
+    """Holds one policy at a time, for inference. The operator who published it may be hostile."""
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self._device = device
@@ -78,15 +97,24 @@ class PolicyModel:
 
     @property
     def model(self) -> PreTrainedModel:
-        """It may be another object after each `load`."""
+        """The loaded model, which may be another object after each `load`."""
         if self._model is None:
             raise CommonweightError("No policy is loaded.")
         return self._model
 
     def load(self, policy: PolicyFiles) -> None:
+        """Load `policy`, in place if its config and layout are those of the last one.
+
+        Raises `ProtocolError` for a bad config, or for shards that don't fit it. Both are checked before the old
+        weights are touched.
+        """
         tensors = PolicyWeights(policy.shards, self._device)
         layout = tensors.layout
-        if self._model is not None and (policy.config, layout) == (self._config, self._layout) and self._swap(tensors):
+        if (
+            self._model is not None
+            and (policy.config, layout) == (self._config, self._layout)
+            and self._update_in_place(tensors)
+        ):
             return
         skeleton = build_skeleton(policy.config)
         check_layout(layout, skeleton)
@@ -99,20 +127,20 @@ class PolicyModel:
             raise
         self._config, self._layout = policy.config, layout
 
-    def _swap(self, tensors: PolicyWeights) -> bool:
-        """Copy in place, unless transformers renames or reshapes this architecture's tensors as it loads them."""
-        targets = own_tensors(self.model)
+    def _update_in_place(self, tensors: PolicyWeights) -> bool:
+        """Copy the weights into the model, or return False if transformers renames or reshapes them on loading."""
+        targets = unique_tensors(self.model)
         if {name: t.shape for name, t in targets.items()} != {name: shape for name, (_, shape) in self._layout.items()}:
             return False
         model, self._model = self._model, None  # a failure half-way must not leave a mix of two policies
         for name, target in targets.items():
-            overwrite(target, tensors[name])
+            copy_weight(target, tensors[name])
         self._model = model
         return True
 
     def _rebuild(self, skeleton: PreTrainedModel, tensors: dict[str, Tensor]) -> PreTrainedModel:
         disable_progress_bar()
-        model, report = _build(
+        model, report = _from_pretrained(
             skeleton,
             None,
             state_dict=tensors,
@@ -123,11 +151,13 @@ class PolicyModel:
         if missing := report["missing_keys"]:
             raise ProtocolError(f"The policy lacks {min(missing)!r}, which its config calls for.")
         torch.nn.Module.to(model, self._device)
-        speed_up(model)
+        use_onednn(model)
         return model.requires_grad_(False)
 
 
-def _build(skeleton: PreTrainedModel, source: str | None, **options: Any) -> tuple[PreTrainedModel, dict[str, Any]]:
+def _from_pretrained(
+    skeleton: PreTrainedModel, source: str | None, **options: Any
+) -> tuple[PreTrainedModel, dict[str, Any]]:
     return type(skeleton).from_pretrained(  # type: ignore[return-value]
         source, config=skeleton.config, output_loading_info=True, **options
     )
@@ -135,18 +165,9 @@ def _build(skeleton: PreTrainedModel, source: str | None, **options: Any) -> tup
 
 @torch.no_grad()
 def _looks_ahead(model: PreTrainedModel) -> bool:
-    """Encoders such as BERT have a causal class too, and only their config decides how it attends."""
+    """Return whether a token's logits depend on later tokens.
+
+    Encoders such as BERT have a causal class too, and only their config decides how it attends.
+    """
     one_TV, other_TV = model(torch.tensor([[1, 2, 3], [1, 2, 4]]), use_cache=False).logits[:, :2]
     return bool((one_TV - other_TV).abs().max() > 1e-3 * one_TV.std())
-
-
-def config_text(model: PreTrainedModel) -> str:
-    """Defaults are spelled out, because they may differ in a node's version of transformers."""
-
-    def in_bfloat16(settings: dict[str, Any]) -> dict[str, Any]:
-        return settings | {"dtype": "bfloat16"} if "dtype" in settings else settings
-
-    settings = json.loads(model.config.to_json_string(use_diff=False), object_hook=in_bfloat16)
-    kind = next(each for each in type(model).__mro__ if each.__module__.startswith("transformers."))  # not FSDP's
-    settings |= {"architectures": [kind.__name__], "dtype": "bfloat16"}
-    return json.dumps(portable(settings), indent=2, sort_keys=True)

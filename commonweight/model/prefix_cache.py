@@ -1,4 +1,4 @@
-"""Keys and values of tokens that were read lately, for the rest of a group and for an episode's next turn."""
+"""A cache of the keys and values of recent prefixes, so that a group or an episode prefills each token once."""
 
 from typing import NamedTuple
 
@@ -15,28 +15,32 @@ class _Entry(NamedTuple):
 
 
 class PrefixCache:
-    """A cache's last axis but one counts tokens. The least recently used go first, and the latest always stays."""
+    """An LRU cache from tokens to their KV cache, whose last axis but one counts tokens.
+
+    The newest entry always stays, even if it alone exceeds `max_bytes`.
+    """
 
     def __init__(self, max_bytes: int) -> None:
         self._max_bytes = max_bytes
         self._entries: list[_Entry] = []
 
-    def recall(self, tokens: list[int], cache: Tensor) -> int:
-        """Copy what is known of the start of `tokens` into `cache`, and return how many tokens that covers."""
+    def restore(self, tokens: list[int], cache: Tensor) -> int:
+        """Copy the keys and values of the longest cached prefix of `tokens` into `cache`, and return its length."""
         tokens_T = np.array(tokens, dtype=np.int64)
         lengths = [_shared_length(tokens_T, entry.tokens_T) for entry in self._entries]
-        if not (known := max(lengths, default=0)):
+        if not (cached := max(lengths, default=0)):
             return 0
-        self._entries.append(entry := self._entries.pop(lengths.index(known)))
-        cache[..., :known, :] = entry.cache[..., :known, :]
-        return known
+        self._entries.append(entry := self._entries.pop(lengths.index(cached)))
+        cache[..., :cached, :] = entry.cache[..., :cached, :]
+        return cached
 
-    def keep(self, tokens: list[int], cache: Tensor) -> None:
-        kept = cache[..., : len(tokens), :]
-        held = sum(entry.cache.nbytes for entry in self._entries)
-        while self._entries and (held + kept.nbytes > self._max_bytes or len(self._entries) >= _MAX_ENTRIES):
-            held -= self._entries.pop(0).cache.nbytes
-        self._entries.append(_Entry(np.array(tokens, dtype=np.int64), kept.clone()))
+    def store(self, tokens: list[int], cache: Tensor) -> None:
+        """Keep a copy of the keys and values of `tokens`, which are at the start of `cache`."""
+        prefix = cache[..., : len(tokens), :]
+        total_bytes = sum(entry.cache.nbytes for entry in self._entries)
+        while self._entries and (total_bytes + prefix.nbytes > self._max_bytes or len(self._entries) >= _MAX_ENTRIES):
+            total_bytes -= self._entries.pop(0).cache.nbytes
+        self._entries.append(_Entry(np.array(tokens, dtype=np.int64), prefix.clone()))
 
 
 def _shared_length(first_T: NDArray[np.int64], second_T: NDArray[np.int64]) -> int:

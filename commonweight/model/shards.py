@@ -1,15 +1,9 @@
-"""The tensors that a config calls for, and the safetensors shards that hold them.
+"""A policy's published form: bfloat16 tensors in safetensors shards, and perhaps a LoRA adapter.
 
-Rounds float32 master weights to the bfloat16 that is published.
+The trainer converts, rounds and writes them. Nodes and verifiers map them, check them against the config, and merge the
+adapter by the rule in docs/weights.md.
 
-A pretrained model's weights lie exactly on bfloat16's grid, and a few small steps move them by far less than half its
-spacing. Rounding to the nearest would publish almost none of that, so nodes would sample from a model that the trainer
-has left behind. Here each weight has its own threshold between its two neighbours, so the published model follows the
-master on average. The thresholds never change: equal weights give equal bytes, and few values change between steps.
-
-A policy's weights, with its LoRA adapter merged if it has one. docs/weights.md gives the rule.
-
-Axes: O outputs, I inputs, R the adapter's rank.
+Axes: N values, O outputs, I inputs, R the adapter's rank.
 """
 
 import hashlib
@@ -33,67 +27,91 @@ from commonweight.model.config import parse_config
 from commonweight.protocol.limits import MAX_LORA_RANK
 
 SHARD_BYTES = 256_000_000
+LEFT, RIGHT = ".lora_left", ".lora_right"  # suffixes to the name of the weight that their product is added to
 
 _MAX_BUFFER_VALUES = 2**29
 _LAYER_PREFIX = re.compile(r".*?\.\d+\.|")
+_ROUNDING_PERIOD = 65521  # a prime, so that the thresholds don't repeat down a matrix's columns
 
 Layout = dict[str, tuple[torch.dtype, tuple[int, ...]]]
 
 
-_PERIOD = 65521  # a prime, so that the thresholds don't repeat down a matrix's columns
-
-
-LEFT, RIGHT = ".lora_left", ".lora_right"  # after the name of the weight that their product is added to
-
-
 def build_skeleton(config_json: str) -> PreTrainedModel:
-    """The model on the meta device, where it takes no memory. The config may be hostile."""
+    """Build the model on the meta device, where it takes no memory. The config may be hostile."""
     os.environ["USE_HUB_KERNELS"] = "NO"  # or some layers fetch code from the hub as they are built
     settings = parse_config(config_json)
-    kind = settings.get("model_type")
-    if not isinstance(kind, str) or kind not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
-        raise ProtocolError(f"{str(kind)[:80]!r} is not a causal architecture built into this version of transformers.")
+    model_type = settings.get("model_type")
+    if not isinstance(model_type, str) or model_type not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+        raise ProtocolError(
+            f"{str(model_type)[:80]!r} is not a causal architecture built into this version of transformers."
+        )
     try:
         with torch.device("meta"):
-            config = CONFIG_MAPPING[kind].from_dict(settings)
+            config = CONFIG_MAPPING[model_type].from_dict(settings)
             skeleton: PreTrainedModel = AutoModelForCausalLM.from_config(config, trust_remote_code=False)
     except Exception as error:  # each architecture objects in its own way
-        raise ProtocolError(f"The config describes no {kind} model ({' '.join(str(error).split())[:200]}).") from None
+        reason = " ".join(str(error).split())[:200]
+        raise ProtocolError(f"The config describes no {model_type} model ({reason}).") from None
     # Masks and position tables are computed from the config, so the shards' size doesn't bound them.
     if sum(buffer.numel() for buffer in skeleton.buffers()) > _MAX_BUFFER_VALUES:
         raise ProtocolError("The model's config asks for tables that are too large.")
     return skeleton
 
 
-def own_tensors(model: PreTrainedModel) -> dict[str, Tensor]:
-    """The model's state under its own names, with tied weights once."""
+def unique_tensors(model: PreTrainedModel) -> dict[str, Tensor]:
+    """Return the model's state dict, with each tied weight only once."""
     state = model.state_dict(keep_vars=True)
     tied = model.all_tied_weights_keys
     return {name: t.detach() for name, t in state.items() if name not in tied or state.get(tied[name]) is not t}
 
 
 def checkpoint_tensors(model: PreTrainedModel, skeleton: PreTrainedModel) -> Iterator[tuple[str, Tensor]]:
-    """The model's state in bfloat16, converted a layer at a time to the names and shapes of its published checkpoints.
+    """Yield the model's state in bfloat16, with the names and shapes that the architecture's checkpoints have.
 
-    The skeleton decides the names, so that they don't depend on how `model` was loaded.
+    One layer is converted at a time. The skeleton decides the names, so they don't depend on how `model` was loaded.
     """
     layers: dict[str, dict[str, Tensor]] = defaultdict(dict)
     state = {name.replace(".base_layer.", "."): t for name, t in model.state_dict().items()}  # as peft wraps a layer
-    for name in own_tensors(skeleton):
+    for name in unique_tensors(skeleton):
         layers[_LAYER_PREFIX.findall(name)[0]][name] = state[name]
     for parts in layers.values():
-        layer = {name: whole(tensor) for name, tensor in parts.items()}
+        layer = {name: full_tensor(tensor) for name, tensor in parts.items()}
         for name, tensor in sorted(revert_weight_conversion(skeleton, layer).items()):
             yield name, to_bfloat16(tensor) if tensor.is_floating_point() else tensor
 
 
-def whole(tensor: Tensor) -> Tensor:
-    """Gathers a tensor that is divided between ranks, which must all ask for it."""
+def full_tensor(tensor: Tensor) -> Tensor:
+    """Gather a tensor that FSDP has sharded, which every rank must ask for. Any other is returned as it is."""
     gathered: Tensor = tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
     return gathered
 
 
+def to_bfloat16(weights: Tensor) -> Tensor:
+    """Round float32 weights to bfloat16 stochastically, with fixed noise. Values that bfloat16 can hold don't change.
+
+    A pretrained model's weights lie exactly on bfloat16's grid, and a few small steps move them by far less than half
+    its spacing. Rounding to the nearest would publish almost none of that, so nodes would sample from a model that the
+    trainer has left behind. Here each weight has its own threshold between its two neighbours, so the published model
+    follows the master weights on average. The thresholds never change: equal weights give equal bytes, and few values
+    change between steps.
+    """
+    if weights.dtype != torch.float32:
+        return weights.to(torch.bfloat16)
+    flat_N = weights.detach().flatten()
+    bits_N = _rounding_offsets().to(flat_N.device).repeat(-(-len(flat_N) // _ROUNDING_PERIOD))[: len(flat_N)]
+    # bfloat16 is the upper half of float32, so the lower half carries into it as often as it is large.
+    bits_N.add_(flat_N.view(torch.int32)).bitwise_right_shift_(16)
+    return bits_N.to(torch.int16).view(torch.bfloat16).view(weights.shape)
+
+
+@cache
+def _rounding_offsets() -> Tensor:
+    stream = bytearray(hashlib.shake_128(b"commonweight rounding").digest(2 * _ROUNDING_PERIOD))
+    return torch.frombuffer(stream, dtype=torch.uint16).to(torch.int32)
+
+
 def write_shards(tensors: Iterable[tuple[str, Tensor]], folder: Path, shard_bytes: int) -> list[Path]:
+    """Write the tensors in order, as shards of up to `shard_bytes`. A larger tensor gets a shard to itself."""
     paths: list[Path] = []
     shard: dict[str, Tensor] = {}
     size = 0
@@ -113,66 +131,21 @@ def write_shards(tensors: Iterable[tuple[str, Tensor]], folder: Path, shard_byte
     return paths
 
 
-def map_shards(paths: list[Path]) -> dict[str, Tensor]:
-    """The shards' tensors, mapped into memory: only headers are read until a tensor is used."""
-    tensors: dict[str, Tensor] = {}
-    for path in paths:
-        try:
-            with safe_open(path, framework="pt") as shard:
-                names = shard.keys()
-                if repeated := tensors.keys() & names:
-                    raise ProtocolError(f"The policy holds {min(repeated)[:200]!r} twice.")
-                tensors.update((name, shard.get_tensor(name)) for name in names)
-        except SafetensorError:
-            raise ProtocolError(f"The shard {path.name} is not a safetensors file.") from None
-    return tensors
-
-
-def layout_of(tensors: dict[str, Tensor]) -> Layout:
-    return {name: (tensor.dtype, tuple(tensor.shape)) for name, tensor in tensors.items()}
-
-
-def check_layout(layout: Layout, skeleton: PreTrainedModel) -> None:
-    """Stops at the first difference, so that a config can't ask for much more work than its shards back."""
-    unclaimed = dict(layout)
-    for name, tensor in checkpoint_tensors(skeleton, skeleton):
-        found, expected = unclaimed.pop(name, None), (tensor.dtype, tuple(tensor.shape))
-        if found is None:
-            raise ProtocolError(f"The policy lacks {name!r}, which its config calls for.")
-        if found != expected:
-            raise ProtocolError(f"The policy's {name!r} is {str(found)[:200]}, but its config calls for {expected}.")
-    if unclaimed:
-        raise ProtocolError(f"The policy holds {min(unclaimed)[:200]!r}, which its config has no place for.")
-
-
-def to_bfloat16(weights: Tensor) -> Tensor:
-    """Values that bfloat16 can hold stay as they are."""
-    if weights.dtype != torch.float32:
-        return weights.to(torch.bfloat16)
-    flat_N = weights.detach().flatten()
-    bits_N = _offsets().to(flat_N.device).repeat(-(-len(flat_N) // _PERIOD))[: len(flat_N)]
-    # bfloat16 is the upper half of float32, so the lower half carries into it as often as it is large.
-    bits_N.add_(flat_N.view(torch.int32)).bitwise_right_shift_(16)
-    return bits_N.to(torch.int16).view(torch.bfloat16).view(weights.shape)
-
-
-@cache
-def _offsets() -> Tensor:
-    stream = bytearray(hashlib.shake_128(b"commonweight rounding").digest(2 * _PERIOD))
-    return torch.frombuffer(stream, dtype=torch.uint16).to(torch.int32)
-
-
 class PolicyWeights(Mapping[str, Tensor]):
-    """Each is merged as it is asked for, with products on `device`. The shards may be hostile."""
+    """A policy's tensors by name, memory-mapped from shards that may be hostile.
+
+    A LoRA adapter is merged into each weight as that is read: on `device` if it is a CUDA GPU, and otherwise on the
+    CPU.
+    """
 
     def __init__(self, shards: list[Path], device: torch.device | None = None) -> None:
-        tensors = map_shards(shards)
+        tensors = _map_shards(shards)
         self._device = device if device and device.type == "cuda" else torch.device("cpu")  # MPS has no float64
         self._factors = {name: tensor for name, tensor in tensors.items() if name.endswith((LEFT, RIGHT))}
         self._base = {name: tensor for name, tensor in tensors.items() if name not in self._factors}
         for name in self._factors:
-            self._check(name.removesuffix(LEFT if name.endswith(LEFT) else RIGHT))
-        self.layout = layout_of(self._base)
+            self._check_adapter(name.removesuffix(LEFT if name.endswith(LEFT) else RIGHT))
+        self.layout: Layout = {name: (tensor.dtype, tuple(tensor.shape)) for name, tensor in self._base.items()}
 
     @property
     def has_adapter(self) -> bool:
@@ -193,10 +166,10 @@ class PolicyWeights(Mapping[str, Tensor]):
         return len(self._base)
 
     def write(self, folder: Path) -> list[Path]:
-        """As plain shards."""
+        """Write the merged weights as shards without an adapter."""
         return write_shards(self.items(), folder, SHARD_BYTES)
 
-    def _check(self, name: str) -> None:
+    def _check_adapter(self, name: str) -> None:
         parts = [self._base.get(name), self._factors.get(name + LEFT), self._factors.get(name + RIGHT)]
         match [tuple(part.shape) for part in parts if part is not None and part.dtype == torch.bfloat16]:
             case [(outputs, inputs), (rows, rank), right] if (rows, right) == (outputs, (rank, inputs)):
@@ -204,3 +177,34 @@ class PolicyWeights(Mapping[str, Tensor]):
                     raise ProtocolError(f"The policy's adapter has a rank over the limit of {MAX_LORA_RANK}.")
             case _:
                 raise ProtocolError(f"The policy's adapter does not fit {name[:200]!r}.")
+
+
+def check_layout(layout: Layout, skeleton: PreTrainedModel) -> None:
+    """Raise `ProtocolError` unless `layout` has exactly the names, dtypes and shapes that the skeleton calls for.
+
+    It stops at the first difference, so that a small set of shards can't make a huge config cost much work.
+    """
+    remaining = dict(layout)
+    for name, tensor in checkpoint_tensors(skeleton, skeleton):
+        found, expected = remaining.pop(name, None), (tensor.dtype, tuple(tensor.shape))
+        if found is None:
+            raise ProtocolError(f"The policy lacks {name!r}, which its config calls for.")
+        if found != expected:
+            raise ProtocolError(f"The policy's {name!r} is {str(found)[:200]}, but its config calls for {expected}.")
+    if remaining:
+        raise ProtocolError(f"The policy holds {min(remaining)[:200]!r}, which its config has no place for.")
+
+
+def _map_shards(paths: list[Path]) -> dict[str, Tensor]:
+    """Map the shards' tensors into memory. Only the headers are read until a tensor is used."""
+    tensors: dict[str, Tensor] = {}
+    for path in paths:
+        try:
+            with safe_open(path, framework="pt") as shard:
+                names = shard.keys()
+                if repeated := tensors.keys() & names:
+                    raise ProtocolError(f"The policy holds {min(repeated)[:200]!r} twice.")
+                tensors.update((name, shard.get_tensor(name)) for name in names)
+        except SafetensorError:
+            raise ProtocolError(f"The shard {path.name} is not a safetensors file.") from None
+    return tensors

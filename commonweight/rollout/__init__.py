@@ -1,1 +1,1 @@
-"""Model loading, the sampling rule and the engine that turns token ids into token ids."""
+"""The sampling rule, and the engines that sample turns by it."""

@@ -1,4 +1,4 @@
-"""The engine that `choice` picks, in the engine's process. If nobody asked for vLLM, transformers stands behind it."""
+"""Picks vLLM or transformers inside the engine's process, and falls back from the first to the second."""
 
 import logging
 
@@ -13,6 +13,11 @@ log = logging.getLogger(__name__)
 
 
 class AutoEngine(Engine):
+    """Delegates to the engine that `choose` picks for `wanted`.
+
+    Under "auto" on one device, it switches to transformers if vLLM can't be imported or can't start the model.
+    """
+
     def __init__(self, settings: EngineSettings, wanted: str) -> None:
         choice = choose(wanted, pick_device(settings.device).type, settings.tensor_parallel, installed_vllm())
         self._settings = settings
@@ -44,8 +49,8 @@ class AutoEngine(Engine):
     def start(self, requests: dict[int, TurnRequest]) -> None:
         self._engine.start(requests)
 
-    def drop(self, tickets: list[int]) -> None:
-        self._engine.drop(tickets)
+    def drop(self, turn_ids: list[int]) -> None:
+        self._engine.drop(turn_ids)
 
     def advance(self, seconds: float) -> Advance:
         return self._engine.advance(seconds)

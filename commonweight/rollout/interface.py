@@ -1,4 +1,4 @@
-"""What a node asks of a rollout engine, and a verifier of a replay. Importing this does not import torch."""
+"""What a rollout engine is asked, and what it returns. Importing this does not import torch."""
 
 import math
 from abc import ABC, abstractmethod
@@ -17,6 +17,8 @@ _PROGRESS_S = 0.25
 
 
 class TurnRequest(Struct, frozen=True):
+    """Everything but the policy that determines a turn's tokens. `stop` holds token ids."""
+
     prompt: list[int]
     seed: bytes
     temperature: float
@@ -25,24 +27,25 @@ class TurnRequest(Struct, frozen=True):
 
 
 class SampledTurn(Struct, frozen=True):
-    """`tokens` end with their first stop id, or at the cap. `logprobs` are at temperature 1."""
+    """A turn's tokens, up to its first stop id or its cap, and their log-probabilities at temperature 1."""
 
     tokens: list[int]
     logprobs: list[float]
 
 
 class Advance(Struct, frozen=True):
-    """The turns that have ended, by ticket, and how many tokens were sampled meanwhile, for those and for the rest."""
+    """The turns that finished during an `advance`, by id, and how many tokens it sampled for all turns."""
 
     finished: dict[int, SampledTurn]
     tokens: int
 
 
 class EngineSettings(Struct, frozen=True):
-    """`precision` is the lowest that the run admits; an engine may compute in a higher one.
+    """What an engine is constructed from.
 
-    `max_memory_bytes` caps its process's memory, and apart from that its share of a GPU's.
-    `tensor_parallel` is the number of GPUs to divide the model between.
+    `precision` is the lowest that the run admits; an engine may compute in a higher one. `max_memory_bytes` caps its
+    process's memory and, separately, its share of a GPU's. `tensor_parallel` is the number of GPUs to shard the model
+    over.
     """
 
     precision: Precision
@@ -53,9 +56,10 @@ class EngineSettings(Struct, frozen=True):
 
 
 class EngineInfo(Struct, frozen=True):
-    """`max_turns` and `max_tokens` (prompts and caps, summed over turns) are its room for turns under way.
+    """What an engine computes on, and its capacity.
 
-    `gpu_bytes` is the memory that it may use on a device that has its own. `reason` says why it was chosen.
+    It takes up to `max_turns` turns at once, whose prompts and caps sum to at most `max_tokens`. `gpu_bytes` is the
+    memory that it may use on a device that has its own. `reason` says why this engine was chosen.
     """
 
     name: str
@@ -68,33 +72,34 @@ class EngineInfo(Struct, frozen=True):
 
 
 class Engine(ABC):
-    """Samples turns by the sampling rule, in a batch that they join and leave as it runs.
+    """Samples turns by the sampling rule, with continuous batching.
 
-    It is constructed from `EngineSettings` in a worker process. A ticket is the caller's own number for a turn.
+    It is constructed from `EngineSettings` in a worker process. The caller gives each turn an id of its own choosing.
     """
 
     @abstractmethod
-    def describe(self) -> EngineInfo: ...
+    def describe(self) -> EngineInfo:
+        """Return the engine's device and capacity, which may change with each `load`."""
 
     @abstractmethod
     def load(self, policy: PolicyFiles) -> None:
-        """Swap the weights. No turn under way and no cached prefix survives, so no turn mixes two policies."""
+        """Swap the weights. Running turns and cached prefixes are dropped, so no turn mixes two policies."""
 
     @abstractmethod
     def start(self, requests: dict[int, TurnRequest]) -> None:
-        """Add turns under new tickets: all of them, or none if `check_requests` refuses one."""
+        """Add turns under new ids: all of them, or none if `check_requests` refuses one."""
 
     @abstractmethod
-    def drop(self, tickets: list[int]) -> None:
-        """Give up turns, and leave the rest undisturbed. A ticket that is not under way is ignored."""
+    def drop(self, turn_ids: list[int]) -> None:
+        """Abort turns, and leave the rest undisturbed. An unknown id is ignored."""
 
     @abstractmethod
     def advance(self, seconds: float) -> Advance:
-        """Take at least one step, and go on until `seconds` have passed or no turn is under way."""
+        """Take at least one decode step, and go on until `seconds` have passed or no turn is left."""
 
     def generate(self, requests: list[TurnRequest]) -> list[SampledTurn]:
-        """One turn for each request, in order, from an engine that has no other turns under way."""
-        tickets = list(range(len(requests)))
+        """Sample one turn for each request, in order. The engine must have no other turns."""
+        turn_ids = list(range(len(requests)))
         turns: dict[int, SampledTurn] = {}
         progress = Progress("Generating", sum(request.max_tokens for request in requests))
         self.start(dict(enumerate(requests)))
@@ -106,13 +111,13 @@ class Engine(ABC):
                 unused = sum(requests[i].max_tokens - len(turn.tokens) for i, turn in advance.finished.items())
                 progress.advance(advance.tokens + unused)
         except BaseException:
-            self.drop(tickets)
+            self.drop(turn_ids)
             raise
-        return [turns[ticket] for ticket in tickets]
+        return [turns[turn_id] for turn_id in turn_ids]
 
 
 def check_requests(requests: Iterable[TurnRequest], config: str) -> None:
-    """Raises unless the model can sample every turn. `config` is the loaded policy's, or empty if there is none."""
+    """Raise unless the model can sample every turn. `config` is the loaded policy's, or empty if there is none."""
     if not config:
         raise CommonweightError("No policy is loaded.")
     vocabulary, context = vocab_size(config), context_length(config)

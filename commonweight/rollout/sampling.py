@@ -1,4 +1,4 @@
-"""The sampling rule of docs/sampling.md, written once for engines and verifiers.
+"""The sampling rule of docs/sampling.md, shared by engines and verifiers: seeded Gumbel-max in two levels.
 
 Axes: N positions, V vocabulary, B buckets, S places in a bucket, K = S + B noise values.
 """
@@ -14,36 +14,39 @@ from commonweight.protocol.noise import BUCKET_SIZE
 
 
 def gumbel_noise(seed: bytes, start: int, count: int, vocab_size: int) -> Tensor:
-    """[count, K], on the CPU. A turn's first sampled token is position 0."""
+    """Return the noise of `count` positions from `start`, [count, K], on the CPU. The first sampled token's is 0."""
     return torch.from_numpy(noise.gumbel(noise.words(seed, start, count, vocab_size)))
 
 
-def gumbel_noise_at(places: list[tuple[bytes, int]], vocab_size: int) -> Tensor:
-    """[N, K], on the CPU: a row for each seed and position."""
-    words_NK = np.concatenate([noise.words(seed, position, 1, vocab_size) for seed, position in places])
+def gumbel_noise_at(seeds_and_positions: list[tuple[bytes, int]], vocab_size: int) -> Tensor:
+    """Return a row of noise for each seed and position, [N, K], on the CPU."""
+    words_NK = np.concatenate([noise.words(seed, position, 1, vocab_size) for seed, position in seeds_and_positions])
     return torch.from_numpy(noise.gumbel(words_NK))
 
 
 def sample(logits_NV: Tensor, temperature: float | Tensor, noise_NK: Tensor) -> Tensor:
-    """The winning token at each position. `temperature` is one number, or one for each position."""
-    race = _Race(logits_NV, temperature, noise_NK)
-    buckets_N = race.between_buckets().argmax(-1)
-    return buckets_N * BUCKET_SIZE + race.within(buckets_N).argmax(-1)
+    """Return the winning token at each position. `temperature` is one number, or one for each position."""
+    scores = _GumbelScores(logits_NV, temperature, noise_NK)
+    buckets_N = scores.between_buckets().argmax(-1)
+    return buckets_N * BUCKET_SIZE + scores.within(buckets_N).argmax(-1)
 
 
 def margins(logits_NV: Tensor, temperature: float | Tensor, noise_NK: Tensor, tokens_N: Tensor) -> Tensor:
-    """How far each token was from winning, at the worse of the two levels: 0 for the winner, NaN for NaN logits."""
-    race = _Race(logits_NV, temperature, noise_NK)
+    """Return how far each token was from winning, in nats, at the worse of the two levels.
+
+    It is 0 for the winner, and NaN for NaN logits.
+    """
+    scores = _GumbelScores(logits_NV, temperature, noise_NK)
     tokens_N = tokens_N.to(logits_NV.device)
     buckets_N = tokens_N // BUCKET_SIZE
-    between_N = _shortfall(race.between_buckets(), buckets_N)
-    within_N = _shortfall(race.within(buckets_N), tokens_N % BUCKET_SIZE)
-    # In a bucket of impossible tokens, the shortfall is infinity minus infinity.
+    between_N = _distance_to_best(scores.between_buckets(), buckets_N)
+    within_N = _distance_to_best(scores.within(buckets_N), tokens_N % BUCKET_SIZE)
+    # In a bucket of impossible tokens, the distance is infinity minus infinity.
     return torch.where(between_N.isinf(), between_N, torch.maximum(between_N, within_N))
 
 
-class _Race:
-    """The scores at both levels. The highest wins, and the lowest index among equals."""
+class _GumbelScores:
+    """Logits plus noise, between buckets and within one. The highest wins, and the lowest index among equals."""
 
     def __init__(self, logits_NV: Tensor, temperature: float | Tensor, noise_NK: Tensor) -> None:
         temperature_N1 = torch.as_tensor(temperature, dtype=torch.float32, device=logits_NV.device).reshape(-1, 1)
@@ -61,5 +64,5 @@ class _Race:
         return self._scaled_NBS[rows_N, buckets_N] + self._noise_NK[:, :BUCKET_SIZE]
 
 
-def _shortfall(scores_NX: Tensor, chosen_N: Tensor) -> Tensor:
+def _distance_to_best(scores_NX: Tensor, chosen_N: Tensor) -> Tensor:
     return scores_NX.amax(-1) - scores_NX.gather(-1, chosen_N[:, None])[:, 0]

@@ -35,12 +35,12 @@ class Gradients:
 
     def micro_batches(self, objective: Objective) -> list[Batch]:
         """The largest first, so that ranks that take them in turn wait little for each other."""
-        return sorted(self._scorer.batches(objective.passages, self._micro_batch_tokens), key=lambda b: -b.size)
+        return sorted(self._scorer.batches(objective.sequences, self._micro_batch_tokens), key=lambda b: -b.size)
 
     def idle(self) -> Tensor:
         """A pass that adds nothing, for a rank that has no micro-batch while others have."""
         [batch] = self._scorer.batches([ScoredSequence([0, 0], [1])], 1)
-        return self._backward(batch, lambda chunk: 0 * chunk.pick(chunk.logprobs_RV()).sum())
+        return self._backward(batch, lambda chunk: 0 * chunk.gather(chunk.logprobs_RV()).sum())
 
     def accumulate(self, objective: Objective, batch: Batch) -> Tensor:
         """Add the gradient of a micro-batch's loss to the model's, and return that loss."""
@@ -51,10 +51,10 @@ class Gradients:
         layers are still walked only once.
         """
         with _recomputing_layers(self._model) if batch.size > self._micro_batch_tokens else nullcontext():
-            states = self._scorer.states(batch)
+            states = self._scorer.hidden_states(batch)
         cut_RH = states.hidden_RH.detach().requires_grad_()
         total = cut_RH.new_zeros((), dtype=torch.float32)
-        for chunk in self._scorer.chunks(states._replace(hidden_RH=cut_RH)):
+        for chunk in self._scorer.logit_chunks(states._replace(hidden_RH=cut_RH)):
             loss = loss_of(chunk)
             del chunk  # the backward pass has no need of the logits
             loss.backward()

@@ -9,7 +9,7 @@ from transformers import PreTrainedModel
 
 from commonweight.errors import UsageError, missing_extra
 from commonweight.model.loading import config_text
-from commonweight.model.shards import LEFT, RIGHT, build_skeleton, checkpoint_tensors, to_bfloat16, whole
+from commonweight.model.shards import LEFT, RIGHT, build_skeleton, checkpoint_tensors, full_tensor, to_bfloat16
 from commonweight.trainer.config import LoraConfig
 
 _NAME = "default"
@@ -46,8 +46,8 @@ def add_adapter(model: PreTrainedModel, config: LoraConfig, frozen_dtype: torch.
 def adapter_tensors(model: PreTrainedModel) -> Iterator[tuple[str, Tensor]]:
     """Two factors for each weight, with peft's scale and layout folded in, so that nodes need no peft."""
     for name, layer in _adapted_layers(model):
-        left = whole(layer.lora_B[_NAME].weight.detach()) * layer.scaling[_NAME]
-        right = whole(layer.lora_A[_NAME].weight.detach())
+        left = full_tensor(layer.lora_B[_NAME].weight.detach()) * layer.scaling[_NAME]
+        right = full_tensor(layer.lora_A[_NAME].weight.detach())
         if layer.fan_in_fan_out:
             left, right = right.T, left.T
         yield name + LEFT, to_bfloat16(left.contiguous())

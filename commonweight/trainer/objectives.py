@@ -6,30 +6,30 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from commonweight.model.scoring import Batch, Chunk, ScoredSequence, Scorer
+from commonweight.model.scoring import Batch, LogitsChunk, ScoredSequence, Scorer
 from commonweight.trainer.config import TrainConfig
 from commonweight.trainer.interface import Trace, TrainedEpisode
 from commonweight.trainer.loss import entropy, grpo_losses
 
-ChunkLoss = Callable[[Chunk], Tensor]
+ChunkLoss = Callable[[LogitsChunk], Tensor]
 
 
 class Objective(Protocol):
-    passages: list[ScoredSequence]
+    sequences: list[ScoredSequence]
 
     def loss_for(self, batch: Batch) -> ChunkLoss:
-        """`batch` is made of our passages."""
+        """`batch` is made of our sequences."""
 
 
 class Imitation:
     """The cross-entropy of the warm-up's traces."""
 
     def __init__(self, traces: list[Trace]) -> None:
-        self.passages = [_imitated(trace) for trace in traces if trace.completion]
-        self.tokens = sum(len(passage.scored) for passage in self.passages)
+        self.sequences = [_imitated(trace) for trace in traces if trace.completion]
+        self.tokens = sum(len(sequence.scored) for sequence in self.sequences)
 
     def loss_for(self, batch: Batch) -> ChunkLoss:
-        return lambda chunk: -chunk.pick(chunk.logprobs_RV()).sum() / self.tokens
+        return lambda chunk: -chunk.gather(chunk.logprobs_RV()).sum() / self.tokens
 
 
 class Grpo:
@@ -43,8 +43,8 @@ class Grpo:
         self._episodes = [episode for episode in episodes if any(turn.logprobs for turn in episode.turns)]
         self._config = config
         self._reference = reference
-        self.passages = [_passage(episode) for episode in self._episodes]
-        self.tokens = sum(len(passage.scored) for passage in self.passages)
+        self.sequences = [_passage(episode) for episode in self._episodes]
+        self.tokens = sum(len(sequence.scored) for sequence in self.sequences)
         self.sums = torch.zeros(3, device=device)
 
     def loss_for(self, batch: Batch) -> ChunkLoss:
@@ -53,15 +53,15 @@ class Grpo:
         advantages_N = self.sums.new_tensor([turn.advantage for turn in turns for _ in turn.logprobs])
         reference_N = self._reference_logprobs(batch)
 
-        def loss_of(chunk: Chunk) -> Tensor:
+        def loss_of(chunk: LogitsChunk) -> Tensor:
             logprobs_RV = chunk.logprobs_RV(batch.temperature)
             entropy_N = entropy(logprobs_RV if self._config.entropy_weight else logprobs_RV.detach())[chunk.rows_N]
             losses = grpo_losses(
-                chunk.pick(logprobs_RV),
+                chunk.gather(logprobs_RV),
                 entropy_N,
-                sampled_N[chunk.places_N],
-                None if reference_N is None else reference_N[chunk.places_N],
-                advantages_N[chunk.places_N],
+                sampled_N[chunk.indices_N],
+                None if reference_N is None else reference_N[chunk.indices_N],
+                advantages_N[chunk.indices_N],
                 self._config,
             )
             self.sums += torch.stack([entropy_N, losses.clipped_N.float(), losses.kl_N]).detach().sum(dim=1)
@@ -73,10 +73,10 @@ class Grpo:
     def _reference_logprobs(self, batch: Batch) -> Tensor | None:
         if self._reference is None:
             return None
-        states = self._reference.states(batch)
+        states = self._reference.hidden_states(batch)
         logprobs_N = self.sums.new_empty(len(states.tokens_N))
-        for chunk in self._reference.chunks(states):
-            logprobs_N[chunk.places_N] = chunk.pick(chunk.logprobs_RV(batch.temperature))
+        for chunk in self._reference.logit_chunks(states):
+            logprobs_N[chunk.indices_N] = chunk.gather(chunk.logprobs_RV(batch.temperature))
         return logprobs_N
 
 

@@ -17,7 +17,7 @@ from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from commonweight.errors import UsageError
-from commonweight.model.linear import speed_up
+from commonweight.model.linear import use_onednn
 from commonweight.model.loading import config_text, load_pretrained
 from commonweight.model.shards import build_skeleton
 
@@ -67,7 +67,7 @@ class Ranks(OneRank):
             if isinstance(module, FSDPModule):  # each token's loss is already divided by the whole batch's count
                 module.set_gradient_divide_factor(1.0)
                 module.set_force_sum_reduction_for_comms(True)
-        speed_up(model)
+        use_onednn(model)
         return model
 
     def share_of(self, batches: Sequence[T]) -> Sequence[T | None]:

@@ -23,7 +23,7 @@ from commonweight.model.config import PolicyFiles
 from commonweight.model.devices import is_out_of_memory, pick_device
 from commonweight.model.loading import PolicyModel, config_text
 from commonweight.model.scoring import Scorer
-from commonweight.model.shards import SHARD_BYTES, build_skeleton, checkpoint_tensors, whole, write_shards
+from commonweight.model.shards import SHARD_BYTES, build_skeleton, checkpoint_tensors, full_tensor, write_shards
 from commonweight.runtime.files import writing_to
 from commonweight.runtime.terminal import Progress
 from commonweight.runtime.workers import raise_if_interrupted
@@ -104,7 +104,7 @@ class Trainer:
 
     def _descend(self, job: str, objective: Objective, optimizer: AdamW) -> tuple[float, float]:
         """Take one optimizer step. Returns the loss, and the gradient's norm before clipping."""
-        if not objective.passages:
+        if not objective.sequences:
             raise CommonweightError("The batch has no tokens to train on, so no step was taken.")
         batches = self._ranks.share_of(self._gradients.micro_batches(objective))
         progress = Progress(job, len(batches))
@@ -115,7 +115,7 @@ class Trainer:
                 own_loss += self._gradients.accumulate(objective, batch) if batch else self._gradients.idle()
                 progress.advance()
             loss, weights = float(self._ranks.total(own_loss)), self._trained_weights()
-            norm = whole(get_total_norm([weight.grad for weight in weights if weight.grad is not None]))
+            norm = full_tensor(get_total_norm([weight.grad for weight in weights if weight.grad is not None]))
             if not (math.isfinite(loss) and norm.isfinite()):
                 raise CommonweightError(
                     "The loss or its gradient is not finite, so the step was not taken and the weights are unchanged; "

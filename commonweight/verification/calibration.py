@@ -22,7 +22,7 @@ from torch.overrides import TorchFunctionMode
 from transformers import PreTrainedModel
 
 from commonweight.errors import CommonweightError, UsageError
-from commonweight.model.decoding import Method, Sequences, choose_method
+from commonweight.model.decoding import DecodeBatch, DecodeMethod, choose_decode_method
 from commonweight.model.scoring import ScoredSequence, Scorer
 from commonweight.protocol.precision import Precision
 from commonweight.protocol.thresholds import Thresholds
@@ -63,7 +63,7 @@ def calibrate(
     for request, turn in zip(requests, turns, strict=True):
         raise_if_interrupted()
         [batch] = scorer.batches([ScoredSequence.of_turn(request.prompt, turn.tokens)], 0)
-        exact_TV = torch.cat([chunk.logits_RV for chunk in scorer.chunks(scorer.states(batch))]).cpu()
+        exact_TV = torch.cat([chunk.logits_RV for chunk in scorer.logit_chunks(scorer.hidden_states(batch))]).cpu()
         if not exact_TV.isfinite().all():
             raise CommonweightError("The model's logits are not finite, even in float32: its weights are broken.")
         if not turn.logits_TV.isfinite().all():
@@ -103,14 +103,16 @@ class Drawn(NamedTuple):
 
 @torch.inference_mode()
 def draw(model: PreTrainedModel, requests: list[TurnRequest], max_tokens: int) -> list[Drawn]:
-    method = choose_method(model)
-    batches = [requests] if requests and method is Method.PADDED else [[request] for request in requests]
+    method = choose_decode_method(model)
+    batches = [requests] if requests and method is DecodeMethod.PADDED else [[request] for request in requests]
     return [turn for batch in batches for turn in _draw_together(model, method, batch, max_tokens)]
 
 
-def _draw_together(model: PreTrainedModel, method: Method, requests: list[TurnRequest], max_tokens: int) -> list[Drawn]:
+def _draw_together(
+    model: PreTrainedModel, method: DecodeMethod, requests: list[TurnRequest], max_tokens: int
+) -> list[Drawn]:
     prompts = [request.prompt for request in requests]
-    sequences = Sequences(model, method, prompts, max(map(len, prompts)) + max_tokens)
+    sequences = DecodeBatch(model, method, prompts, max(map(len, prompts)) + max_tokens)
     tokens: list[list[int]] = [[] for _ in requests]
     logits: list[list[Tensor]] = [[] for _ in requests]
     running = list(range(len(requests)))

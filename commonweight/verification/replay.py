@@ -69,19 +69,19 @@ class Replayer:
     def replay(self, requests: list[TurnRequest], tokens: list[list[int]]) -> list[Replay]:
         """One replay for each request, in order. Each turn's `tokens` are in range, and there is at least one."""
         scorer = self._scorer = self._scorer or Scorer(self._policy.model)
-        passages = [
+        sequences = [
             ScoredSequence.of_turn(request.prompt, turn, request.temperature)
             for request, turn in zip(requests, tokens, strict=True)
         ]
         replays: dict[int, Replay] = {}
-        batches = scorer.batches(passages, self._batch_tokens)
+        batches = scorer.batches(sequences, self._batch_tokens)
         while batches:
             raise_if_interrupted()
             batch = batches.pop()
             found_3N = _measure(scorer, batch, [requests[index].seed for index in batch.indices])
-            if len(batch.passages) > 1 and found_3N.isnan().any():
+            if len(batch.sequences) > 1 and found_3N.isnan().any():
                 # A NaN spreads even through masked attention, and one turn must not spoil its neighbours.
-                batches += batch.singly()
+                batches += batch.unbatched()
                 continue
             lengths = [len(tokens[index]) for index in batch.indices]
             for index, turn_3N in zip(batch.indices, found_3N.split(lengths, dim=1), strict=True):
@@ -100,20 +100,20 @@ class Replayer:
 
 def _measure(scorer: Scorer, batch: Batch, seeds: list[bytes]) -> Tensor:
     """The three fields of `Replay`, for all the batch's tokens."""
-    states = scorer.states(batch)
+    states = scorer.hidden_states(batch)
     noise_NK = torch.cat(
         [
-            gumbel_noise(seed, 0, len(passage.scored), scorer.vocab_size)
-            for seed, passage in zip(seeds, batch.passages, strict=True)
+            gumbel_noise(seed, 0, len(sequence.scored), scorer.vocab_size)
+            for seed, sequence in zip(seeds, batch.sequences, strict=True)
         ]
     )
     found_3N = torch.empty(3, len(noise_NK))
-    for chunk in scorer.chunks(states):
-        places_N = chunk.places_N.cpu()
-        margins_N = margins(chunk.logits_RV[chunk.rows_N], batch.temperature, noise_NK[places_N], chunk.tokens_N)
-        raw_N = chunk.pick(chunk.logprobs_RV())
-        logprobs_N = raw_N if batch.temperature == 1 else chunk.pick(chunk.logprobs_RV(batch.temperature))
-        found_3N[:, places_N] = torch.stack([margins_N, logprobs_N, raw_N]).cpu()
+    for chunk in scorer.logit_chunks(states):
+        indices_N = chunk.indices_N.cpu()
+        margins_N = margins(chunk.logits_RV[chunk.rows_N], batch.temperature, noise_NK[indices_N], chunk.tokens_N)
+        raw_N = chunk.gather(chunk.logprobs_RV())
+        logprobs_N = raw_N if batch.temperature == 1 else chunk.gather(chunk.logprobs_RV(batch.temperature))
+        found_3N[:, indices_N] = torch.stack([margins_N, logprobs_N, raw_N]).cpu()
     return found_3N
 
 

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from commonweight.errors import CommonweightError, ProtocolError
 from commonweight.model import linear
 from commonweight.model.attention import FAST_ARCHITECTURES
-from commonweight.model.decoding import Method, choose_method
+from commonweight.model.decoding import DecodeMethod, choose_decode_method
 from commonweight.model.loading import load_pretrained, write_policy
 from commonweight.rollout.interface import EngineSettings, SampledTurn, TurnRequest
 from commonweight.rollout.sampling import gumbel_noise, margins, sample
@@ -72,7 +72,7 @@ def record_shapes(engine, fails=lambda rows, call: False):
 @pytest.mark.parametrize("architecture", sorted(FAST_ARCHITECTURES))
 def test_the_fast_path_equals_a_naive_loop(architecture, engine_for, monkeypatch):
     monkeypatch.setattr("commonweight.rollout.transformers_engine.engine._CPU_LOGITS_AT_ONCE", 1000)
-    monkeypatch.setattr(bucket_decoder, "_SHORTEST_SHELF", 4)  # so that turns move up, and several shelves run at once
+    monkeypatch.setattr(bucket_decoder, "_SHORTEST_BUCKET", 4)  # so that turns move up, and several buckets run at once
     model = published(architecture, **QUIRKS.get(architecture, {}))
     engine = engine_for(model)
     assert_naive(engine.generate(REQUESTS), model)
@@ -98,11 +98,16 @@ def test_packed_weights_equal_a_naive_loop_after_an_update_too(architecture, eng
 
 @pytest.mark.parametrize(
     ("architecture", "method"),
-    [("gemma2", Method.PADDED), ("lfm2", Method.UNPADDED), ("mamba", Method.UNPADDED), ("openai-gpt", Method.UNCACHED)],
+    [
+        ("gemma2", DecodeMethod.PADDED),
+        ("lfm2", DecodeMethod.UNPADDED),
+        ("mamba", DecodeMethod.UNPADDED),
+        ("openai-gpt", DecodeMethod.UNCACHED),
+    ],
 )
 def test_the_plain_path_equals_a_naive_loop(architecture, method, engine_for):
     model = published(architecture, **QUIRKS.get(architecture, {}))
-    assert choose_method(model) is method
+    assert choose_decode_method(model) is method
     assert_naive(engine_for(model).generate(REQUESTS), model)
 
 

@@ -16,7 +16,7 @@ def test_onednn_gives_pytorchs_own_outputs_and_gradients(rows, frozen, monkeypat
     plain = torch.nn.Linear(256, 320)
     plain.weight.requires_grad_(not frozen)
     fast = copy.deepcopy(plain)
-    linear.speed_up(fast)
+    linear.use_onednn(fast)
     assert type(fast) is not torch.nn.Linear
     inputs, found = torch.randn(2, rows, 256), []
     for layer in (plain, fast):

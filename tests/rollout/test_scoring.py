@@ -14,7 +14,7 @@ def ids(count, seed):
     return random.Random(seed).choices(range(300), k=count)
 
 
-def passages():
+def sequences():
     first, second = ids(9, 1), ids(4, 1) + ids(3, 2)
     return [
         ScoredSequence.of_turn(first, ids(6, 3)),
@@ -28,19 +28,19 @@ def passages():
 
 
 @torch.no_grad()
-def check_against_the_models_own_pass(model, passages, max_tokens=512):
+def check_against_the_models_own_pass(model, sequences, max_tokens=512):
     untouched = copy.deepcopy(model).eval()
     scorer = Scorer(model)
-    batches = scorer.batches(passages, max_tokens)
-    assert sorted(index for batch in batches for index in batch.indices) == list(range(len(passages)))
+    batches = scorer.batches(sequences, max_tokens)
+    assert sorted(index for batch in batches for index in batch.indices) == list(range(len(sequences)))
     for batch in batches:
-        own = [passages[index] for index in batch.indices]
+        own = [sequences[index] for index in batch.indices]
         expected_NV = torch.cat([untouched(torch.tensor([p.tokens])).logits[0, [i - 1 for i in p.scored]] for p in own])
         tokens_N = torch.tensor([p.tokens[i] for p in own for i in p.scored])
         found_NV = torch.full_like(expected_NV, torch.nan)
-        for chunk in scorer.chunks(scorer.states(batch)):
-            found_NV[chunk.places_N] = chunk.logits_RV[chunk.rows_N]
-            assert torch.equal(chunk.tokens_N, tokens_N[chunk.places_N])
+        for chunk in scorer.logit_chunks(scorer.hidden_states(batch)):
+            found_NV[chunk.indices_N] = chunk.logits_RV[chunk.rows_N]
+            assert torch.equal(chunk.tokens_N, tokens_N[chunk.indices_N])
         torch.testing.assert_close(found_NV, expected_NV, atol=5e-5, rtol=1e-5)
     return batches
 
@@ -49,13 +49,13 @@ def check_against_the_models_own_pass(model, passages, max_tokens=512):
 def test_every_packable_architecture_agrees_with_its_own_pass(architecture, monkeypatch):
     monkeypatch.setattr(scoring, "_CPU_CHUNK_LOGITS", 300 * 11)
     model = tiny_model(architecture, **QUIRKS.get(architecture, {}))
-    assert len(check_against_the_models_own_pass(model, passages())) == 1
+    assert len(check_against_the_models_own_pass(model, sequences())) == 1
 
 
 @pytest.mark.parametrize("architecture", [*sorted(set(ARCHITECTURES) - FAST_ARCHITECTURES), "bloom", "gemma2", "opt"])
 def test_other_architectures_take_the_plain_path(architecture):
     model = tiny_model(architecture, **QUIRKS.get(architecture, {}))
-    assert len(check_against_the_models_own_pass(model, passages())) == len(passages())
+    assert len(check_against_the_models_own_pass(model, sequences())) == len(sequences())
 
 
 def test_passages_past_the_trained_length_go_alone():
@@ -68,11 +68,11 @@ def test_passages_past_the_trained_length_go_alone():
 def test_a_head_that_cannot_be_split_off_still_gives_the_right_logits(monkeypatch):
     model = tiny_model("gemma2", **QUIRKS["gemma2"])
     monkeypatch.setattr(model, "get_output_embeddings", lambda: None)
-    check_against_the_models_own_pass(model, passages())
+    check_against_the_models_own_pass(model, sequences())
 
 
 def test_dropout_is_off():
-    check_against_the_models_own_pass(tiny_model("gpt2", resid_pdrop=0.5).train(), passages())
+    check_against_the_models_own_pass(tiny_model("gpt2", resid_pdrop=0.5).train(), sequences())
 
 
 @pytest.mark.parametrize("max_tokens", [20, 512])
@@ -95,22 +95,22 @@ def test_a_long_prompt_is_not_held_once_for_each_member_and_the_gradient_is_the_
             return tensor
 
         with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-            states = scorer.states(batch)
+            states = scorer.hidden_states(batch)
         states.hidden_RH.sin().sum().backward()
         return sum(storages.values()), model.get_input_embeddings().weight.grad
 
     held, gradient = held_bytes_and_gradient()
-    monkeypatch.setattr(attention, "_MAX_COPIES", 1000)
+    monkeypatch.setattr(attention, "_MAX_KV_COPIES", 1000)
     held_with_copies, expected = held_bytes_and_gradient()
     assert held < held_with_copies / 2
     torch.testing.assert_close(gradient, expected, atol=1e-4, rtol=1e-4)
 
 
 def test_batches_keep_to_their_size_and_to_one_temperature():
-    mixed = [passage._replace(temperature=temperature) for temperature in (1.0, 0.6) for passage in passages()]
+    mixed = [sequence._replace(temperature=temperature) for temperature in (1.0, 0.6) for sequence in sequences()]
     for batch in check_against_the_models_own_pass(tiny_model("llama"), mixed, 20):
         assert batch.size <= 20
-        assert {passage.temperature for passage in batch.passages} == {batch.temperature}
+        assert {sequence.temperature for sequence in batch.sequences} == {batch.temperature}
 
 
 @pytest.mark.parametrize("architecture", ["llama", "mamba"])
@@ -121,7 +121,7 @@ def test_the_head_never_sees_a_whole_sequence(architecture, monkeypatch):
     sizes = []
     model.get_output_embeddings().register_forward_hook(lambda _, __, output: sizes.append(output.numel()))
     (batch,) = scorer.batches([ScoredSequence.of_turn(ids(30, 0), ids(30, 1))], 512)
-    assert sum(len(chunk.tokens_N) for chunk in scorer.chunks(scorer.states(batch))) == 30
+    assert sum(len(chunk.tokens_N) for chunk in scorer.logit_chunks(scorer.hidden_states(batch))) == 30
     assert max(sizes) <= 300 * 8
 
 

@@ -1,4 +1,4 @@
-"""What the engine asks of a running batch, whichever way it keeps its cache."""
+"""The interface between the engine and its two ways of keeping a KV cache."""
 
 from dataclasses import dataclass, field
 from typing import Protocol
@@ -10,7 +10,9 @@ from commonweight.rollout.interface import TurnRequest
 
 @dataclass(eq=False)
 class RunningTurn:
-    ticket: int
+    """A request, and the tokens sampled for it so far."""
+
+    turn_id: int
     request: TurnRequest
     tokens: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
@@ -34,11 +36,14 @@ class RunningTurn:
 
 
 class Decoder(Protocol):
-    """One that has raised is thrown away."""
+    """Holds the KV cache of a running batch, and gives its logits. One that has raised must be discarded."""
 
     def add(self, turns: list[RunningTurn]) -> None: ...
 
     def remove(self, turn: RunningTurn) -> None: ...
 
     def next_logits(self) -> tuple[list[RunningTurn], Tensor]:
-        """Every turn, and a row of float32 logits for each. Each must have one more token before the next call."""
+        """Take a decode step, and return every turn with its row of float32 logits.
+
+        The caller must append a token to each turn before the next call.
+        """

@@ -1,6 +1,6 @@
-"""Turns wait, run and finish here. A decoder gives their logits, and the sampling rule their tokens.
+"""Continuous batching on a transformers model: a decoder gives the logits, and the sampling rule the tokens.
 
-Only a model's forward pass is called, so no `generation_config` can reach the rule.
+Only the model's forward pass is called, so no `generation_config` can affect sampling.
 """
 
 import logging
@@ -12,11 +12,11 @@ import torch
 from torch import Tensor
 
 from commonweight.errors import CommonweightError
-from commonweight.model.attention import take_over
+from commonweight.model.attention import install_attention_hook
 from commonweight.model.config import PolicyFiles, context_length, vocab_size
-from commonweight.model.decoding import Method, choose_method
+from commonweight.model.decoding import DecodeMethod, choose_decode_method
 from commonweight.model.devices import MemoryCap, compute_precision, dtype_of, is_out_of_memory, pick_device
-from commonweight.model.linear import pack
+from commonweight.model.linear import pack_weights
 from commonweight.model.loading import PolicyModel
 from commonweight.rollout.interface import (
     Advance,
@@ -40,13 +40,18 @@ _MIN_TURNS = 64
 _MAX_TURNS = 512
 _GPU_BYTES_PER_TURN = 2**27
 _TOKENS_PER_TURN = 2048
-_CHUNK_TOKENS_PER_TURN = 8  # so that reading prompts shrinks with the batch
-_PREFIX_SHARE = 8  # kept prefixes take an eighth of the memory
+_CHUNK_TOKENS_PER_TURN = 8  # so that prefill's chunks shrink with the batch
+_PREFIX_SHARE = 8  # the prefix cache takes an eighth of the memory
 _ASSUMED_CPU_BYTES = 2**32
-_CPU_LOGITS_AT_ONCE = 400_000  # so that what sampling allocates stays in the cache, and needs no new pages
+_CPU_LOGITS_AT_ONCE = 400_000  # so that what sampling allocates stays in the CPU's cache, and needs no new pages
 
 
 class TransformersEngine(Engine):
+    """Runs up to a batch of turns at once, and queues the rest.
+
+    The batch halves when memory runs out, and grows back a little each time the engine has been idle.
+    """
+
     def __init__(self, settings: EngineSettings) -> None:
         if settings.threads:
             torch.set_num_threads(settings.threads)
@@ -56,9 +61,9 @@ class TransformersEngine(Engine):
         self._memory = MemoryCap(self._device, settings.max_memory_bytes)
         self._memory_bytes = self._memory.gpu_bytes or settings.max_memory_bytes or _ASSUMED_CPU_BYTES
         self._max_turns = min(max((self._memory.gpu_bytes or 0) // _GPU_BYTES_PER_TURN, _MIN_TURNS), _MAX_TURNS)
-        self._max_rows = self._max_turns
+        self._batch_size = self._max_turns
         self._config = ""
-        self._plain_method: Method | None = None
+        self._decode_method: DecodeMethod | None = None  # None on the fast path
         self._decoder: Decoder | None = None
         self._waiting: dict[int, RunningTurn] = {}
         self._running: dict[int, RunningTurn] = {}
@@ -74,24 +79,24 @@ class TransformersEngine(Engine):
         self._decoder, self._waiting, self._running = None, {}, {}
         self._memory.release()
         self._policy.load(policy)
-        if take_over(self._policy.model):
-            self._plain_method = None
-            # Only its own layer can read a packed weight. A head may be tied, and other architectures reach in.
-            pack(self._policy.model.base_model)
+        if install_attention_hook(self._policy.model):
+            self._decode_method = None
+            # Only its own layer can read a packed weight, which rules out a tied head and other architectures.
+            pack_weights(self._policy.model.base_model)
         elif policy.config != self._config:
-            self._plain_method = choose_method(self._policy.model)
+            self._decode_method = choose_decode_method(self._policy.model)
         self._config = policy.config
 
     def start(self, requests: dict[int, TurnRequest]) -> None:
         check_requests(requests.values(), self._config)
         if not self._waiting and not self._running:  # these turns may be shorter than those that didn't fit
-            self._max_rows = min(self._max_rows + self._max_rows // 8 + 1, self._max_turns)
-        self._waiting |= {ticket: RunningTurn(ticket, request) for ticket, request in requests.items()}
+            self._batch_size = min(self._batch_size + self._batch_size // 8 + 1, self._max_turns)
+        self._waiting |= {turn_id: RunningTurn(turn_id, request) for turn_id, request in requests.items()}
 
-    def drop(self, tickets: list[int]) -> None:
-        for ticket in tickets:
-            self._waiting.pop(ticket, None)
-            if (turn := self._running.pop(ticket, None)) and self._decoder:
+    def drop(self, turn_ids: list[int]) -> None:
+        for turn_id in turn_ids:
+            self._waiting.pop(turn_id, None)
+            if (turn := self._running.pop(turn_id, None)) and self._decoder:
                 self._decoder.remove(turn)
 
     def advance(self, seconds: float) -> Advance:
@@ -101,7 +106,7 @@ class TransformersEngine(Engine):
         while self._waiting or self._running:
             turns = self._step_within_memory()
             tokens += len(turns)
-            ended = {turn.ticket: SampledTurn(turn.tokens, turn.logprobs) for turn in turns if turn.finished}
+            ended = {turn.turn_id: SampledTurn(turn.tokens, turn.logprobs) for turn in turns if turn.finished}
             self.drop(list(ended))
             finished |= ended
             if time.monotonic() >= deadline:
@@ -109,6 +114,7 @@ class TransformersEngine(Engine):
         return Advance(finished, tokens)
 
     def _step_within_memory(self) -> list[RunningTurn]:
+        """Take a step. If memory runs out, drop the KV cache, halve the batch and try again."""
         while True:
             raise_if_interrupted()
             try:
@@ -120,17 +126,18 @@ class TransformersEngine(Engine):
                 self._decoder, self._waiting, self._running = None, self._running | self._waiting, {}
                 if not is_out_of_memory(error):
                     raise
-            if self._max_rows == 1:
+            if self._batch_size == 1:
                 raise CommonweightError(
                     f"Not even one turn fits in the memory of {self._device}; free some, or raise --max-memory."
                 )
-            self._max_rows = max(rows // 2, 1)
-            log.info("Out of memory; going on with %d turns at a time.", self._max_rows)
+            self._batch_size = max(rows // 2, 1)
+            log.info("Out of memory; going on with %d turns at a time.", self._batch_size)
 
     @torch.inference_mode()
     def _step(self) -> list[RunningTurn]:
-        admitted = list(islice(self._waiting.values(), max(self._max_rows - len(self._running), 0)))
-        self._running |= {turn.ticket: self._waiting.pop(turn.ticket) for turn in admitted}
+        """Prefill the waiting turns that fit the batch, sample a token for every running turn, and return those."""
+        admitted = list(islice(self._waiting.values(), max(self._batch_size - len(self._running), 0)))
+        self._running |= {turn.turn_id: self._waiting.pop(turn.turn_id) for turn in admitted}
         self._decoder = self._decoder or self._new_decoder()
         self._decoder.add(admitted)
         turns, logits_NV = self._decoder.next_logits()
@@ -138,10 +145,10 @@ class TransformersEngine(Engine):
         return turns
 
     def _new_decoder(self) -> Decoder:
-        if self._plain_method:
-            return PaddedDecoder(self._policy.model, self._plain_method, context_length(self._config))
-        prefix_bytes = self._memory_bytes // _PREFIX_SHARE * self._max_rows // self._max_turns
-        return BucketDecoder(self._policy.model, _CHUNK_TOKENS_PER_TURN * self._max_rows, prefix_bytes)
+        if self._decode_method:
+            return PaddedDecoder(self._policy.model, self._decode_method, context_length(self._config))
+        prefix_bytes = self._memory_bytes // _PREFIX_SHARE * self._batch_size // self._max_turns
+        return BucketDecoder(self._policy.model, _CHUNK_TOKENS_PER_TURN * self._batch_size, prefix_bytes)
 
     def _append_tokens(self, turns: list[RunningTurn], logits_NV: Tensor) -> None:
         if not torch.stack(logits_NV.aminmax()).isfinite().all():
@@ -150,13 +157,13 @@ class TransformersEngine(Engine):
         temperatures_N = torch.tensor([turn.request.temperature for turn in turns])
         rows = max(_CPU_LOGITS_AT_ONCE // logits_NV.shape[-1], 1) if logits_NV.is_cpu else len(turns)
         parts = zip(logits_NV.split(rows), temperatures_N.split(rows), noise_NK.split(rows), strict=True)
-        drawn = [pair for part in parts for pair in _draw(*part)]
-        for turn, (token, logprob) in zip(turns, drawn, strict=True):
+        sampled = [pair for part in parts for pair in _sample_with_logprobs(*part)]
+        for turn, (token, logprob) in zip(turns, sampled, strict=True):
             turn.tokens.append(token)
             turn.logprobs.append(logprob)
 
 
-def _draw(logits_NV: Tensor, temperatures_N: Tensor, noise_NK: Tensor) -> Iterator[tuple[int, float]]:
+def _sample_with_logprobs(logits_NV: Tensor, temperatures_N: Tensor, noise_NK: Tensor) -> Iterator[tuple[int, float]]:
     tokens_N = sample(logits_NV, temperatures_N, noise_NK)
     logprobs_N = logits_NV.log_softmax(-1).gather(-1, tokens_N[:, None])[:, 0]
     return zip(tokens_N.tolist(), logprobs_N.tolist(), strict=True)

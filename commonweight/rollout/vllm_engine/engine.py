@@ -33,12 +33,14 @@ from commonweight.runtime.workers import raise_if_interrupted
 _GPU_TURNS = 512
 _CPU_TURNS = 64
 _SHARE_OF_FREE_MEMORY = 0.9
-_STEPS_UNDER_WAY = 8
+_MAX_STEPS_IN_FLIGHT = 8
 _CPU_CACHE_BYTES = 2**28
-_TOKENS_PER_TURN = 256  # its room, until a model is loaded and its cache can be counted
+_TOKENS_PER_TURN = 256  # assumed until a model is loaded and its KV cache can be counted
 
 
 class VllmEngine(Engine):
+    """Starts vLLM on the first policy, and loads later ones in place unless their config or layout differs."""
+
     def __init__(self, settings: EngineSettings) -> None:
         self._settings = settings
         self._device = pick_device(settings.device)
@@ -55,22 +57,22 @@ class VllmEngine(Engine):
         self._turns: dict[int, SampledTurn] = {}
 
     def describe(self) -> EngineInfo:
-        tokens = _room_in_tokens(self._vllm, self._config) if self._config else self._max_turns * _TOKENS_PER_TURN
+        tokens = _token_capacity(self._vllm, self._config) if self._config else self._max_turns * _TOKENS_PER_TURN
         gpu_bytes = self._gpu_bytes * self._settings.tensor_parallel or None
         return EngineInfo("vllm", str(self._device), self._precision, self._max_turns, tokens, gpu_bytes)
 
     def load(self, policy: PolicyFiles) -> None:
         weights = PolicyWeights(policy.shards)
         layout = weights.layout
-        is_alike = (policy.config, layout) == (self._config, self._layout)
-        if not is_alike:  # vLLM would run what a config names, and keep the old value of a tensor that is missing
+        is_same_layout = (policy.config, layout) == (self._config, self._layout)
+        if not is_same_layout:  # vLLM would run what a config names, and keep the old value of a missing tensor
             check_layout(layout, build_skeleton(policy.config))
         self.drop(list(self._turns))
         self._config = ""  # a failure half-way must not leave a mix of two policies in use
         with _as_model_folder(policy, weights) as folder:
-            if self._vllm and is_alike:
+            if self._vllm and is_same_layout:
                 self._vllm.collective_rpc("reload_weights", kwargs={"weights_path": str(folder)})
-                _forget_prefixes(self._vllm)
+                _reset_prefix_cache(self._vllm)
             else:
                 self._rebuild(folder)
         self._config, self._layout = policy.config, layout
@@ -82,13 +84,13 @@ class VllmEngine(Engine):
         if any(len(each.prompt) + each.max_tokens > longest for each in requests.values()):
             # vLLM would end the turn early, and the verifier would take that for cheating.
             raise ProtocolError(f"A prompt and its token cap exceed the {longest} tokens that vLLM has room for.")
-        for ticket, request in requests.items():
+        for turn_id, request in requests.items():
             params = sampling_params(request, vocab_size(self._config))
-            self._vllm.add_request(str(ticket), {"type": "token", "prompt_token_ids": request.prompt}, params)
-            self._turns[ticket] = SampledTurn([], [])
+            self._vllm.add_request(str(turn_id), {"type": "token", "prompt_token_ids": request.prompt}, params)
+            self._turns[turn_id] = SampledTurn([], [])
 
-    def drop(self, tickets: list[int]) -> None:
-        if self._vllm and (running := [str(ticket) for ticket in tickets if self._turns.pop(ticket, None)]):
+    def drop(self, turn_ids: list[int]) -> None:
+        if self._vllm and (running := [str(turn_id) for turn_id in turn_ids if self._turns.pop(turn_id, None)]):
             self._vllm.abort_request(running)
 
     def advance(self, seconds: float) -> Advance:
@@ -97,21 +99,21 @@ class VllmEngine(Engine):
         while self._vllm and self._turns:
             raise_if_interrupted()
             for output in self._vllm.step():
-                ticket, [new] = int(output.request_id), output.outputs
+                turn_id, [new] = int(output.request_id), output.outputs
                 logprobs = [found[token].logprob for token, found in zip(new.token_ids, new.logprobs, strict=True)]
                 if not all(map(math.isfinite, logprobs)):
                     raise not_finite_error(self._precision)
-                self._turns[ticket].tokens.extend(new.token_ids)
-                self._turns[ticket].logprobs.extend(logprobs)
+                self._turns[turn_id].tokens.extend(new.token_ids)
+                self._turns[turn_id].logprobs.extend(logprobs)
                 tokens += len(logprobs)
                 if output.finished:
-                    finished[ticket] = self._turns.pop(ticket)
+                    finished[turn_id] = self._turns.pop(turn_id)
             if time.monotonic() >= deadline:
                 break
         return Advance(finished, tokens)
 
-    def arguments(self) -> dict[str, Any]:
-        """vLLM's, apart from the model."""
+    def _engine_args(self) -> dict[str, Any]:
+        """Return vLLM's `EngineArgs`, apart from the model."""
         arguments = {
             "dtype": self._precision,
             "tensor_parallel_size": self._settings.tensor_parallel,
@@ -139,21 +141,22 @@ class VllmEngine(Engine):
             self._vllm = None
             gc.collect()
         try:
-            self._vllm = LLMEngine.from_engine_args(EngineArgs(str(folder), **self.arguments()))
+            self._vllm = LLMEngine.from_engine_args(EngineArgs(str(folder), **self._engine_args()))
         except Exception as error:  # an architecture, a driver and too little memory each fail in their own way
             raise CannotServeError("vLLM can't start this model", error) from None
 
 
-def _forget_prefixes(vllm: LLMEngine) -> None:
-    """Or the new weights would go on from the old ones' keys and values, and nothing would say so."""
-    for _ in range(_STEPS_UNDER_WAY):
+def _reset_prefix_cache(vllm: LLMEngine) -> None:
+    """Clear the prefix cache, or the new weights would silently reuse the old ones' keys and values."""
+    for _ in range(_MAX_STEPS_IN_FLIGHT):
         if vllm.reset_prefix_cache():
             return
-        vllm.step()  # one that was under way still holds the blocks of the turns that were dropped
+        vllm.step()  # a step in flight still holds the blocks of the turns that were dropped
     raise WorkerError("vLLM would not clear its prefix cache.")
 
 
-def _room_in_tokens(vllm: LLMEngine, config: str) -> int:
+def _token_capacity(vllm: LLMEngine, config: str) -> int:
+    """Return how many tokens, summed over turns, the KV cache holds."""
     cache, model = vllm.vllm_config.cache_config, vllm.model_config
     if model.max_model_len < (context_length(config) or 0):
         return int(model.max_model_len)  # it was cut to fit, and no one turn may be longer
@@ -162,6 +165,7 @@ def _room_in_tokens(vllm: LLMEngine, config: str) -> int:
 
 @contextmanager
 def _as_model_folder(policy: PolicyFiles, weights: PolicyWeights) -> Iterator[Path]:
+    """Yield a temporary folder that vLLM can load: links to the shards, or the merged weights of a LoRA policy."""
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(policy.config)
         if weights.has_adapter:

@@ -1,6 +1,6 @@
-"""The sampling rule as a logits processor, for both of vLLM's model runners. vLLM then takes the argmax.
+"""The sampling rule as a vLLM logits processor. It masks every token but the winner, and vLLM takes the argmax.
 
-Positions come from what the host knows already, and tokens stay on the device, so no step waits for it here.
+Positions come from what the host knows already, and tokens stay on the device, so no step synchronises with it here.
 
 Axes: N rows, V vocabulary, K noise values.
 """
@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 from vllm import SamplingParams
 from vllm.sampling_params import RequestOutputKind
-from vllm.v1.sample.logits_processor import LogitsProcessor as FirstRunnersProcessor
+from vllm.v1.sample.logits_processor import LogitsProcessor as RunnerV1Processor
 from vllm.v1.sample.logits_processor.builtin import process_dict_updates
-from vllm.v1.worker.gpu.sample.logits_processor import LogitsProcessor as SecondRunnersProcessor
+from vllm.v1.worker.gpu.sample.logits_processor import LogitsProcessor as RunnerV2Processor
 
 from commonweight.model.devices import keep_arithmetic_exact
 from commonweight.rollout.interface import TurnRequest
@@ -22,18 +22,19 @@ from commonweight.rollout.sampling import gumbel_noise_at, sample
 _KEY = "commonweight"
 
 
-class _Rule(NamedTuple):
+class _TurnParams(NamedTuple):
     seed: bytes
     temperature: float
 
 
-class _Draw(NamedTuple):
+class _SampledRow(NamedTuple):
     row: int
-    rule: _Rule
+    turn: _TurnParams
     position: int
 
 
 def sampling_params(request: TurnRequest, vocab_size: int) -> SamplingParams:
+    """Return greedy parameters that carry the turn's seed and temperature to `SeededSampling`."""
     return SamplingParams(
         temperature=0,
         max_tokens=request.max_tokens,
@@ -46,57 +47,61 @@ def sampling_params(request: TurnRequest, vocab_size: int) -> SamplingParams:
     )
 
 
-class SeededSampling(FirstRunnersProcessor, SecondRunnersProcessor):  # type: ignore[misc]
-    """The first runner tells it of rows that move, and shares each row's output. The second names rows by slot."""
+class SeededSampling(RunnerV1Processor, RunnerV2Processor):  # type: ignore[misc]
+    """The processor for both of vLLM's model runners.
+
+    The first runner calls `update_state` as rows move, and shares each row's list of output tokens. The second calls
+    `add_request` with a slot, and passes `apply` a context that maps rows to slots.
+    """
 
     def __init__(self, _config: object, device_or_states: Any, _is_pin_memory: bool = False) -> None:
         keep_arithmetic_exact()  # with tensor parallelism, this is all of ours that runs in a rank's process
         self._states = device_or_states
-        self._rows: dict[int, tuple[_Rule, list[int]]] = {}
-        self._slots: dict[int, _Rule | None] = {}
+        self._rows: dict[int, tuple[_TurnParams, list[int]]] = {}
+        self._slots: dict[int, _TurnParams | None] = {}
 
     def is_argmax_invariant(self) -> bool:
         return False
 
     def update_state(self, batch_update: object) -> None:
-        def state(params: SamplingParams, _prompt: object, output: list[int]) -> tuple[_Rule, list[int]] | None:
-            return (rule, output) if (rule := _rule_of(params)) else None
+        def state(params: SamplingParams, _prompt: object, output: list[int]) -> tuple[_TurnParams, list[int]] | None:
+            return (turn, output) if (turn := _turn_params(params)) else None
 
         process_dict_updates(self._rows, batch_update, state)
 
     def add_request(self, slot: int, params: SamplingParams) -> bool:
-        self._slots[slot] = _rule_of(params)
+        self._slots[slot] = _turn_params(params)
         return self._slots[slot] is not None
 
     def apply(self, logits_NV: Tensor, context: Any = None) -> Tensor:
         if context is None:
-            draws = [_Draw(row, rule, len(output)) for row, (rule, output) in self._rows.items()]
+            sampled = [_SampledRow(row, turn, len(output)) for row, (turn, output) in self._rows.items()]
         else:
             lengths, prompt_lengths = context.seq_lens_upper_bound_np, self._states.prompt_len.np
-            draws = [
-                _Draw(row, rule, int(lengths[row]) - int(prompt_lengths[slot]))
+            sampled = [
+                _SampledRow(row, turn, int(lengths[row]) - int(prompt_lengths[slot]))
                 for row, slot in enumerate(context.idx_mapping_np.tolist())
-                if (rule := self._slots.get(slot))
+                if (turn := self._slots.get(slot))
             ]
-        # Below 0, a prompt is still being read, and vLLM throws the token away.
-        if draws := [draw for draw in draws if draw.position >= 0]:
-            _leave_only_winners(logits_NV, draws)
+        # Below 0, a prompt is still being prefilled, and vLLM throws the token away.
+        if sampled := [each for each in sampled if each.position >= 0]:
+            _mask_all_but_winners(logits_NV, sampled)
         return logits_NV
 
 
-def _rule_of(params: SamplingParams) -> _Rule | None:
-    """None for the requests with which vLLM warms itself up."""
+def _turn_params(params: SamplingParams) -> _TurnParams | None:
+    """Return a request's seed and temperature, or None for the requests with which vLLM warms itself up."""
     found = (params.extra_args or {}).get(_KEY)
-    return _Rule(bytes.fromhex(found[0]), found[1]) if found else None
+    return _TurnParams(bytes.fromhex(found[0]), found[1]) if found else None
 
 
-def _leave_only_winners(logits_NV: Tensor, draws: list[_Draw]) -> None:
-    def send(values: Tensor) -> Tensor:
+def _mask_all_but_winners(logits_NV: Tensor, sampled: list[_SampledRow]) -> None:
+    def to_device(values: Tensor) -> Tensor:
         return values.pin_memory().to(logits_NV.device, non_blocking=True) if logits_NV.is_cuda else values
 
     vocab_size = logits_NV.shape[-1]
-    rows_N = send(torch.tensor([draw.row for draw in draws]))
-    temperatures_N = send(torch.tensor([draw.rule.temperature for draw in draws], dtype=torch.float32))
-    noise_NK = send(gumbel_noise_at([(draw.rule.seed, draw.position) for draw in draws], vocab_size))
+    rows_N = to_device(torch.tensor([each.row for each in sampled]))
+    temperatures_N = to_device(torch.tensor([each.turn.temperature for each in sampled], dtype=torch.float32))
+    noise_NK = to_device(gumbel_noise_at([(each.turn.seed, each.position) for each in sampled], vocab_size))
     tokens_N = sample(logits_NV[rows_N], temperatures_N, noise_NK).clamp_(max=vocab_size - 1)
     logits_NV.index_fill_(0, rows_N, -torch.inf).index_put_((rows_N, tokens_N), logits_NV.new_zeros(()))
