@@ -87,7 +87,10 @@ def flip_near_ties(leases: list[Options], thresholds: Thresholds) -> Gain:
             turns, replays = list(sent.turns), list(sent.replays)
             turns[index], replays[index] = branch.turns[0], branch.replays[0]
             forged = Sample(sent.requests, turns, replays)
-            if not rewards[index] and standings.judge(NODE, finding_of(forged, thresholds)).outcome is Outcome.ACCEPTED:
+            if (
+                not rewards[index]
+                and standings.assess(NODE, finding_of(forged, thresholds)).outcome is Outcome.ACCEPTED
+            ):
                 sent, rewards[index] = forged, True
         if settle(standings, sent, finding_of(sent, thresholds)) is Outcome.ACCEPTED:
             accepted.append(rewards)

@@ -139,7 +139,7 @@ def _honest_node(samples: list[Sample], thresholds: Thresholds) -> tuple[Row, li
     standings, outcomes, peaks = Standings({}), [], defaultdict(float)
     for sample in samples:
         finding = finding_of(sample, thresholds)
-        for check in standings.judge(NODE, finding).checks:
+        for check in standings.assess(NODE, finding).checks:
             peaks[check.name] = max(peaks[check.name], check.value)
         outcomes.append(settle(standings, sample, finding))
     row = {

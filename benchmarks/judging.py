@@ -29,7 +29,7 @@ def finding_of(sample: Sample, thresholds: Thresholds) -> Finding:
 
 
 def settle(standings: Standings, sample: Sample, finding: Finding) -> Outcome:
-    judged = standings.judge(NODE, finding)
+    judged = standings.assess(NODE, finding)
     standings.record(NODE, judged, len(sample.turns))
     return judged.outcome
 

@@ -67,7 +67,7 @@ def _answer(data: bytes, source: Path | Invite) -> _Answer:
     except ProtocolError as error:
         return _Answer(Validity.INVALID, f"The file is not a genuine proof. {error}".rstrip("."))
     with tempfile.TemporaryDirectory(prefix="commonweight-") as scratch:
-        judgement = ProofVerifier(lambda evidence: _shards(evidence, source, Path(scratch))).judge(evidence)
+        judgement = ProofVerifier(lambda evidence: _shards(evidence, source, Path(scratch))).verify(evidence)
     return _Answer(
         validity=judgement.validity,
         reason=judgement.reason,

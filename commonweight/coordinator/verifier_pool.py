@@ -115,14 +115,14 @@ class VerifierPool:
         standings, node = self._leases.standings, lease.grant.node
         if lease.signed.id not in self._leases.open:
             return  # a ban, or another verifier, ended it while it was being replayed
-        outcome = standings.judge(node, finding).outcome
+        outcome = standings.assess(node, finding).outcome
         if outcome is Outcome.REJECTED or (second_hand and outcome is not Outcome.ACCEPTED):
             # A ban must not rest on one pass of our own hardware, on a damaged file, or on the rest of a batch.
             await self._check_own_weights(lease.policy)
             if lease.by_newcomer and any(not other.by_newcomer for other in self._leases.to_verify.values()):
                 self._charge([lease])
             [finding] = await self._replay(self._replayers[0], [lease])
-        self._leases.settle(lease, standings.judge(node, finding))
+        self._leases.settle(lease, standings.assess(node, finding))
 
     async def _check_own_weights(self, policy: Policy) -> None:
         """Hashing the shards is slow, so it is done only if the weights in memory aren't known to have come of that."""

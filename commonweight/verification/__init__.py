@@ -1,1 +1,1 @@
-"""Replay of results, verdicts, the standing of nodes, and proofs."""
+"""Checks nodes' results by replaying them, tracks each node's standing, and proves and audits verdicts."""

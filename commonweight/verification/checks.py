@@ -1,6 +1,7 @@
-"""The tightest thresholds of each precision, which leave room for hardware that a calibration did not see.
+"""Checks a result's shape, and then its replay against thresholds. Also defines the thresholds' floors.
 
-What a result must pass, cheapest first. Whatever a node sends gets a finding, never an exception.
+Whatever a node sends gets a finding, never an exception. A token's gap is the distance between the log-probability that
+the node sent in its fingerprint and the replay's.
 """
 
 from collections.abc import Sequence
@@ -16,18 +17,16 @@ from commonweight.protocol.precision import Precision
 from commonweight.protocol.thresholds import MAX_NATS, MIN_NATS, Thresholds
 from commonweight.protocol.tokens import fingerprint, fingerprint_nats, unpack_tokens
 from commonweight.verification.client import Replay
-from commonweight.verification.sequential import Evidence, weigh
+from commonweight.verification.sequential import ScoreUpdate, score_updates
 
 _BLATANT = 4  # times an outlier's threshold
-_CLIP = 1 / 4
-
-
-_TOKENS_PER_OUTLIER = 1024  # a long result has more chances of a freak
+_CLIP = 1 / 4  # likewise
+_TOKENS_PER_OUTLIER = 1024  # a long result has more chances of an outlier
 _LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
 
 
 class Tolerances(NamedTuple):
-    """What honest rounding may do, in nats: to one token, and on average."""
+    """The margins and gaps that honest rounding may cause, in nats: at one token, and on average."""
 
     margin: float
     gap: float
@@ -35,24 +34,26 @@ class Tolerances(NamedTuple):
     mean_gap: float
 
     def at(self, temperature: float) -> "Tolerances":
-        """A low temperature magnifies errors in logits."""
+        """Return the tolerances at `temperature`. Below 1 it magnifies errors in logits, and so margins."""
         scale = max(1, 1 / temperature)
         return self._replace(margin=self.margin * scale, mean_margin=self.mean_margin * scale)
 
     def thresholds(self) -> Thresholds:
+        """Derive the full set of thresholds that the terms carry."""
         return Thresholds(
-            margin=_tidy(self.margin),
-            fingerprint_gap=_tidy(self.gap),
+            margin=_rounded(self.margin),
+            fingerprint_gap=_rounded(self.gap),
             outliers_to_reject=3,
-            blatant_margin=_tidy(self.margin * _BLATANT),
-            blatant_gap=_tidy(self.gap * _BLATANT),
-            margin_clip=_tidy(self.margin * _CLIP),
-            gap_clip=_tidy(self.gap * _CLIP),
-            mean_margin=_tidy(self.mean_margin),
-            mean_gap=_tidy(self.mean_gap),
+            blatant_margin=_rounded(self.margin * _BLATANT),
+            blatant_gap=_rounded(self.gap * _BLATANT),
+            margin_clip=_rounded(self.margin * _CLIP),
+            gap_clip=_rounded(self.gap * _CLIP),
+            mean_margin=_rounded(self.mean_margin),
+            mean_gap=_rounded(self.mean_gap),
         )
 
 
+# The tightest tolerances of each precision, which allow for hardware that a calibration did not see.
 FLOORS: dict[Precision, Tolerances] = {
     "float32": Tolerances(margin=0.001, gap=0.005, mean_margin=2.5e-7, mean_gap=0.0002),
     "float16": Tolerances(margin=0.08, gap=0.16, mean_margin=3e-5, mean_gap=0.007),
@@ -60,42 +61,47 @@ FLOORS: dict[Precision, Tolerances] = {
 }
 
 
-def _tidy(nats: float) -> float:
+def _rounded(nats: float) -> float:
+    """Round to two digits, within the range that the protocol allows."""
     return min(max(float(f"{nats:.2g}"), MIN_NATS), MAX_NATS)
 
 
 # For a run that has not calibrated yet.
-THRESHOLDS: dict[Precision, Thresholds] = {precision: room.thresholds() for precision, room in FLOORS.items()}
+THRESHOLDS: dict[Precision, Thresholds] = {precision: floor.thresholds() for precision, floor in FLOORS.items()}
 
 
 @dataclass(frozen=True)
 class Finding:
-    """`evidence` is for the sequential test, and empty unless a whole replay stands behind the finding."""
+    """The outcome of checking a result, and what it rests on.
+
+    `margins` holds a little-endian float32 for each token. `updates` are for the sequential test, and are empty unless
+    the whole result was replayed.
+    """
 
     outcome: Outcome
     reason: str
     checks: list[Check] = field(default_factory=list)
     margins: bytes | None = None
     replays: Sequence[Replay] = ()
-    evidence: Sequence[Evidence] = ()
+    updates: Sequence[ScoreUpdate] = ()
 
 
 def check_shape(lease: Lease, result: Result, vocab_size: int) -> Finding | None:
-    """A rejection, or None if the result is fit to be replayed."""
+    """Return a rejection if the result does not fit its lease, or None if it can be replayed."""
     if len(result.turns) != len(lease.turns):
-        return _misshapen("missing or extra turns", abs(len(result.turns) - len(lease.turns)))
+        return _shape_rejection("missing or extra turns", abs(len(result.turns) - len(lease.turns)))
     if count := sum(len(t.tokens) % 4 != 0 or len(t.tokens) != 2 * len(t.fingerprint) for t in result.turns):
-        return _misshapen("turns whose fingerprint does not fit their tokens", count)
+        return _shape_rejection("turns whose fingerprint does not fit their tokens", count)
     if count := int((_all_tokens(result) >= vocab_size).sum()):
-        return _misshapen("token ids outside the vocabulary", count)
+        return _shape_rejection("token ids outside the vocabulary", count)
     sampled = [unpack_tokens(turn.tokens) for turn in result.turns]
-    if count := sum(not _ends_where_it_must(turn, tokens) for turn, tokens in zip(lease.turns, sampled, strict=True)):
-        return _misshapen("turns that don't end at their first stop id or their cap", count)
+    if count := sum(not _ends_at_stop_or_cap(turn, tokens) for turn, tokens in zip(lease.turns, sampled, strict=True)):
+        return _shape_rejection("turns that don't end at their first stop id or their cap", count)
     return None
 
 
 def check_replay(result: Result, replays: Sequence[Replay], thresholds: Thresholds) -> Finding:
-    """What one result shows by itself. `Standings.judge` adds the node's past."""
+    """Return what a result's replay shows by itself. `Standings.assess` adds the node's history."""
     margins_T = np.fromiter(chain.from_iterable(replay.margins for replay in replays), np.float64)
     logprobs_T = np.fromiter(chain.from_iterable(replay.raw_logprobs for replay in replays), np.float64)
     sizes = [(4 * len(replay.margins), 2 * len(replay.margins)) for replay in replays]
@@ -105,7 +111,7 @@ def check_replay(result: Result, replays: Sequence[Replay], thresholds: Threshol
     claimed_T = fingerprint_nats(b"".join(turn.fingerprint for turn in result.turns))
     gaps_T = np.abs(claimed_T - fingerprint_nats(fingerprint(logprobs_T))).astype(np.float64)
 
-    # Where our own replay broke down, the node can't be judged.
+    # Where our own replay broke down, nothing counts against the node.
     unknown_T = np.isnan(margins_T) | np.isnan(logprobs_T)
     margins_T = np.where(unknown_T, 0, margins_T).clip(0, _LARGEST_FLOAT32)
     gaps_T = np.where(unknown_T, 0, gaps_T)
@@ -137,19 +143,19 @@ def check_replay(result: Result, replays: Sequence[Replay], thresholds: Threshol
         outcome, reason = Outcome.DOUBTFUL, "; ".join(faults)
     else:
         outcome, reason = Outcome.ACCEPTED, f"all {len(margins_T)} tokens follow from the lease's seed and policy"
-    evidence = () if outcome is Outcome.UNCHECKED else weigh(margins_T, gaps_T, thresholds)
+    updates = () if outcome is Outcome.UNCHECKED else score_updates(margins_T, gaps_T, thresholds)
     checks = [margin, forged, gap, mismatched]
-    return Finding(outcome, reason, checks, margins_T.astype("<f4").tobytes(), replays, evidence)
+    return Finding(outcome, reason, checks, margins_T.astype("<f4").tobytes(), replays, updates)
 
 
 def _all_tokens(result: Result) -> NDArray[np.uint32]:
     return np.frombuffer(b"".join(turn.tokens for turn in result.turns), "<u4")
 
 
-def _ends_where_it_must(turn: Turn, tokens: list[int]) -> bool:
+def _ends_at_stop_or_cap(turn: Turn, tokens: list[int]) -> bool:
     first_stop = min((tokens.index(stop) + 1 for stop in turn.stop if stop in tokens), default=turn.max_tokens)
     return len(tokens) == min(first_stop, turn.max_tokens)
 
 
-def _misshapen(fault: str, count: int) -> Finding:
+def _shape_rejection(fault: str, count: int) -> Finding:
     return Finding(Outcome.REJECTED, f"{fault}: {count}", [Check(fault, count, 0)])

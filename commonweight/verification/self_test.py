@@ -1,4 +1,7 @@
-"""A node's check of its own set-up against the verifier's turns, before it can be blamed. It does not import torch."""
+"""A node's test of its own engine against the verifier's probe. Importing this does not import torch.
+
+It runs before the node takes work, so that a bad set-up is reported to its owner and not banned.
+"""
 
 import math
 
@@ -14,15 +17,18 @@ _MAX_SURPRISE = 9.0  # a set-up at the very limit of the terms gets this far abo
 
 
 def self_test(reference: list[SampledTurn], own: list[SampledTurn], thresholds: Thresholds) -> str | None:
-    """A sentence for the node's owner if this set-up would fail verification. Both lists answer the same requests."""
+    """Return a message for the node's owner if its set-up would fail verification, and otherwise None.
+
+    `reference` and `own` are the verifier's and the node's turns for the same requests.
+    """
     if len(own) != len(reference):
         return f"The engine returned {len(own)} turns for {len(reference)} test requests."
     gaps: list[float] = []
-    strayed = 0
+    diverged = 0
     for theirs, ours in zip(reference, own, strict=True):
         # After one token differs, the rest can't be compared.
         shared = next((i for i, token in enumerate(theirs.tokens) if ours.tokens[i : i + 1] != [token]), None)
-        strayed += shared is not None
+        diverged += shared is not None
         pairs = list(zip(theirs.logprobs[:shared], ours.logprobs, strict=False))
         nats_2T = fingerprint_nats(fingerprint(pairs)).reshape(-1, 2).T
         gaps += np.abs(nats_2T[0] - nats_2T[1]).tolist()
@@ -34,14 +40,14 @@ def self_test(reference: list[SampledTurn], own: list[SampledTurn], thresholds: 
             f"where the run allows {thresholds.mean_gap:g}. Turn off quantisation, or compute in a higher precision."
         )
     # Errors of size e change about one token in 1/e, by a margin of about e.
-    if _surprise(strayed, (len(gaps) + strayed) * math.sqrt(thresholds.mean_margin)) > _MAX_SURPRISE:
+    if _surprise(diverged, (len(gaps) + diverged) * math.sqrt(thresholds.mean_margin)) > _MAX_SURPRISE:
         return (
-            f"This set-up would fail verification: {strayed} of {len(own)} test turns differ from the verifier's, "
+            f"This set-up would fail verification: {diverged} of {len(own)} test turns differ from the verifier's, "
             "which is more than rounding explains. Turn off anything that changes the engine's weights or sampling."
         )
     return None
 
 
 def _surprise(total: float, expected: float) -> float:
-    """Chernoff's bound: values between 0 and 1 sum to `total` or more with probability at most exp(-surprise)."""
+    """Return s such that, by Chernoff's bound, values in [0, 1] reach `total` with probability at most exp(-s)."""
     return total * math.log(total / expected) - total + expected if total > expected else 0.0

@@ -28,32 +28,35 @@ _BLATANT_RATE = 1e-5
 TESTS = (*("margins" for _ in _BETS), *("fingerprints" for _ in _BETS), "blatant tokens")
 
 
-class Evidence(NamedTuple):
-    """What one result does to one score: the sum of its steps, and the score that it leaves if that starts at 0."""
+class ScoreUpdate(NamedTuple):
+    """What one result does to one score: the sum of its steps, and where a score that starts at 0 ends."""
 
     total: float
     from_zero: float
 
 
-def weigh(margins_T: NDArray[np.float64], gaps_T: NDArray[np.float64], thresholds: Thresholds) -> list[Evidence]:
-    """One for each of `TESTS`."""
+def score_updates(
+    margins_T: NDArray[np.float64], gaps_T: NDArray[np.float64], thresholds: Thresholds
+) -> list[ScoreUpdate]:
+    """Return a result's update for each of `TESTS`, from its tokens' margins and fingerprint gaps."""
     clipped = [
         (margins_T, thresholds.margin_clip, thresholds.mean_margin),
         (gaps_T, thresholds.gap_clip, thresholds.mean_gap),
     ]
     return [
-        *(_evidence(each_T.clip(0, clip) / clip, mean / clip, bet) for each_T, clip, mean in clipped for bet in _BETS),
-        _evidence((margins_T > thresholds.blatant_margin).astype(np.float64), _BLATANT_RATE, _BLATANT_BET),
+        *(_update(each_T.clip(0, clip) / clip, mean / clip, bet) for each_T, clip, mean in clipped for bet in _BETS),
+        _update((margins_T > thresholds.blatant_margin).astype(np.float64), _BLATANT_RATE, _BLATANT_BET),
     ]
 
 
-def advance(scores: Sequence[float], evidence: Sequence[Evidence]) -> tuple[float, ...]:
+def apply_updates(scores: Sequence[float], updates: Sequence[ScoreUpdate]) -> tuple[float, ...]:
+    """Return the scores after a result. Each rises by at most `MAX_RISE`, and stops at `BAN_SCORE`."""
     return tuple(
         min(max(score + each.total, each.from_zero), score + MAX_RISE, BAN_SCORE)
-        for score, each in zip(scores, evidence, strict=True)
+        for score, each in zip(scores, updates, strict=True)
     )
 
 
-def _evidence(values_T: NDArray[np.float64], mean: float, bet: float) -> Evidence:
+def _update(values_T: NDArray[np.float64], mean: float, bet: float) -> ScoreUpdate:
     steps_T = bet * values_T - math.expm1(bet) * mean
-    return Evidence(float(steps_T.sum()), float(steps_T[::-1].cumsum().max(initial=0)))
+    return ScoreUpdate(float(steps_T.sum()), float(steps_T[::-1].cumsum().max(initial=0)))

@@ -1,15 +1,16 @@
-"""How far each node is trusted. No I/O.
+"""Each node's standing: its quota, its probation, its suspicion and any ban. No I/O.
 
 The coordinator builds `Standings` from the last `Standing` that it stored for each node. Then:
 
-- For a replayed result, `judge(node, check_replay(...))` says what it comes to, and changes nothing. If that is a
-  rejection, it replays the result again and judges that finding instead.
+- For a replayed result, `assess(node, check_replay(...))` gives the outcome, and changes nothing. If that is a
+  rejection, it replays the result again and assesses that finding instead.
 - For each lease that ends, unless blamelessly, it calls `record` with the final finding and stores what it returns,
   as it does after `ban` and `unban`.
 - It leases a node no more than `quota`, and all that are `on_probation` a bounded share between them.
 - While `paused`, it tells the operator and calibrates again. With the new terms it calls `clear_suspicion`.
 
-Holding back a result buys a redraw, so a node's quota grows with accepted work and halves when work comes to nothing.
+A node that holds back a result gets its turns sampled again with new seeds. So its quota grows with accepted work, and
+halves when work is wasted.
 """
 
 import dataclasses
@@ -23,22 +24,22 @@ from commonweight.protocol.ids import PeerId
 from commonweight.protocol.limits import MAX_OFFER_TURNS
 from commonweight.protocol.messages import Check, Outcome
 from commonweight.verification.checks import Finding
-from commonweight.verification.sequential import BAN_SCORE, MAX_RISE, SUSPECT_SCORE, TESTS, advance
+from commonweight.verification.sequential import BAN_SCORE, MAX_RISE, SUSPECT_SCORE, TESTS, apply_updates
 
 NEWCOMER_TURNS = 16
 FEWEST_TURNS = 8
 PROBATION_TOKENS = 2048
 
-_CLEAR = (0.0,) * len(TESTS)
+_ZERO_SCORES = (0.0,) * len(TESTS)
 _RECENT_RESULTS = 1024  # a node with none among them has left, and has no say in a pause
 
 
 class Standing(Struct, frozen=True):
-    """`quota` is in turns, `scores` are the sequential test's, and `ban` is the reason for one."""
+    """One node's record. `quota` is in turns, `scores` are the sequential test's, and `ban` is the reason for one."""
 
     quota: int = NEWCOMER_TURNS
     accepted_tokens: int = 0
-    scores: tuple[float, ...] = _CLEAR
+    scores: tuple[float, ...] = _ZERO_SCORES
     ban: str | None = None
 
     @property
@@ -51,29 +52,32 @@ class Standing(Struct, frozen=True):
 
 
 class Standings:
+    """Every node's standing. `bans` maps each banned node to the reason."""
+
     def __init__(self, stored: Mapping[PeerId, Standing]) -> None:
         self._nodes = dict(stored)
         self._recent: deque[PeerId] = deque(maxlen=_RECENT_RESULTS)
         self.bans = {node: each.ban for node, each in stored.items() if each.ban is not None}
 
     def of(self, node: PeerId) -> Standing:
+        """Return the node's standing, which is a newcomer's if it is unknown."""
         return self._nodes.get(node, Standing())
 
     def quota(self, node: PeerId) -> int:
-        """How many turns the node may have without a verdict."""
+        """Return how many turns the node may hold without a verdict."""
         return 0 if node in self.bans else self.of(node).quota
 
     @property
     def paused(self) -> bool:
-        """Most established nodes drift together, so the verifier or the thresholds are likelier at fault than they."""
+        """Whether bans are paused: if most established nodes drift, the verifier or its thresholds are suspect."""
         drifting = [self.of(node).suspicion >= MAX_RISE for node in set(self._recent) - self.bans.keys()]
         return sum(drifting) > max(len(drifting) / 2, 1)
 
-    def judge(self, node: PeerId, finding: Finding) -> Finding:
-        """What a finding comes to, given the node's past."""
-        if not finding.evidence:
+    def assess(self, node: PeerId, finding: Finding) -> Finding:
+        """Return `finding`, with the outcome that it has given the node's suspicion. Nothing is recorded."""
+        if not finding.updates:
             return finding
-        score, test = max(zip(advance(self.of(node).scores, finding.evidence), TESTS, strict=True))
+        score, test = max(zip(apply_updates(self.of(node).scores, finding.updates), TESTS, strict=True))
         outcome, reason = finding.outcome, finding.reason
         drift = f"the node's recent {test} are beyond honest rounding (suspicion {score:.3g}"
         if outcome is not Outcome.REJECTED and score >= BAN_SCORE:
@@ -86,10 +90,10 @@ class Standings:
         return dataclasses.replace(finding, outcome=outcome, reason=reason, checks=checks)
 
     def record(self, node: PeerId, finding: Finding, turns: int) -> Standing:
-        """Take note of how a lease of `turns` ended."""
+        """Update the node's scores, quota and ban for a lease of `turns` that has ended, and return its standing."""
         standing = self.of(node)
-        if finding.evidence:
-            standing = replace(standing, scores=advance(standing.scores, finding.evidence))
+        if finding.updates:
+            standing = replace(standing, scores=apply_updates(standing.scores, finding.updates))
             if not standing.on_probation:
                 self._recent.append(node)
         match finding.outcome:
@@ -100,24 +104,24 @@ class Standings:
                 standing = replace(standing, quota=max(standing.quota // 2, FEWEST_TURNS))
             case Outcome.REJECTED:
                 standing = replace(standing, ban=self.bans.setdefault(node, finding.reason))
-        return self._keep(node, standing)
+        return self._store(node, standing)
 
     def ban(self, node: PeerId, reason: str) -> Standing:
         self.bans[node] = reason
-        return self._keep(node, replace(self.of(node), ban=reason))
+        return self._store(node, replace(self.of(node), ban=reason))
 
     def unban(self, node: PeerId) -> Standing:
-        """The node starts again as a newcomer. One that was not banned stays as it is."""
+        """Let a banned node start again as a newcomer. One that was not banned stays as it is."""
         if self.bans.pop(node, None) is None:
             return self.of(node)
         self._recent = deque((each for each in self._recent if each != node), _RECENT_RESULTS)
-        return self._keep(node, Standing())
+        return self._store(node, Standing())
 
     def clear_suspicion(self) -> dict[PeerId, Standing]:
-        """Forget scores that were earned under thresholds found wrong. Returns the standings that changed."""
+        """Reset all scores, once their thresholds proved too tight, and return the standings that changed."""
         suspects = [node for node, each in self._nodes.items() if each.suspicion]
-        return {node: self._keep(node, replace(self.of(node), scores=_CLEAR)) for node in suspects}
+        return {node: self._store(node, replace(self.of(node), scores=_ZERO_SCORES)) for node in suspects}
 
-    def _keep(self, node: PeerId, standing: Standing) -> Standing:
+    def _store(self, node: PeerId, standing: Standing) -> Standing:
         self._nodes[node] = standing
         return standing

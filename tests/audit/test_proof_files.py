@@ -26,7 +26,7 @@ def evidence(toy):
 
 @pytest.fixture
 def judge(toy, tmp_path):
-    return ProofVerifier(lambda evidence: rebuild_in(tmp_path, evidence.policy.message, Store(toy.run))).judge
+    return ProofVerifier(lambda evidence: rebuild_in(tmp_path, evidence.policy.message, Store(toy.run))).verify
 
 
 def with_message(signed, **changes):
@@ -112,7 +112,7 @@ def test_a_file_that_is_no_proof_blames_no_node(toy, cli, tmp_path):
 def test_a_wrong_model_fails(toy, evidence, tmp_path):
     with read_ledger(toy.run) as ledger:
         untrained = ledger.policy_at(0).message
-    judgement = ProofVerifier(lambda _: rebuild_in(tmp_path, untrained, Store(toy.run))).judge(evidence)
+    judgement = ProofVerifier(lambda _: rebuild_in(tmp_path, untrained, Store(toy.run))).verify(evidence)
     assert (judgement.validity, judgement.agrees) == (Validity.INVALID, False)
 
 

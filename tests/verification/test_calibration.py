@@ -39,7 +39,7 @@ def test_no_threshold_is_below_its_floor(architecture, tmp_path):
         assert all(a >= b for a, b in zip(astuple(found), astuple(THRESHOLDS[precision]), strict=True))
 
 
-def test_a_touchy_model_a_coarse_precision_and_a_low_temperature_each_get_more_room(touchy):
+def test_a_touchy_model_a_coarse_precision_and_a_low_temperature_each_get_looser_thresholds(touchy):
     float16 = touchy.calibrate(requests(), "float16")
     assert (
         THRESHOLDS["float16"].mean_margin < float16.mean_margin < touchy.calibrate(requests(), "bfloat16").mean_margin

@@ -97,7 +97,7 @@ def test_no_edit_is_accepted(sent_by, terms, name):
     assert not accepted(sent_by(name), terms["float16"])
 
 
-def test_a_forger_of_near_ties_gains_with_the_room_and_holding_back_costs_quota(bench, terms):
+def test_a_forger_of_near_ties_gains_with_looser_terms_and_holding_back_costs_quota(bench, terms):
     leases = Explorer().make(bench, random.Random(0))
     exact, coarse = flip_near_ties(leases, terms["float32"]), flip_near_ties(leases, terms["bfloat16"])
     assert exact.honest_reward == exact.reward < coarse.reward and not coarse.banned

@@ -68,7 +68,7 @@ def test_one_outlier_is_only_doubtful_and_its_check_is_named(thresholds, margin)
     found = finding(thresholds, [margin])
     [failed] = [check for check in found.checks if not check.passed]
     assert (found.outcome, failed.name, failed.threshold) == (Outcome.DOUBTFUL, "largest margin", thresholds.margin)
-    assert math.isfinite(failed.value) and np.isfinite(found.evidence).all()
+    assert math.isfinite(failed.value) and np.isfinite(found.updates).all()
 
 
 @every_precision
@@ -98,7 +98,7 @@ def test_our_own_failure_is_no_evidence_against_the_node(thresholds):
         check_replay(Result(CID, [turn_of(1)]), [], thresholds),
         check_replay(Result(CID, [turn_of(1)]), [Replay([0.0] * 2, [0.0] * 2, [0.0] * 2)], thresholds),
     ):
-        assert (found.outcome, found.evidence) == (Outcome.UNCHECKED, ())
+        assert (found.outcome, found.updates) == (Outcome.UNCHECKED, ())
 
 
 @pytest.mark.parametrize("name", Thresholds.__struct_fields__)

@@ -107,9 +107,9 @@ def test_no_turns_and_no_policy(replayer):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("precision", "room"), [("float32", 0.001), ("float16", 0.05), ("bfloat16", 0.5)])
-def test_a_gpu_replays_what_a_cpu_drew(model, tmp_path, precision, room):
+@pytest.mark.parametrize(("precision", "limit"), [("float32", 0.001), ("float16", 0.05), ("bfloat16", 0.5)])
+def test_a_gpu_replays_what_a_cpu_drew(model, tmp_path, precision, limit):
     requests = [request(number) for number in range(4)]
     turns = [draw(model, each)[0] for each in requests]
     replays = replayer_of(model, tmp_path, precision, "cuda").replay(requests, turns)
-    assert all(margin < room for replay in replays for margin in replay.margins)
+    assert all(margin < limit for replay in replays for margin in replay.margins)

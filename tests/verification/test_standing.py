@@ -10,7 +10,7 @@ from commonweight.protocol.messages import Outcome, Result, TurnResult
 from commonweight.protocol.tokens import fingerprint, pack_tokens
 from commonweight.verification.checks import THRESHOLDS, Finding, check_replay
 from commonweight.verification.client import Replay
-from commonweight.verification.sequential import weigh
+from commonweight.verification.sequential import score_updates
 from commonweight.verification.standing import (
     FEWEST_TURNS,
     NEWCOMER_TURNS,
@@ -37,9 +37,9 @@ BLATANT = finding([9.0] * 8)
 def send(standings, node, *findings):
     outcomes = []
     for each in findings:
-        judged = standings.judge(node, each)
-        standings.record(node, judged, 8)
-        outcomes.append(judged.outcome)
+        assessed = standings.assess(node, each)
+        standings.record(node, assessed, 8)
+        outcomes.append(assessed.outcome)
     return outcomes
 
 
@@ -69,9 +69,9 @@ def test_a_suspect_is_not_accepted_until_it_has_recovered():
     assert send(standings, "a", finding([0.0]), *[CLEAN] * 12)[::12] == [DOUBTFUL, ACCEPTED]
 
 
-def test_judging_records_nothing():
+def test_assessing_records_nothing():
     standings = Standings({})
-    assert standings.judge("a", BLATANT).outcome is REJECTED
+    assert standings.assess("a", BLATANT).outcome is REJECTED
     assert standings.of("a") == Standing() and not standings.bans
 
 
@@ -80,7 +80,7 @@ def test_honest_scores_obey_their_bound_in_the_worst_case():
     rng = np.random.default_rng(0)
     margins_NT = (rng.random((1000, 2000)) < TERMS.mean_margin / TERMS.margin_clip) * TERMS.margin_clip
     gaps_NT = (rng.random((1000, 2000)) < TERMS.mean_gap / TERMS.gap_clip) * TERMS.gap_clip
-    scores_NK = np.array([weigh(*pair, TERMS) for pair in zip(margins_NT, gaps_NT, strict=True)])[..., 1]
+    scores_NK = np.array([score_updates(*pair, TERMS) for pair in zip(margins_NT, gaps_NT, strict=True)])[..., 1]
     assert all(((scores_NK > score).mean(0) <= math.exp(-score)).all() for score in (1, 2, 3))
 
 
@@ -89,7 +89,7 @@ def test_bans_pause_while_most_established_nodes_drift():
     for _ in range(4):
         outcomes = send(standings, "a", DRIFTING) + send(standings, "b", DRIFTING)
     assert standings.paused and outcomes == [DOUBTFUL] * 2 and not standings.bans
-    assert "paused" in standings.judge("c", BLATANT).reason
+    assert "paused" in standings.assess("c", BLATANT).reason
     assert send(standings, "d", Finding(REJECTED, "misshapen")) == [REJECTED]
 
     assert set(standings.clear_suspicion()) == {"a", "b"}

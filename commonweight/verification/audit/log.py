@@ -1,4 +1,4 @@
-"""The audit's first half: is this the log that the run's coordinator signed? Nothing in the file is trusted."""
+"""The audit's first half: checks that the log is the one that the coordinator signed. Nothing in it is trusted."""
 
 import sqlite3
 from collections.abc import Iterator
@@ -42,7 +42,7 @@ class Fault:
 
 @dataclass
 class Faults:
-    """Counts them all, and keeps the first few of each check."""
+    """Counts all faults, and keeps the first few of each check."""
 
     kept: list[Fault] = field(default_factory=list)
     counts: dict[str, int] = field(default_factory=dict)
@@ -54,15 +54,18 @@ class Faults:
 
     @contextmanager
     def under(self, check: str, place: str) -> Iterator[None]:
-        """An error ends the block, and becomes a fault."""
+        """Record an error inside the block as a fault of `check` at `place`, and go on after the block."""
         try:
             yield
         except _DAMAGE as error:
             self.add("database" if isinstance(error, sqlite3.Error) else check, f"{place}: {error}")
 
 
-class LogWalk:
-    """`proven` is how many entries are under a head that holds, once `entries` has been read to its end."""
+class LogChecker:
+    """Reads the log, and checks its hashes, signatures and heads.
+
+    Once `entries` is exhausted, `proven` is how many entries are under a valid head.
+    """
 
     def __init__(self, ledger: LedgerReader, invite: Invite | None, faults: Faults) -> None:
         self._ledger = ledger
@@ -79,7 +82,7 @@ class LogWalk:
         return self._tree.size
 
     def entries(self) -> Iterator[tuple[int, Cid, Entry]]:
-        """Each public entry that is what its id and its signature say, with its position."""
+        """Yield the position, id and content of each public entry whose id and signature hold."""
         query = "SELECT position, kind, object, hashes, data FROM entries LEFT JOIN heads ON size = position + 1"
         for position, kind, cid, hashes, head in self._ledger.rows(f"{query} ORDER BY position"):
             place, entry, expected = f"entry {position} ({kind})", None, self.size
@@ -101,6 +104,7 @@ class LogWalk:
             self._faults.add("head", "No entry is under a valid head.")
 
     def _data(self, kind: str, cid: Cid, place: str) -> bytes | None:
+        """Return a public entry's bytes, if they have its id. A private entry is only checked, if it is there."""
         with self._faults.under("content id", place):
             if kind not in PRIVATE_KINDS:
                 return self._ledger.data(cid)
@@ -109,6 +113,7 @@ class LogWalk:
         return None
 
     def _open(self, kind: str, data: bytes) -> Entry:
+        """Verify or decode an entry, and note the keys that a delegation or the opening names."""
         if kind in _MESSAGES:
             signed = self._verify(data, _MESSAGES[kind])
             if isinstance(signed.message, Delegation):
@@ -129,7 +134,7 @@ class LogWalk:
     def _verify(self, data: bytes, kind: type[Message]) -> Signed[Message]:
         signer = self.root if kind is Delegation else self._coordinator
         if kind is Result:
-            signer = reopen(data, Result).signer  # the books compare it with the lease's node
+            signer = reopen(data, Result).signer  # `RuleChecker` compares it with the lease's node
         if not (self.run and signer):
             raise ProtocolError("No key that the run's root key vouched for could have signed it.")
         return verify(data, self.run, signer, kind)

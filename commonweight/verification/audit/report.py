@@ -1,4 +1,4 @@
-"""Checks a whole ledger, offline. Damage of any kind becomes a finding, never an exception."""
+"""Audits a whole ledger offline, and reports on it. Damage of any kind becomes a finding, never an exception."""
 
 import tempfile
 from contextlib import closing
@@ -12,8 +12,8 @@ from commonweight.protocol.ids import Cid, PeerId
 from commonweight.protocol.invite import Invite
 from commonweight.protocol.messages import Manifest, Outcome
 from commonweight.runtime.terminal import Progress
-from commonweight.verification.audit.log import Fault, Faults, LogWalk
-from commonweight.verification.audit.rules import Books
+from commonweight.verification.audit.log import Fault, Faults, LogChecker
+from commonweight.verification.audit.rules import RuleChecker
 from commonweight.verification.proofs.file import make_proof, open_proof
 from commonweight.verification.proofs.verify import ProofVerifier, Validity
 from commonweight.weights.history import lasting_files, rebuild_in
@@ -30,7 +30,7 @@ class AuditedNode:
 
 @dataclass(frozen=True)
 class Tokens:
-    """`replayed_share` is the part for which the operator's verifier recorded margins."""
+    """A count of tokens, and the share of them for which the operator's verifier recorded margins."""
 
     count: int = 0
     replayed_share: float | None = None
@@ -38,7 +38,7 @@ class Tokens:
 
 @dataclass
 class Report:
-    """Steps, outcomes, tokens and credit count only what is under a signed head."""
+    """What `audit` prints. Steps, outcomes, tokens and credit count only what is under a signed head."""
 
     ok: bool = False
     findings: list[Fault] = field(default_factory=list)
@@ -57,40 +57,45 @@ class Report:
 
 
 def audit_ledger(ledger: LedgerReader, store: Store, invite: Invite | None = None, replays: int = 0) -> Report:
+    """Check the log, the run's rules and the stored weights, and replay up to `replays` results.
+
+    Without an `invite`, the ledger is held only to the root key that it names itself.
+    """
     faults = Faults()
     report = Report(findings=faults.kept, finding_counts=faults.counts)
-    log = LogWalk(ledger, invite, faults)
-    with closing(Books(ledger, faults)) as books:
+    log = LogChecker(ledger, invite, faults)
+    with closing(RuleChecker(ledger, faults)) as rules:
         with faults.under("database", "the ledger"):
             # Rows are found through indexes, which could be made to show `status` other rows than the audit reads.
             if (fault := next(ledger.rows("PRAGMA integrity_check(1)"))[0]) != "ok":
                 faults.add("database", fault)
         with faults.under("database", "the ledger"):
             for position, cid, entry in log.entries():
-                books.enter(position, cid, entry)
-            books.finish()
+                rules.check(position, cid, entry)
+            rules.finish()
         report.run, report.root = log.run, log.root
         report.proven_entries, report.unproven_entries = log.proven, log.size - log.proven
-        _count(books, log.proven, report)
+        _count(rules, log.proven, report)
         with faults.under("database", "the run's state"):
             if ledger.activity()[0] == FINISHED and (report.unproven_entries or report.open_leases):
                 faults.add("head", "The run says that it has finished, but not all of it is settled and signed.")
-        _check_store(ledger, books, store, faults)
-        _replay(ledger, books, store, replays, report, faults)
+        _check_store(ledger, rules, store, faults)
+        _replay(ledger, rules, store, replays, report, faults)
     report.ok = not faults.kept
     return report
 
 
-def _count(books: Books, proven: int, report: Report) -> None:
+def _count(rules: RuleChecker, proven: int, report: Report) -> None:
+    """Fill in the report's totals from the first `proven` entries."""
     query = "SELECT step FROM policies WHERE position < ? ORDER BY version DESC LIMIT 1"
-    (report.step,) = next(books.rows(query, proven), (0,))
-    counts = dict(books.rows("SELECT outcome, count(*) FROM leases WHERE verdict_position < ? GROUP BY 1", proven))
+    (report.step,) = next(rules.rows(query, proven), (0,))
+    counts = dict(rules.rows("SELECT outcome, count(*) FROM leases WHERE verdict_position < ? GROUP BY 1", proven))
     report.outcomes = {outcome.value: counts.get(outcome, 0) for outcome in Outcome}
-    (report.open_leases,) = next(books.rows("SELECT count(*) FROM leases WHERE outcome IS NULL"))
+    (report.open_leases,) = next(rules.rows("SELECT count(*) FROM leases WHERE outcome IS NULL"))
 
     def tokens(column: str, position: str) -> Tokens:
         query = f"SELECT total({column}), total({column} * replayed) FROM leases WHERE {position} < ?"
-        count, replayed = next(books.rows(query, proven))
+        count, replayed = next(rules.rows(query, proven))
         return Tokens(int(count), replayed / count if count else None)
 
     report.accepted_tokens = tokens("credit", "verdict_position")
@@ -98,21 +103,21 @@ def _count(books: Books, proven: int, report: Report) -> None:
     query = """SELECT node, total(credit * (verdict_position < ?)), node IN (SELECT node FROM bans)
         FROM leases GROUP BY node ORDER BY 2 DESC, 1"""
     report.nodes = [
-        AuditedNode(node, int(credit), bool(banned), books.steps_touched_by(node) if banned else None)
-        for node, credit, banned in books.rows(query, proven)
+        AuditedNode(node, int(credit), bool(banned), rules.steps_touched_by(node) if banned else None)
+        for node, credit, banned in rules.rows(query, proven)
     ]
 
 
-def _check_store(ledger: LedgerReader, books: Books, store: Store, faults: Faults) -> None:
-    for version, cid in books.rows("SELECT version, id FROM policies"):
+def _check_store(ledger: LedgerReader, rules: RuleChecker, store: Store, faults: Faults) -> None:
+    for version, cid in rules.rows("SELECT version, id FROM policies"):
         with faults.under("weights", f"policy {version}"):
             for file in (cid, *(file.id for file in lasting_files(ledger.message(cid, Manifest).message))):
                 if not store.path(file).is_file() or file_id(store.path(file)) != file:
                     raise CommonweightError(f"The file {file} is missing from the store, or has another id.")
 
 
-def _replay(ledger: LedgerReader, books: Books, store: Store, count: int, report: Report, faults: Faults) -> None:
-    """The operator can't foresee the draw, which is made here."""
+def _replay(ledger: LedgerReader, rules: RuleChecker, store: Store, count: int, report: Report, faults: Faults) -> None:
+    """Replay `count` results, which are drawn at random here so that the operator can't foresee them."""
     query = """SELECT id, result, outcome FROM (
         SELECT * FROM leases WHERE outcome IN ('accepted', 'rejected') AND verdict_position < ?
         ORDER BY random() LIMIT ?
@@ -122,13 +127,13 @@ def _replay(ledger: LedgerReader, books: Books, store: Store, count: int, report
         return
     progress = Progress("Replaying", count)
     with tempfile.TemporaryDirectory(prefix="commonweight-") as scratch:
-        judge = ProofVerifier(lambda evidence: rebuild_in(Path(scratch), evidence.policy.message, store))
-        for lease, result, outcome in books.rows(query, report.proven_entries, count):
+        verifier = ProofVerifier(lambda proof: rebuild_in(Path(scratch), proof.policy.message, store))
+        for lease, result, outcome in rules.rows(query, report.proven_entries, count):
             with faults.under("replay", f"result {result}"):
-                judgement = judge.judge(open_proof(make_proof(ledger, lease).encode()))
-                report.replays[judgement.validity] += 1
-                if judgement.agrees is False:
-                    raise ProtocolError(f"It was {outcome}, but is {judgement.validity}: {judgement.reason}.")
-                if not judgement.checks:
-                    raise CommonweightError(f"It could not be replayed: {judgement.reason}.")
+                conclusion = verifier.verify(open_proof(make_proof(ledger, lease).encode()))
+                report.replays[conclusion.validity] += 1
+                if conclusion.agrees is False:
+                    raise ProtocolError(f"It was {outcome}, but is {conclusion.validity}: {conclusion.reason}.")
+                if not conclusion.checks:
+                    raise CommonweightError(f"It could not be replayed: {conclusion.reason}.")
             progress.advance(1)

@@ -1,8 +1,4 @@
-"""The audit's second half: does the log tell of a run that kept its rules?
-
-The books are written afresh from the log's entries, by other code than wrote the ledger's tables, and are kept on disk
-so that a run of any length fits. A rule that is broken raises `ProtocolError`.
-"""
+"""The audit's second half: checks that the run in the log kept the rules of leasing, lineage, training and bans."""
 
 import json
 import sqlite3
@@ -46,7 +42,13 @@ _INDEXES = {
 }
 
 
-class Books:
+class RuleChecker:
+    """Rebuilds the run's state from the log's entries, and records each broken rule as a fault.
+
+    It shares no code with what wrote the ledger's tables, and keeps its own on disk so that a run of any length fits.
+    Inside it, a broken rule raises `ProtocolError`.
+    """
+
     def __init__(self, ledger: LedgerReader, faults: Faults) -> None:
         self._ledger = ledger
         self._faults = faults
@@ -55,16 +57,18 @@ class Books:
         self._db.executescript(_SCHEMA)
         self._terms: Terms | None = None
         self._rewind: Rewind | None = None
-        self._stale_tokens = 0  # of the step being entered
+        self._stale_tokens = 0  # of the step being checked
         self._awaits_step: Cid | None = None
 
     def close(self) -> None:
         self._db.close()
 
     def rows(self, query: str, *values: object) -> Iterator[Any]:
+        """Run a query on the rebuilt tables."""
         return self._db.execute(query, values)
 
-    def enter(self, position: int, cid: Cid, entry: Entry) -> None:
+    def check(self, position: int, cid: Cid, entry: Entry) -> None:
+        """Check the log's next entry against those before it, and add it to the tables."""
         body = entry.message if isinstance(entry, Signed) else entry
         place = f"entry {position} ({type(body).__name__})"
         awaited, self._awaits_step = self._awaits_step, None
@@ -78,7 +82,7 @@ class Books:
                 case Manifest():
                     self._add_policy(position, cid, body)
                 case Rewind():
-                    self._go_back(body)
+                    self._add_rewind(body)
                 case Lease():
                     self._add_lease(cid, body)
                 case Assignment():
@@ -100,6 +104,7 @@ class Books:
                     self._add_step(position, body)
 
     def finish(self) -> None:
+        """Check that the log ends whole, and that the ledger's own tables equal the rebuilt ones."""
         if self._awaits_step or self._rewind:
             self._faults.add("lineage", "The log ends between a policy and its step or rewind.")
         for table, columns in _INDEXES.items():
@@ -113,6 +118,7 @@ class Books:
                             self._faults.add("credit" if name == "credit" else "index", detail)
 
     def steps_touched_by(self, node: PeerId) -> list[int]:
+        """Return the steps of the current lineage that trained on the node's turns."""
         query = "SELECT DISTINCT step FROM leases WHERE node = ? AND step NOT NULL ORDER BY step"
         return [step for (step,) in self.rows(query, node)]
 
@@ -139,7 +145,7 @@ class Books:
             f"It should be step {expected[0]}, trained from {expected[1] or 'nothing'}.",
         )
 
-    def _go_back(self, rewind: Rewind) -> None:
+    def _add_rewind(self, rewind: Rewind) -> None:
         known = self._one("SELECT 1 FROM policies WHERE step = ? AND NOT superseded", rewind.step)
         _require(known or rewind.step == -1, f"There is no step {rewind.step} to go back to.")
         self._rewind = rewind
@@ -191,11 +197,12 @@ class Books:
         self._stale_tokens = 0
         for group in step.groups:
             with self._faults.under("training", f"step {step.step}, group {group}"):
-                self._train(position, step, group)
+                self._add_trained_group(position, step, group)
         masked = sum(step.masked_by_turn.values())
         _require(masked == self._stale_tokens, f"It masks {masked} tokens, and {self._stale_tokens} exceed max_lag.")
 
-    def _train(self, position: int, step: Step, cid: Cid) -> None:
+    def _add_trained_group(self, position: int, step: Step, cid: Cid) -> None:
+        """Check that a step could train on a group: it was queued, and its turns were accepted and not all stale."""
         policy = self._one("SELECT step FROM policies WHERE id = ?", step.policy)
         _require(policy and policy["step"] == step.step, "The step's policy is of another step.")
         _require(

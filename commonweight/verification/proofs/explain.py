@@ -1,4 +1,4 @@
-"""A result with everything that a person needs to see why it got its verdict."""
+"""Gathers from the ledger what a person needs to see why a result got its verdict."""
 
 from collections.abc import Iterator
 from itertools import islice, zip_longest
@@ -23,7 +23,7 @@ class ProofSummary(Struct, frozen=True):
 
 
 class ProvenTurn(Struct, frozen=True):
-    """`margins` is empty if the result was not replayed."""
+    """One turn of a result. `margins` is empty if the result was not replayed."""
 
     prompt: list[int]
     seed: str
@@ -33,7 +33,7 @@ class ProvenTurn(Struct, frozen=True):
 
 
 class EpisodeTurn(Struct, frozen=True):
-    """`given` is what the environment put before it: the prompt, or what answered the turn before."""
+    """One turn of an episode. `given` is the environment's input before it: the prompt, or a reply to the last turn."""
 
     result: Cid
     node: PeerId
@@ -47,7 +47,7 @@ class EpisodeTurn(Struct, frozen=True):
 
 
 class ProvenEpisode(Struct, frozen=True):
-    """All of its turns were accepted. `trained_step` is None unless a step took its group."""
+    """A scored episode, all of whose turns were accepted. `trained_step` is None unless a step trained on its group."""
 
     task: str
     place: str
@@ -59,7 +59,7 @@ class ProvenEpisode(Struct, frozen=True):
 
 
 class Proof(ProofSummary, frozen=True):
-    """`episode` is the whole of the one that a chosen turn belongs to, once that has been scored."""
+    """A result with its verdict. `episode` is the whole episode of one of its turns, once that has been scored."""
 
     lease: Cid
     policy: Cid
@@ -79,7 +79,10 @@ def list_proofs(ledger: LedgerReader) -> Iterator[ProofSummary]:
 
 
 def find_result(ledger: LedgerReader, name: str) -> tuple[Cid, Cid]:
-    """(result, lease). `name` is a result's id, or enough of its start, with or without the part that all ids share."""
+    """Return the ids of the result called `name`, and of its lease.
+
+    `name` is the result's id or enough of its start, with or without the prefix that all ids share.
+    """
     prefix = CID_TEXT_PREFIX + name.strip().lower().removeprefix(CID_TEXT_PREFIX)
     matches = list(islice(ledger.results(prefix), 2))
     if not matches:
@@ -90,7 +93,10 @@ def find_result(ledger: LedgerReader, name: str) -> tuple[Cid, Cid]:
 
 
 def find_proof(ledger: LedgerReader, name: str, *, with_episode: bool = True) -> Proof:
-    """`name` may end with ":N", which chooses the episode of the result's N-th turn, and not of its first."""
+    """Return the proof of the result called `name`.
+
+    `name` may end with ":N", which chooses the episode of the result's N-th turn, and not of its first.
+    """
     name, colon, number = name.partition(":")
     result_id, lease_id = find_result(ledger, name)
     lease, verdict = ledger.message(lease_id, Lease).message, _verdict(ledger, lease_id)
@@ -126,7 +132,7 @@ def _turns(ledger: LedgerReader, lease: Lease, result: Result, verdict: Verdict)
 
 
 def _sampled(ledger: LedgerReader, result: Result, verdict: Verdict) -> Iterator[tuple[list[int], list[float]]]:
-    """Tokens and their margins. A rejected result may have too few turns, or half a token."""
+    """Yield each turn's tokens and margins. A rejected result may have too few turns, or half a token."""
     margins = iter(np.frombuffer(ledger.data(verdict.margins), "<f4").tolist() if verdict.margins else [])
     for answer in result.turns:
         tokens = unpack_tokens(answer.tokens[: len(answer.tokens) // 4 * 4])
@@ -138,6 +144,7 @@ def _finish_reason(turn: Turn, tokens: list[int]) -> str:
 
 
 def _episode_with(ledger: LedgerReader, lease: Cid, index: int) -> ProvenEpisode | None:
+    """Return the scored episode that has turn `index` of the lease, if there is one."""
     query = """
         SELECT id FROM entries JOIN objects ON id = object WHERE kind = 'Group' AND instr(CAST(data AS TEXT), ?1)
         AND position > (SELECT verdict_position FROM leases WHERE id = ?1)

@@ -1,4 +1,4 @@
-"""One result's proof as a file that needs nothing else but the weights. Whoever made the file is not trusted."""
+"""Writes and opens proof files, which hold all but the weights needed to verify one result. None is trusted."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -33,7 +33,11 @@ FORMAT = 1
 
 
 class ProofFile(Struct, frozen=True, array_like=True):
-    """`contexts` are those that the lease's prompts extend, ordered by id. `position` and `path` are the verdict's."""
+    """A proof file's contents, as laid out in docs/auditor.md.
+
+    `contexts` are those that the lease's prompts extend, ordered by id. `position` and `path` prove that the verdict is
+    in the log under `head`.
+    """
 
     root_key: Annotated[bytes, Meta(min_length=32, max_length=32)]
     nonce: Annotated[bytes, Meta(min_length=16, max_length=16)]
@@ -67,6 +71,7 @@ class OpenedProof:
 
 
 def make_proof(ledger: LedgerReader, lease_id: Cid) -> ProofFile:
+    """Gather the proof of a lease's result from the ledger. Its verdict must be under a signed head."""
     signed, opening = ledger.message(lease_id, Lease), ledger.last_record(Opening)
     lease, head = signed.message, ledger.last_head()
     delegation = next((d for d in ledger.messages(Delegation) if d.message.coordinator == signed.signer), None)
@@ -97,13 +102,13 @@ def make_proof(ledger: LedgerReader, lease_id: Cid) -> ProofFile:
 
 
 def read_proof(path: Path) -> bytes:
-    """At most one byte over the limit, which `open_proof` then refuses."""
+    """Read a proof file, but at most one byte over the size limit, which `open_proof` then refuses."""
     with path.open("rb") as file:
         return file.read(limits.MAX_PROOF_FILE_BYTES + 1)
 
 
 def open_proof(data: bytes) -> OpenedProof:
-    """Raises `ProtocolError` unless every byte is accounted for by a signature or a hash."""
+    """Decode and check a proof file. Raises `ProtocolError` unless a signature or a hash covers every byte."""
     file = _decode(data)
     run, root = run_id(file.root_key, file.nonce), peer_id_of(file.root_key)
     coordinator = verify(file.delegation, run, root, Delegation).message.coordinator
@@ -142,14 +147,15 @@ def _decode(data: bytes) -> ProofFile:
 
 
 def _prompts(lease: Lease, contexts: list[Context]) -> list[list[int]]:
-    known, used, room = {context.id: context for context in contexts}, set(), limits.MAX_LEASE_TOKENS
+    """Return the lease's prompts in full. `contexts` must be exactly those that they extend."""
+    known, used, tokens_left = {context.id: context for context in contexts}, set(), limits.MAX_LEASE_TOKENS
     prompts = []
     for context in lease.prompts:
         parts = []
         while True:
             parts.append(unpack_tokens(context.tokens))
-            room -= len(parts[-1])
-            if not parts[-1] or room < 0:
+            tokens_left -= len(parts[-1])
+            if not parts[-1] or tokens_left < 0:
                 raise ProtocolError("The lease's prompts have an empty part, or are too long.")
             if context.parent is None:
                 break

@@ -1,4 +1,4 @@
-"""A second opinion on a result, by anyone who has its proof and can get the weights."""
+"""Replays the result in a proof, and compares what that shows with the recorded verdict."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -20,12 +20,12 @@ from commonweight.verification.proofs.file import OpenedProof
 if TYPE_CHECKING:
     from commonweight.verification.replay import Replayer
 
-# Gives the shards of the evidence's policy, checked against their ids.
+# Returns the shards of a proof's policy, checked against their ids.
 GetShards = Callable[[OpenedProof], list[Path]]
 
 
 class Validity(StrEnum):
-    """Of the node's work, not of the file: a genuine record of a forgery is `invalid`."""
+    """Whether the node's work is valid. It is not about the file: a genuine record of a forgery is `invalid`."""
 
     VALID = "valid"
     INVALID = "invalid"
@@ -33,8 +33,8 @@ class Validity(StrEnum):
 
 
 @dataclass(frozen=True)
-class Judgement:
-    """`agrees` is None unless both we and the recorded verdict either accept or reject the result."""
+class Conclusion:
+    """What a replay says of a proof. `agrees` is None unless it and the verdict each accept or reject the result."""
 
     validity: Validity
     reason: str
@@ -43,69 +43,70 @@ class Judgement:
 
 
 class ProofVerifier:
-    """Keeps the last policy loaded, so hand it results a policy at a time."""
+    """Replays proofs in this process. It keeps the last policy loaded, so sort proofs by policy."""
 
     def __init__(self, get_shards: GetShards) -> None:
         self._get_shards = get_shards
         self._replayer: Replayer | None = None
         self._loaded: tuple[Cid, Precision] | None = None
 
-    def judge(self, evidence: OpenedProof) -> Judgement:
+    def verify(self, proof: OpenedProof) -> Conclusion:
+        """Replay the proof's result. If that fails for any reason, the conclusion is "can't tell"."""
         try:
-            finding = self._finding(evidence)
+            finding = self._finding(proof)
         except (CommonweightError, OSError) as error:
-            return Judgement(Validity.CANT_TELL, str(error).rstrip("."))
+            return Conclusion(Validity.CANT_TELL, str(error).rstrip("."))
         except Exception as error:  # a model built from a stranger's config can fail in any way
-            return Judgement(Validity.CANT_TELL, f"The replay failed with {type(error).__name__}: {error}"[:500])
-        return _compare(finding, evidence.verdict)
+            return Conclusion(Validity.CANT_TELL, f"The replay failed with {type(error).__name__}: {error}"[:500])
+        return _compare(finding, proof.verdict)
 
-    def _finding(self, evidence: OpenedProof) -> Finding:
-        requests, result = _requests(evidence), evidence.result.message
-        if rejection := check_shape(evidence.lease, result, vocab_size(evidence.policy.message.config)):
+    def _finding(self, proof: OpenedProof) -> Finding:
+        requests, result = _requests(proof), proof.result.message
+        if rejection := check_shape(proof.lease, result, vocab_size(proof.policy.message.config)):
             return rejection
-        replays = self._load(evidence).replay(requests, [unpack_tokens(turn.tokens) for turn in result.turns])
-        return check_replay(result, replays, evidence.terms.thresholds)
+        replays = self._load(proof).replay(requests, [unpack_tokens(turn.tokens) for turn in result.turns])
+        return check_replay(result, replays, proof.terms.thresholds)
 
-    def _load(self, evidence: OpenedProof) -> "Replayer":
-        precision = evidence.terms.replay_precision
-        if self._replayer is None or self._loaded != (evidence.policy.id, precision):
+    def _load(self, proof: OpenedProof) -> "Replayer":
+        precision = proof.terms.replay_precision
+        if self._replayer is None or self._loaded != (proof.policy.id, precision):
             self._loaded = None
-            shards = self._get_shards(evidence)
+            shards = self._get_shards(proof)
             from commonweight.verification.replay import Replayer  # torch takes seconds to import
 
             self._replayer = Replayer(precision, "auto", None)
-            self._replayer.load(PolicyFiles(evidence.policy.message.config, shards))
-            self._loaded = evidence.policy.id, precision
+            self._replayer.load(PolicyFiles(proof.policy.message.config, shards))
+            self._loaded = proof.policy.id, precision
         return self._replayer
 
 
-def _requests(evidence: OpenedProof) -> list[TurnRequest]:
-    """Raises `ProtocolError` for a lease or a model that a node would have refused."""
-    lease, manifest = evidence.lease, evidence.policy.message
+def _requests(proof: OpenedProof) -> list[TurnRequest]:
+    """Return the lease's turns as requests. Raises for a lease or a model that a node would have refused."""
+    lease, manifest = proof.lease, proof.policy.message
     if manifest.kind not in WEIGHT_KINDS:
         raise CommonweightError(f"The weights are of kind {manifest.kind!r}; upgrade Commonweight.")
     requests = [
-        TurnRequest(evidence.prompts[turn.prompt], turn.seed, lease.temperature, turn.max_tokens, turn.stop)
+        TurnRequest(proof.prompts[turn.prompt], turn.seed, lease.temperature, turn.max_tokens, turn.stop)
         for turn in lease.turns
     ]
     sizes = [len(request.prompt) + request.max_tokens for request in requests]
     longest = longest_turn(manifest.config)
     if max(sizes) > longest or sum(sizes) > limits.MAX_LEASE_TOKENS:
         raise ProtocolError("The lease has more tokens than the model or the protocol allows.")
-    if max(map(max, evidence.prompts)) >= vocab_size(manifest.config):
+    if max(map(max, proof.prompts)) >= vocab_size(manifest.config):
         raise ProtocolError("A prompt has token ids outside the model's vocabulary.")
     return requests
 
 
-def _compare(finding: Finding, recorded: Verdict) -> Judgement:
+def _compare(finding: Finding, recorded: Verdict) -> Conclusion:
     if finding.outcome not in (Outcome.ACCEPTED, Outcome.REJECTED):
-        return Judgement(Validity.CANT_TELL, f"The replay is {finding.outcome}: {finding.reason}", finding.checks)
+        return Conclusion(Validity.CANT_TELL, f"The replay is {finding.outcome}: {finding.reason}", finding.checks)
     # A node can also fail on its history, of which one result shows nothing.
     repeated = {check.name for check in finding.checks}
     others = [check.name for check in recorded.checks if not check.passed and check.name not in repeated]
     if finding.outcome is Outcome.ACCEPTED and recorded.outcome is not Outcome.ACCEPTED and others:
         reason = f"The result passes by itself, but failed checks that one proof can't repeat: {', '.join(others)}"
-        return Judgement(Validity.CANT_TELL, reason, finding.checks)
+        return Conclusion(Validity.CANT_TELL, reason, finding.checks)
     validity = Validity.VALID if finding.outcome is Outcome.ACCEPTED else Validity.INVALID
     agrees = finding.outcome is recorded.outcome if recorded.outcome in (Outcome.ACCEPTED, Outcome.REJECTED) else None
-    return Judgement(validity, finding.reason, finding.checks, agrees)
+    return Conclusion(validity, finding.reason, finding.checks, agrees)
