@@ -1,4 +1,4 @@
-"""How much better each episode did than the rest of its group. Importing this does not import torch."""
+"""Group-relative advantages of episodes and of their turns. Importing this does not import torch."""
 
 import math
 import statistics
@@ -15,9 +15,10 @@ _ABSOLUTE_RESIDUE = 1e-9
 
 
 def group_advantages(rewards: Sequence[float], scale: bool) -> list[float]:
-    """Each reward minus the mean, over the group's deviation if `scale`, and within ±`MAX_ADVANTAGE`.
+    """Return each reward minus the group's mean, divided by its standard deviation if `scale`.
 
-    All are exactly zero where the rewards are equal but for rounding, which scaling would otherwise magnify.
+    All lie within ±`MAX_ADVANTAGE`. They are exactly zero where the rewards are equal but for rounding, which scaling
+    would otherwise magnify.
     """
     if not all(map(math.isfinite, rewards)):
         raise RewardError("A reward is not a finite number; check the reward function.")
@@ -33,17 +34,17 @@ def group_advantages(rewards: Sequence[float], scale: bool) -> list[float]:
 def turn_advantages(
     outcomes: Sequence[float], turn_rewards: Sequence[Sequence[float | None]], credit: float, scale: bool
 ) -> list[list[float]]:
-    """For each turn of each episode: its outcome's advantage, plus `credit` times that of its rewards from there on.
+    """Return each turn's advantage: that of its episode's outcome, plus `credit` times that of its reward-to-go.
 
-    What an episode earns from its k-th turn on is compared among the episodes that have a k-th turn. A None marks
-    tokens that end no turn: they belong to the next one. With no turn rewards, this is `group_advantages`.
+    The reward-to-go from the k-th turn is compared among the episodes that have a k-th turn. A None marks tokens that
+    end no turn: they belong to the next one. With no turn rewards, this is `group_advantages`.
     """
     earned = [[reward for reward in rewards if reward is not None] for rewards in turn_rewards]
-    onwards = [list(accumulate(reversed(rewards)))[::-1] for rewards in earned]
-    by_turn: list[list[float]] = [[] for _ in onwards]
-    for turn in range(max(map(len, onwards), default=0)):
-        members = [member for member, sums in enumerate(onwards) if turn < len(sums)]
-        compared = group_advantages([onwards[member][turn] for member in members], scale)
+    returns = [list(accumulate(reversed(rewards)))[::-1] for rewards in earned]
+    by_turn: list[list[float]] = [[] for _ in returns]
+    for turn in range(max(map(len, returns), default=0)):
+        members = [member for member, sums in enumerate(returns) if turn < len(sums)]
+        compared = group_advantages([returns[member][turn] for member in members], scale)
         for member, advantage in zip(members, compared, strict=True):
             by_turn[member].append(advantage)
 

@@ -1,4 +1,4 @@
-"""torchrun, made to end with its parent. Left waiting for other machines, it would keep the meeting's port."""
+"""Runs torchrun so that it exits with its parent. Left waiting for other machines, it would hold its port."""
 
 from commonweight.runtime.workers import exit_with_parent
 

@@ -1,7 +1,7 @@
-"""Master weights and AdamW's moments, named by parameter, beside an index of their checksums.
+"""Saves and loads checkpoints: master weights and AdamW's state by parameter name, with an index of checksums.
 
 One rank writes format 1: whole tensors, in safetensors. Several write format 2: PyTorch's distributed checkpoint, in
-which each writes its own part. Any number of ranks reads either.
+which each writes its own shard. Any number of ranks reads either.
 """
 
 import hashlib
@@ -22,8 +22,7 @@ from commonweight.errors import CommonweightError, DamageError
 
 T = TypeVar("T")
 
-WHOLE, DISTRIBUTED = 1, 2
-
+_WHOLE, _DISTRIBUTED = 1, 2  # the formats
 _INDEX = "trainer.json"
 _WEIGHTS = "weights"
 _STEP = "step"
@@ -37,15 +36,16 @@ class _Versioned(msgspec.Struct):
 
 
 class _Index(_Versioned):
-    """In format 1 it names parts, and in format 2 files."""
+    """The SHA-256 of each file, by the name of its part in format 1, and by its own name in format 2."""
 
     sha256: dict[str, str]
 
     def path(self, folder: Path, name: str) -> Path:
-        return folder / (f"{name}.safetensors" if self.format == WHOLE else Path(name).name)
+        return folder / (f"{name}.safetensors" if self.format == _WHOLE else Path(name).name)
 
 
 def save_checkpoint(folder: Path, model: nn.Module, optimizer: Optimizer) -> None:
+    """Write a checkpoint, its index last. Every rank must call it."""
     moments = {name: optimizer.state[weight] for name, weight in model.named_parameters() if weight in optimizer.state}
     state = {part: {name: own[part] for name, own in moments.items()} for part in _PARTS[1:]}
     state[_WEIGHTS] = {name: weight.detach() for name, weight in _weights(model).items()}
@@ -60,8 +60,11 @@ def save_checkpoint(folder: Path, model: nn.Module, optimizer: Optimizer) -> Non
 
 @torch.no_grad()
 def load_checkpoint(folder: Path, model: nn.Module, optimizer: Optimizer) -> None:
-    """Nothing changes unless the whole checkpoint is sound. The optimizer keeps its own hyperparameters."""
-    index, weights = _sound_index(folder), _weights(model)
+    """Restore the weights and the optimizer's state, but not its hyperparameters. Every rank must call it.
+
+    Nothing changes unless the whole checkpoint is sound and fits the model.
+    """
+    index, weights = _checked_index(folder), _weights(model)
     shapes = _shapes(folder, index)
     if shapes[_WEIGHTS] != {name: tuple(weight.shape) for name, weight in weights.items()}:
         raise CommonweightError(f"The checkpoint in {folder} is of another model; resume with the run's own.")
@@ -72,14 +75,14 @@ def load_checkpoint(folder: Path, model: nn.Module, optimizer: Optimizer) -> Non
             weight = weights[name]
             empty = torch.zeros((), device=weight.device) if part == _STEP else torch.zeros_like(weight)
             optimizer.state[weight][part] = state[part][name] = empty
-    if index.format == WHOLE:
+    if index.format == _WHOLE:
         _load_whole(folder, index, state)
     else:
         _load_distributed(folder, state)
 
 
 def _save_whole(folder: Path, state: _State) -> _Index:
-    index = _Index(WHOLE, {})
+    index = _Index(_WHOLE, {})
     for part, tensors in state.items():
         save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, path := index.path(folder, part))
         index.sha256[part] = _sha256(path)
@@ -87,7 +90,7 @@ def _save_whole(folder: Path, state: _State) -> _Index:
 
 
 def _save_distributed(folder: Path, state: _State) -> _Index | None:
-    """Only the first rank returns the index."""
+    """Write this rank's shard. Returns the index on rank 0, and None on the others."""
     from torch.distributed.checkpoint import state_dict_saver
     from torch.distributed.checkpoint.api import CheckpointException
 
@@ -96,10 +99,10 @@ def _save_distributed(folder: Path, state: _State) -> _Index | None:
     except CheckpointException as error:
         raise OSError(next(iter(error.failures.values()))[0]) from None
     names = sorted(path.name for path in folder.iterdir())
-    if not all(_gathered(".metadata" in names and len(names) > dist.get_world_size())):
+    if not all(_all_gather(".metadata" in names and len(names) > dist.get_world_size())):
         raise CommonweightError(f"The trainer's machines don't all see the same {folder}; put it on a shared disk.")
-    shares = _gathered({name: _sha256(folder / name) for name in _own_share(names)})
-    return None if dist.get_rank() else _Index(DISTRIBUTED, {k: v for share in shares for k, v in share.items()})
+    shares = _all_gather({name: _sha256(folder / name) for name in _own_share(names)})
+    return None if dist.get_rank() else _Index(_DISTRIBUTED, {k: v for share in shares for k, v in share.items()})
 
 
 def _load_whole(folder: Path, index: _Index, state: _State) -> None:
@@ -123,8 +126,9 @@ def _load_distributed(folder: Path, state: _State) -> None:
 
 
 def _shapes(folder: Path, index: _Index) -> dict[str, dict[str, tuple[int, ...]]]:
+    """Return the stored shapes by part and by parameter, without reading any tensor."""
     shapes: dict[str, dict[str, tuple[int, ...]]] = {part: {} for part in _PARTS}
-    if index.format == WHOLE:
+    if index.format == _WHOLE:
         for part in _PARTS:
             with safe_open(index.path(folder, part), "pt") as file:
                 names = file.keys()
@@ -138,17 +142,17 @@ def _shapes(folder: Path, index: _Index) -> dict[str, dict[str, tuple[int, ...]]
     return shapes
 
 
-def _sound_index(folder: Path) -> _Index:
-    """The ranks share out the checking, and all come to one verdict."""
+def _checked_index(folder: Path) -> _Index:
+    """Return the index if every file has its checksum. The ranks share the hashing, and all raise if any must."""
     fault = None
     try:
         text = (folder / _INDEX).read_bytes()
-        if (found := msgspec.json.decode(text, type=_Versioned).format) > DISTRIBUTED:
+        if (found := msgspec.json.decode(text, type=_Versioned).format) > _DISTRIBUTED:
             raise CommonweightError(
-                f"The checkpoint in {folder} has format {found}, newer than our {DISTRIBUTED}; upgrade Commonweight."
+                f"The checkpoint in {folder} has format {found}, newer than our {_DISTRIBUTED}; upgrade Commonweight."
             )
         index = msgspec.json.decode(text, type=_Index)
-        for name in _own_share(_PARTS if index.format == WHOLE else sorted({".metadata", *index.sha256})):
+        for name in _own_share(_PARTS if index.format == _WHOLE else sorted({".metadata", *index.sha256})):
             if _sha256(path := index.path(folder, name)) != index.sha256.get(name):
                 fault = f"{path.name} fails its checksum"
                 break
@@ -156,13 +160,13 @@ def _sound_index(folder: Path) -> _Index:
         fault = str(error)
     except (msgspec.DecodeError, UnicodeDecodeError):
         fault = f"{_INDEX} is malformed"
-    if fault := next(filter(None, _gathered(fault)), None):
+    if fault := next(filter(None, _all_gather(fault)), None):
         raise DamageError(f"The checkpoint in {folder} is damaged ({fault}).")
     return index
 
 
 def _weights(model: nn.Module) -> dict[str, Tensor]:
-    """Trained parameters and persistent buffers, with a tied one under its first name only."""
+    """Return the trained parameters and persistent buffers, with a tied one under its first name only."""
     persistent = model.state_dict().keys()
     trained = [(name, weight) for name, weight in model.named_parameters() if weight.requires_grad]
     return {name: tensor for name, tensor in (*trained, *model.named_buffers()) if name in persistent}
@@ -176,7 +180,7 @@ def _own_share(names: Iterable[str]) -> list[str]:
     return list(names)[dist.get_rank() :: dist.get_world_size()] if dist.is_initialized() else list(names)
 
 
-def _gathered(value: T) -> list[T]:
+def _all_gather(value: T) -> list[T]:
     values = [value] * (dist.get_world_size() if dist.is_initialized() else 1)
     if dist.is_initialized():
         dist.all_gather_object(values, value)

@@ -1,4 +1,4 @@
-"""How a trainer's machines find each other."""
+"""How a trainer's machines find each other at their meeting, which is torchrun's rendezvous address."""
 
 import asyncio
 import logging
@@ -13,14 +13,14 @@ import psutil
 from commonweight.swarm.addresses import split_host_port
 
 RETRY_S = 2.0
-_PROBE_S = 15
-_PROBES = 8  # a machine that misses this many in a row is gone
+_KEEPALIVE_S = 15
+_KEEPALIVE_PROBES = 8  # a machine that misses this many in a row is gone
 
 log = logging.getLogger(__name__)
 
 
 class Cluster(NamedTuple):
-    """`meeting` is the "host:port" at which the first machine waits for the others."""
+    """The number of a trainer's machines, and the "host:port" at which the first waits for the others."""
 
     machines: int = 1
     meeting: str | None = None
@@ -40,7 +40,7 @@ def is_meeting(text: str) -> bool:
 
 
 async def interface_towards(cluster: Cluster) -> str | None:
-    """The network interface by which this machine reaches the meeting. No packet is sent to find it."""
+    """Return the network interface by which this machine reaches the meeting. No packet is sent to find it."""
     loop = asyncio.get_running_loop()
     try:
         route, _ = await loop.create_datagram_endpoint(asyncio.DatagramProtocol, remote_addr=cluster.address)
@@ -53,11 +53,11 @@ async def interface_towards(cluster: Cluster) -> str | None:
 
 @asynccontextmanager
 async def open_meeting(cluster: Cluster) -> AsyncIterator[asyncio.Task[None]]:
-    """Waits until the first machine holds a meeting. The task ends when that does, even by a loss of power."""
+    """Wait until the first machine listens, and yield a task that ends when it stops, even by a loss of power."""
     reader, writer = await _connect_when_open(*cluster.address)
     over = asyncio.create_task(_until_closed(reader))
     try:
-        _keep_probing(writer.get_extra_info("socket"))
+        _enable_keepalive(writer.get_extra_info("socket"))
         yield over
     finally:
         over.cancel()
@@ -76,12 +76,12 @@ async def _connect_when_open(host: str, port: int) -> tuple[asyncio.StreamReader
         await asyncio.sleep(RETRY_S)
 
 
-def _keep_probing(connection: socket.socket) -> None:
+def _enable_keepalive(connection: socket.socket) -> None:
     connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     if sys.platform == "linux":
-        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, _PROBE_S)
-        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, _PROBE_S)
-        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPCNT, _PROBES)
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, _KEEPALIVE_S)
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, _KEEPALIVE_S)
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPCNT, _KEEPALIVE_PROBES)
 
 
 async def _until_closed(reader: asyncio.StreamReader) -> None:

@@ -1,4 +1,4 @@
-"""A batch's gradient, a micro-batch at a time and in bounded memory."""
+"""Accumulates a batch's gradient over micro-batches, in bounded memory."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -18,27 +18,28 @@ from commonweight.trainer.objectives import ChunkLoss, Objective
 
 
 def training_dtype(device: torch.device, precision: TrainPrecision) -> torch.dtype:
+    """Return the dtype to compute in. "auto" is bfloat16 on a CUDA GPU that has it, and otherwise float32."""
     if precision == "auto":
         return dtype_of(compute_precision(device, "bfloat16")) if device.type == "cuda" else torch.float32
     return dtype_of(precision)
 
 
-class Gradients:
-    """Computes in `dtype`, whatever the weights are kept in."""
+class GradientAccumulator:
+    """Runs forward and backward passes in `dtype`, whatever the weights are kept in."""
 
     def __init__(self, model: PreTrainedModel, dtype: torch.dtype, micro_batch_tokens: int) -> None:
         self._model = model
         self._scorer = Scorer(model, dtype)
         self._micro_batch_tokens = micro_batch_tokens
         if isinstance(model, FSDPModule):
-            model.reshard()  # the scorer's look at the head has left it gathered
+            model.reshard()  # the scorer's trial pass has left it gathered
 
     def micro_batches(self, objective: Objective) -> list[Batch]:
-        """The largest first, so that ranks that take them in turn wait little for each other."""
+        """Cut the objective into micro-batches, largest first, so that ranks wait little for each other."""
         return sorted(self._scorer.batches(objective.sequences, self._micro_batch_tokens), key=lambda b: -b.size)
 
-    def idle(self) -> Tensor:
-        """A pass that adds nothing, for a rank that has no micro-batch while others have."""
+    def dummy_pass(self) -> Tensor:
+        """Run a pass with zero loss, so that a rank with no micro-batch still joins FSDP's collectives."""
         [batch] = self._scorer.batches([ScoredSequence([0, 0], [1])], 1)
         return self._backward(batch, lambda chunk: 0 * chunk.gather(chunk.logprobs_RV()).sum())
 
@@ -47,25 +48,27 @@ class Gradients:
         return self._backward(batch, objective.loss_for(batch))
 
     def _backward(self, batch: Batch, loss_of: ChunkLoss) -> Tensor:
-        """The graph is cut below the output head, so each chunk's logits are freed by its own backward pass, and the
-        layers are still walked only once.
+        """Run the forward and backward passes, and return the loss.
+
+        The graph is cut below the output head, so each chunk's logits are freed by its own backward pass, and the
+        layers are still traversed only once.
         """
-        with _recomputing_layers(self._model) if batch.size > self._micro_batch_tokens else nullcontext():
+        with _activation_checkpointing(self._model) if batch.size > self._micro_batch_tokens else nullcontext():
             states = self._scorer.hidden_states(batch)
-        cut_RH = states.hidden_RH.detach().requires_grad_()
-        total = cut_RH.new_zeros((), dtype=torch.float32)
-        for chunk in self._scorer.logit_chunks(states._replace(hidden_RH=cut_RH)):
+        hidden_RH = states.hidden_RH.detach().requires_grad_()
+        total = hidden_RH.new_zeros((), dtype=torch.float32)
+        for chunk in self._scorer.logit_chunks(states._replace(hidden_RH=hidden_RH)):
             loss = loss_of(chunk)
             del chunk  # the backward pass has no need of the logits
             loss.backward()
             total += loss.detach()
-        states.hidden_RH.backward(cut_RH.grad)
+        states.hidden_RH.backward(hidden_RH.grad)
         return total
 
 
 @contextmanager
-def _recomputing_layers(model: nn.Module) -> Iterator[None]:
-    """A forward pass in here keeps only each layer's input, and the backward pass computes the rest again.
+def _activation_checkpointing(model: nn.Module) -> Iterator[None]:
+    """Make a forward pass in the block keep only each layer's input, and the backward pass recompute the rest.
 
     transformers' own switch for this works only in training mode, which would turn dropout on.
     """

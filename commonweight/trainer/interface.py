@@ -1,10 +1,10 @@
-"""What the coordinator hands the trainer, and gets back. Importing this does not import torch."""
+"""What the coordinator sends the trainer, and gets back. Importing this does not import torch."""
 
 from msgspec import Struct
 
 
 class TrainedTurn(Struct, frozen=True):
-    """`start` is the index of the turn's first sampled token among its episode's tokens.
+    """A turn to train on, whose first sampled token is at index `start` of its episode's tokens.
 
     `logprobs` are the verifier's, at the sampling temperature, one for each sampled token.
     """
@@ -15,7 +15,7 @@ class TrainedTurn(Struct, frozen=True):
 
 
 class TrainedEpisode(Struct, frozen=True):
-    """Tokens outside `turns` (the prompt, tool results, stale turns) are read but not trained on."""
+    """An episode to train on. Tokens outside `turns` (the prompt, tool results, stale turns) get no loss."""
 
     tokens: list[int]
     turns: list[TrainedTurn]
@@ -25,7 +25,7 @@ class TrainedEpisode(Struct, frozen=True):
 class Trace(Struct, frozen=True):
     """An example for the warm-up, of which only `completion` is trained on.
 
-    `given` are the (start, end) spans of `completion` that the environment put in, which are only read.
+    `given` are the (start, end) spans of `completion` that the environment put in, which are masked from the loss.
     """
 
     prompt: list[int]
@@ -34,9 +34,10 @@ class Trace(Struct, frozen=True):
 
 
 class StepReport(Struct, frozen=True):
-    """`loss`, `entropy`, `clipped_share` and `kl` are means over the `tokens` trained on, before the update.
+    """A step's metrics.
 
-    `grad_norm` is measured before clipping. `kl` is from the starting policy, and 0 unless `kl_weight` is set.
+    `loss`, `entropy`, `clipped_share` and `kl` are means over the `tokens` trained on, before the update. `grad_norm`
+    is measured before clipping. `kl` is from the starting policy, and 0 unless `kl_weight` is set.
     """
 
     loss: float

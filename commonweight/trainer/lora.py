@@ -12,10 +12,11 @@ from commonweight.model.loading import config_text
 from commonweight.model.shards import LEFT, RIGHT, build_skeleton, checkpoint_tensors, full_tensor, to_bfloat16
 from commonweight.trainer.config import LoraConfig
 
-_NAME = "default"
+_ADAPTER = "default"
 
 
 def add_adapter(model: PreTrainedModel, config: LoraConfig, frozen_dtype: torch.dtype) -> None:
+    """Round the model's weights as they are published, freeze them in `frozen_dtype`, and add a float32 adapter."""
     try:
         import peft
     except ImportError:
@@ -32,7 +33,7 @@ def add_adapter(model: PreTrainedModel, config: LoraConfig, frozen_dtype: torch.
         fan_in_fan_out=is_transposed,
     )
     try:
-        peft.inject_adapter_in_model(settings, model, _NAME)
+        peft.inject_adapter_in_model(settings, model, _ADAPTER)
     except ValueError as error:
         raise UsageError(f"`train.lora.targets` doesn't fit this model: {str(error).splitlines()[0]}") from None
     for name, layer in _adapted_layers(model):
@@ -44,10 +45,10 @@ def add_adapter(model: PreTrainedModel, config: LoraConfig, frozen_dtype: torch.
 
 
 def adapter_tensors(model: PreTrainedModel) -> Iterator[tuple[str, Tensor]]:
-    """Two factors for each weight, with peft's scale and layout folded in, so that nodes need no peft."""
+    """Yield two factors for each adapted weight, with peft's scale and layout folded in, so that nodes need no peft."""
     for name, layer in _adapted_layers(model):
-        left = full_tensor(layer.lora_B[_NAME].weight.detach()) * layer.scaling[_NAME]
-        right = full_tensor(layer.lora_A[_NAME].weight.detach())
+        left = full_tensor(layer.lora_B[_ADAPTER].weight.detach()) * layer.scaling[_ADAPTER]
+        right = full_tensor(layer.lora_A[_ADAPTER].weight.detach())
         if layer.fan_in_fan_out:
             left, right = right.T, left.T
         yield name + LEFT, to_bfloat16(left.contiguous())
@@ -55,7 +56,7 @@ def adapter_tensors(model: PreTrainedModel) -> Iterator[tuple[str, Tensor]]:
 
 
 def _linear_layers(model: PreTrainedModel, published: set[str]) -> list[str]:
-    """All but the head, and any that checkpoints keep under another name."""
+    """Return the default targets: every linear layer but the head and those that are published under another name."""
     return [
         name
         for name, module in model.named_modules()

@@ -1,4 +1,7 @@
-"""Token-level GRPO with INTELLECT-2's two-sided clip. Callers sum over tokens and divide by the whole batch's count."""
+"""The per-token GRPO loss, with INTELLECT-2's two-sided clip.
+
+Axes: N tokens, R distinct positions that predict them, V vocabulary.
+"""
 
 import math
 from typing import NamedTuple
@@ -12,6 +15,8 @@ _MAX_KL_LOG_RATIO = 20.0  # keeps the estimate's exponential finite
 
 
 class TokenLosses(NamedTuple):
+    """Each token's loss, whether its ratio was clipped, and its KL estimate."""
+
     loss_N: Tensor
     clipped_N: Tensor
     kl_N: Tensor
@@ -25,15 +30,19 @@ def grpo_losses(
     advantages_N: Tensor,
     config: TrainConfig,
 ) -> TokenLosses:
-    """`-min(min(r, delta) A, clip(r, 1 - epsilon, 1 + epsilon) A)` for the ratio r, with the KL and entropy terms."""
+    """Return each token's loss, with the KL penalty and the entropy bonus.
+
+    For the importance ratio r and the advantage A, the policy's term is
+    `-min(min(r, delta) A, clip(r, 1 - epsilon, 1 + epsilon) A)`.
+    """
     log_ratio_N = logprobs_N - sampled_logprobs_N
     log_delta = math.log(config.clip_delta)
     ratio_N = log_ratio_N.clamp(max=log_delta).exp()  # capped first: the gradient through an infinite ratio is NaN
-    free_N = ratio_N * advantages_N
-    held_N = ratio_N.clamp(1 - config.clip_epsilon, 1 + config.clip_epsilon) * advantages_N
-    clipped_N = (held_N < free_N) | ((log_ratio_N > log_delta) & (advantages_N < 0))
+    unclipped_N = ratio_N * advantages_N
+    clamped_N = ratio_N.clamp(1 - config.clip_epsilon, 1 + config.clip_epsilon) * advantages_N
+    clipped_N = (clamped_N < unclipped_N) | ((log_ratio_N > log_delta) & (advantages_N < 0))
     kl_N = torch.zeros_like(logprobs_N) if reference_logprobs_N is None else _kl(logprobs_N, reference_logprobs_N)
-    loss_N = -torch.minimum(free_N, held_N) + config.kl_weight * kl_N - config.entropy_weight * entropy_N
+    loss_N = -torch.minimum(unclipped_N, clamped_N) + config.kl_weight * kl_N - config.entropy_weight * entropy_N
     return TokenLosses(loss_N, clipped_N, kl_N)
 
 
@@ -43,6 +52,6 @@ def entropy(logprobs_RV: Tensor) -> Tensor:
 
 
 def _kl(logprobs_N: Tensor, reference_logprobs_N: Tensor) -> Tensor:
-    """GRPO's estimate from the sampled token alone, which is never negative."""
+    """Return the k3 estimate of the KL divergence, which needs only the sampled token and is never negative."""
     log_ratio_N = (reference_logprobs_N - logprobs_N).clamp(max=_MAX_KL_LOG_RATIO)
     return log_ratio_N.expm1() - log_ratio_N

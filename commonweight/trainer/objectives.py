@@ -1,4 +1,7 @@
-"""What a step minimises. Each token's loss is divided by the whole batch's count, so micro-batches simply add up."""
+"""The losses that a step minimises: supervised for the warm-up, and GRPO after it.
+
+Each token's loss is divided by the whole batch's token count, so the micro-batches' losses simply add up.
+"""
 
 from collections.abc import Callable
 from typing import Protocol
@@ -15,17 +18,19 @@ ChunkLoss = Callable[[LogitsChunk], Tensor]
 
 
 class Objective(Protocol):
+    """A step's sequences, and the loss on their scored tokens."""
+
     sequences: list[ScoredSequence]
 
     def loss_for(self, batch: Batch) -> ChunkLoss:
-        """`batch` is made of our sequences."""
+        """Return the loss function for the chunks of `batch`, a micro-batch of `sequences`."""
 
 
-class Imitation:
-    """The cross-entropy of the warm-up's traces."""
+class Supervised:
+    """Cross-entropy on the completions of the warm-up's traces."""
 
     def __init__(self, traces: list[Trace]) -> None:
-        self.sequences = [_imitated(trace) for trace in traces if trace.completion]
+        self.sequences = [_trace_sequence(trace) for trace in traces if trace.completion]
         self.tokens = sum(len(sequence.scored) for sequence in self.sequences)
 
     def loss_for(self, batch: Batch) -> ChunkLoss:
@@ -33,7 +38,7 @@ class Imitation:
 
 
 class Grpo:
-    """`sums` gathers the entropy, clipped tokens and KL of the tokens whose loss has been taken."""
+    """The GRPO loss on episodes. `sums` accumulates the entropy, the clipped tokens and the KL, for the report."""
 
     def __init__(
         self, episodes: list[TrainedEpisode], config: TrainConfig, reference: Scorer | None, device: torch.device
@@ -43,7 +48,7 @@ class Grpo:
         self._episodes = [episode for episode in episodes if any(turn.logprobs for turn in episode.turns)]
         self._config = config
         self._reference = reference
-        self.sequences = [_passage(episode) for episode in self._episodes]
+        self.sequences = [_episode_sequence(episode) for episode in self._episodes]
         self.tokens = sum(len(sequence.scored) for sequence in self.sequences)
         self.sums = torch.zeros(3, device=device)
 
@@ -80,12 +85,12 @@ class Grpo:
         return logprobs_N
 
 
-def _passage(episode: TrainedEpisode) -> ScoredSequence:
+def _episode_sequence(episode: TrainedEpisode) -> ScoredSequence:
     scored = [turn.start + offset for turn in episode.turns for offset in range(len(turn.logprobs))]
     return ScoredSequence(episode.tokens, scored, episode.temperature)
 
 
-def _imitated(trace: Trace) -> ScoredSequence:
+def _trace_sequence(trace: Trace) -> ScoredSequence:
     given = {offset for start, end in trace.given for offset in range(start, end)}
     scored = [len(trace.prompt) + offset for offset in range(len(trace.completion)) if offset not in given]
     return ScoredSequence(trace.prompt + trace.completion, scored, 1.0)

@@ -1,7 +1,7 @@
-"""The trainer process: float32 master weights, and the steps that change them.
+"""The trainer's process: float32 master weights, and the optimizer steps that change them.
 
 A step happens whole or not at all, and no gradient outlives it. How a batch is cut into micro-batches changes only
-rounding, because every token's loss is divided by the whole batch's count.
+rounding, because every token's loss is divided by the whole batch's token count.
 """
 
 import logging
@@ -29,59 +29,62 @@ from commonweight.runtime.terminal import Progress
 from commonweight.runtime.workers import raise_if_interrupted
 from commonweight.trainer.checkpoint import load_checkpoint, save_checkpoint
 from commonweight.trainer.config import TrainConfig
-from commonweight.trainer.gradients import Gradients, training_dtype
+from commonweight.trainer.gradients import GradientAccumulator, training_dtype
 from commonweight.trainer.interface import StepReport, Trace, TrainedEpisode
 from commonweight.trainer.lora import adapter_tensors, add_adapter
-from commonweight.trainer.objectives import Grpo, Imitation, Objective
-from commonweight.trainer.ranks import OneRank
+from commonweight.trainer.objectives import Grpo, Objective, Supervised
+from commonweight.trainer.parallelism import SingleDevice
 
 log = logging.getLogger(__name__)
 
 
 class Trainer:
-    def __init__(self, model: str, config: TrainConfig, seed: int, ranks: OneRank | None = None) -> None:
+    """Trains `model`, a hub id or a folder, with AdamW. Under torchrun, each rank has one of these."""
+
+    def __init__(self, model: str, config: TrainConfig, seed: int, parallelism: SingleDevice | None = None) -> None:
         if config.threads:
             torch.set_num_threads(config.threads)
         torch.manual_seed(seed % 2**64)
         self._config = config
-        self._ranks = ranks or OneRank(pick_device(config.device))
-        self._device = self._ranks.device
-        self._precision = training_dtype(self._device, config.precision)
-        self.model = self._ranks.load(model, self._adapt, self._precision)
-        self._gradients = Gradients(self.model, self._precision, config.micro_batch_tokens)
+        self._parallelism = parallelism or SingleDevice(pick_device(config.device))
+        self._device = self._parallelism.device
+        self._dtype = training_dtype(self._device, config.precision)
+        self.model = self._parallelism.load(model, self._adapt, self._dtype)
+        self._gradients = GradientAccumulator(self.model, self._dtype, config.micro_batch_tokens)
         self._reference: Scorer | None = None
         self._optimizer = self._new_optimizer(config.learning_rate)
 
     def warm_up(self, batches: list[list[Trace]], learning_rate: float) -> list[float]:
-        """One supervised step for each batch, with an optimizer of its own. Returns each batch's loss for a token."""
+        """Take a supervised step for each batch, with a separate optimizer, and return each batch's mean loss."""
         optimizer = self._new_optimizer(learning_rate)
         losses = []
         for number, traces in enumerate(batches, 1):
-            losses.append(self._descend("Warm-up step", Imitation(traces), optimizer)[0])
+            losses.append(self._optimize("Warm-up step", Supervised(traces), optimizer)[0])
             log.info("Warm-up step %d of %d: loss %.3f", number, len(batches), losses[-1])
         return losses
 
     def set_reference(self, policy: PolicyFiles) -> None:
-        """Name the policy that `kl_weight` holds the model near."""
+        """Load the reference policy of the KL penalty."""
         reference = PolicyModel(self._device, torch.float32)
         reference.load(policy)
-        self._reference = Scorer(reference.model, self._precision)
+        self._reference = Scorer(reference.model, self._dtype)
 
     def step(self, episodes: list[TrainedEpisode]) -> StepReport:
+        """Take one GRPO step on the episodes."""
         started = time.monotonic()
         grpo = Grpo(episodes, self._config, self._reference, self._device)
-        loss, grad_norm = self._descend("Training step", grpo, self._optimizer)
-        entropy, clipped_share, kl = (self._ranks.total(grpo.sums) / grpo.tokens).tolist()
+        loss, grad_norm = self._optimize("Training step", grpo, self._optimizer)
+        entropy, clipped_share, kl = (self._parallelism.sum_over_ranks(grpo.sums) / grpo.tokens).tolist()
         return StepReport(loss, grad_norm, entropy, clipped_share, kl, grpo.tokens, time.monotonic() - started)
 
     def write_policy(self, folder: Path) -> PolicyFiles:
-        """With LoRA, the last shard is the adapter."""
+        """Write the weights as bfloat16 shards. With LoRA, the last shard is the adapter."""
         config = config_text(self.model)
         shards = self._write(checkpoint_tensors(self.model, build_skeleton(config)), folder, SHARD_BYTES)
         return PolicyFiles(config, shards + (self.write_adapter(folder) if self._config.lora else []))
 
     def write_adapter(self, folder: Path) -> list[Path]:
-        """One shard, which is all of a LoRA policy that changes."""
+        """Write the LoRA adapter as one shard, which is all of such a policy that changes."""
         return self._write(adapter_tensors(self.model), folder / "adapter", sys.maxsize)
 
     def save(self, folder: Path) -> None:
@@ -92,29 +95,30 @@ class Trainer:
 
     def _adapt(self, model: PreTrainedModel) -> None:
         if self._config.lora:
-            add_adapter(model, self._config.lora, self._precision)
+            add_adapter(model, self._config.lora, self._dtype)
 
     def _write(self, tensors: Iterable[tuple[str, Tensor]], folder: Path, shard_bytes: int) -> list[Path]:
-        if not self._ranks.is_first:
+        """Write shards on the main rank. The others only help to gather the tensors, and return no paths."""
+        if not self._parallelism.is_main:
             deque(tensors, maxlen=0)  # each is gathered from all ranks
             return []
         with writing_to(folder):
             folder.mkdir(parents=True, exist_ok=True)
             return write_shards(tensors, folder, shard_bytes)
 
-    def _descend(self, job: str, objective: Objective, optimizer: AdamW) -> tuple[float, float]:
-        """Take one optimizer step. Returns the loss, and the gradient's norm before clipping."""
+    def _optimize(self, label: str, objective: Objective, optimizer: AdamW) -> tuple[float, float]:
+        """Take one optimizer step, and return the loss and the gradient's norm before clipping."""
         if not objective.sequences:
             raise CommonweightError("The batch has no tokens to train on, so no step was taken.")
-        batches = self._ranks.share_of(self._gradients.micro_batches(objective))
-        progress = Progress(job, len(batches))
+        batches = self._parallelism.own_batches(self._gradients.micro_batches(objective))
+        progress = Progress(label, len(batches))
         own_loss = torch.zeros((), dtype=torch.float32, device=self._device)
         try:
             for batch in batches:
                 raise_if_interrupted()
-                own_loss += self._gradients.accumulate(objective, batch) if batch else self._gradients.idle()
+                own_loss += self._gradients.accumulate(objective, batch) if batch else self._gradients.dummy_pass()
                 progress.advance()
-            loss, weights = float(self._ranks.total(own_loss)), self._trained_weights()
+            loss, weights = float(self._parallelism.sum_over_ranks(own_loss)), self._trained_weights()
             norm = full_tensor(get_total_norm([weight.grad for weight in weights if weight.grad is not None]))
             if not (math.isfinite(loss) and norm.isfinite()):
                 raise CommonweightError(

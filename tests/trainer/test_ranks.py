@@ -17,7 +17,7 @@ from commonweight.model.shards import PolicyWeights
 from commonweight.trainer.cluster import Cluster
 from commonweight.trainer.config import LoraConfig, TrainConfig
 from commonweight.trainer.launch import trainer_client
-from commonweight.trainer.ranks import Ranks
+from commonweight.trainer.parallelism import FullySharded
 from commonweight.trainer.trainer import Trainer
 from tests.commands import Daemon, is_alive, wait_until
 from tests.namespaces import Network, why_unavailable
@@ -150,7 +150,7 @@ def test_a_tensor_can_be_received_while_the_backend_still_holds_it(tmp_path, mon
     model, _ = saved(tiny_model("llama"), tmp_path)
     dist.init_process_group("gloo", f"file://{tmp_path}/ranks", world_size=1, rank=0)
     try:
-        divided = Ranks(torch.device("cpu")).load(model, lambda _: None, torch.float32)
+        divided = FullySharded(torch.device("cpu")).load(model, lambda _: None, torch.float32)
     finally:
         dist.destroy_process_group()
     torch.testing.assert_close(dict(divided.named_buffers()), dict(Trainer(model, CONFIG, 0).model.named_buffers()))

@@ -1,6 +1,6 @@
-"""Where a trainer's model lives: whole on one device, or divided between ranks by FSDP2.
+"""How the trainer's model is laid out: whole on one device, or sharded over ranks by FSDP2.
 
-Every rank is given the same calls with the same arguments, and takes its share of each step's micro-batches.
+Every rank gets the same calls with the same arguments, and takes its share of each step's micro-batches.
 """
 
 from collections.abc import Callable, Sequence
@@ -25,43 +25,47 @@ T = TypeVar("T")
 Adapt = Callable[[PreTrainedModel], None]
 
 
-class OneRank:
-    is_first = True
+class SingleDevice:
+    """The whole model on one device, as the only rank. `is_main` is true for the rank that writes files."""
+
+    is_main = True
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
 
     def load(self, name: str, adapt: Adapt, dtype: torch.dtype) -> PreTrainedModel:
+        """Load the model in float32, apply `adapt` to it, and place it for computing in `dtype`."""
         model = load_pretrained(name, torch.device("cpu"))
         adapt(model)
         nn.Module.to(model, self.device)
         return model
 
-    def share_of(self, batches: Sequence[T]) -> Sequence[T | None]:
+    def own_batches(self, batches: Sequence[T]) -> Sequence[T | None]:
+        """Return this rank's share of a step's micro-batches."""
         return batches
 
-    def total(self, values: Tensor) -> Tensor:
+    def sum_over_ranks(self, values: Tensor) -> Tensor:
         return values
 
 
-class Ranks(OneRank):
-    """In a process that torchrun has started, once its process group is up."""
+class FullySharded(SingleDevice):
+    """One rank of a model sharded by FSDP2. It needs the process group that torchrun sets up."""
 
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)
-        self.is_first = dist.get_rank() == 0
+        self.is_main = dist.get_rank() == 0
 
     def load(self, name: str, adapt: Adapt, dtype: torch.dtype) -> PreTrainedModel:
-        """Only the first rank reads the model. It sends a layer at a time, so no device ever holds all of it."""
-        model = self._own_or_skeleton(name)
+        """Read the model on the main rank, and shard it a layer at a time, so that no device ever holds all of it."""
+        model = self._load_on_main(name)
         adapt(model)
         mesh = init_device_mesh(self.device.type, (dist.get_world_size(),))
-        narrow = MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+        mixed_precision = MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
         received: set[int] = set()
         for layer in [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]:
-            self._receive(layer, received)
-            fully_shard(layer, mesh=mesh, mp_policy=narrow)
-        self._receive(model, received)
+            self._broadcast_weights(layer, received)
+            fully_shard(layer, mesh=mesh, mp_policy=mixed_precision)
+        self._broadcast_weights(model, received)
         fully_shard(model, mesh=mesh, reshard_after_forward=False)  # the head is used after the forward pass
         for module in model.modules():
             if isinstance(module, FSDPModule):  # each token's loss is already divided by the whole batch's count
@@ -70,18 +74,19 @@ class Ranks(OneRank):
         use_onednn(model)
         return model
 
-    def share_of(self, batches: Sequence[T]) -> Sequence[T | None]:
-        """As many for each rank, as each pass needs them all. None is a pass with nothing to learn from."""
+    def own_batches(self, batches: Sequence[T]) -> Sequence[T | None]:
+        """Deal the micro-batches round robin, padded with None, since every rank must take part in each pass."""
         padded = [*batches, *[None] * (-len(batches) % dist.get_world_size())]
         return padded[dist.get_rank() :: dist.get_world_size()]
 
-    def total(self, values: Tensor) -> Tensor:
+    def sum_over_ranks(self, values: Tensor) -> Tensor:
         dist.all_reduce(values)
         return values
 
-    def _own_or_skeleton(self, name: str) -> PreTrainedModel:
+    def _load_on_main(self, name: str) -> PreTrainedModel:
+        """Return the model on the main rank, and its skeleton on the others. All ranks raise if it can't be loaded."""
         model, config_and_fault = None, ["", ""]
-        if self.is_first:
+        if self.is_main:
             try:
                 model = load_pretrained(name, torch.device("cpu"))
                 config_and_fault[0] = config_text(model)
@@ -93,14 +98,14 @@ class Ranks(OneRank):
             raise UsageError(fault)
         return model or nn.Module.float(build_skeleton(config)).eval()
 
-    def _receive(self, module: nn.Module, received: set[int]) -> None:
-        """Tensors are swapped in place, which keeps tied ones tied."""
+    def _broadcast_weights(self, module: nn.Module, received: set[int]) -> None:
+        """Copy the main rank's tensors to every rank's device. They are swapped in place, so tied ones stay tied."""
         for tensor in chain(module.parameters(), module.buffers()):
             if isinstance(tensor, DTensor) or id(tensor) in received:
                 continue
             values = (
                 tensor.detach().to(self.device, copy=True)
-                if self.is_first
+                if self.is_main
                 else torch.empty_like(tensor, device=self.device)
             )
             dist.broadcast(values, src=0)
