@@ -6,7 +6,7 @@ PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 SLOW := tests/conformance tests/hostile/test_peers.py tests/simulation tests/verifiers_bridge \
 	tests/environments/grading/test_model_judges.py tests/stored \
 	tests/system/test_agents.py tests/system/test_crashes.py tests/system/test_home_routers.py \
-	tests/system/test_scaling.py tests/trainer/test_ranks.py tests/manual/test_guides.py tests/vllm_engine
+	tests/system/test_scaling.py tests/trainer/test_parallelism.py tests/manual/test_guides.py tests/vllm_engine
 
 .PHONY: setup demo test test-slow lint
 

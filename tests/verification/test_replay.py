@@ -8,7 +8,7 @@ from commonweight.errors import CommonweightError
 from commonweight.model.loading import write_policy
 from commonweight.rollout.interface import TurnRequest
 from commonweight.rollout.sampling import gumbel_noise, sample
-from commonweight.verification.replay import Replayer
+from commonweight.verification.replay import Replayer, checksum
 from tests.tiny import tiny_model
 
 ROUNDING = 1e-4
@@ -113,3 +113,29 @@ def test_a_gpu_replays_what_a_cpu_drew(model, tmp_path, precision, limit):
     turns = [draw(model, each)[0] for each in requests]
     replays = replayer_of(model, tmp_path, precision, "cuda").replay(requests, turns)
     assert all(margin < limit for replay in replays for margin in replay.margins)
+
+
+@pytest.fixture(params=["float32", "float16", "bfloat16"])
+def layer(request):
+    """Its weights are below 1, as a model's mostly are, so casting them to integers leaves nothing."""
+    torch.manual_seed(0)
+    return torch.nn.Linear(8, 3, dtype=getattr(torch, request.param)).requires_grad_(False)
+
+
+def test_any_one_flipped_bit_changes_the_checksum(layer):
+    layer.register_buffer("scale", layer.bias[0].clone())
+    sound = checksum(layer)
+    for weights in layer.state_dict().values():
+        for byte in weights.view(-1).view(torch.uint8):
+            for bit in range(8):
+                byte ^= 1 << bit
+                assert checksum(layer) != sound
+                byte ^= 1 << bit
+    assert checksum(layer) == sound
+
+
+def test_changed_signs_do_not_cancel_out(layer):
+    layer.weight.abs_()
+    sound = checksum(layer)
+    layer.weight.neg_()
+    assert checksum(layer) != sound

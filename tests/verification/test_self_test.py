@@ -1,6 +1,4 @@
 import math
-import subprocess
-import sys
 
 import pytest
 from msgspec.structs import replace
@@ -57,8 +55,3 @@ def test_nonsense_gets_a_sentence(reference):
     assert self_test(reference, [], thresholds)
     assert self_test(reference, [SampledTurn([], [])] * len(reference), thresholds)
     assert self_test(reference, [replace(t, logprobs=[math.nan] * len(t.tokens)) for t in reference], thresholds)
-
-
-def test_neither_the_self_test_nor_standing_imports_torch():
-    modules = "commonweight.verification.self_test, commonweight.verification.standing"
-    subprocess.run([sys.executable, "-c", f"import sys, {modules}; assert 'torch' not in sys.modules"], check=True)

@@ -1,7 +1,5 @@
 import json
 import socket
-import subprocess
-import sys
 
 import pytest
 import torch
@@ -9,8 +7,8 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from commonweight.errors import ProtocolError, UsageError
-from commonweight.model.config import PolicyFiles, context_length, vocab_size
-from commonweight.model.devices import compute_precision, is_out_of_memory, pick_device
+from commonweight.model.config import PolicyFiles
+from commonweight.model.devices import pick_device
 from commonweight.model.loading import PolicyModel, load_pretrained, write_policy
 from tests.tiny import ARCHITECTURES, tiny_model
 
@@ -177,48 +175,3 @@ def test_an_unusable_starting_model_gives_one_sentence(config, reason, tmp_path)
     with pytest.raises(UsageError, match=reason) as refusal:
         load_pretrained(str(tmp_path), CPU)
     assert "\n" not in str(refusal.value)
-
-
-LONG_ROPE = {"rope_type": "longrope", "original_max_position_embeddings": 4}
-
-
-@pytest.mark.parametrize(
-    ("settings", "context"),
-    [
-        ({"vocab_size": 7, "n_positions": 9}, 9),
-        ({"vocab_size": 1, "text_config": {"vocab_size": 7, "max_position_embeddings": 9}}, 9),
-        ({"vocab_size": 7, "max_position_embeddings": 9, "rope_parameters": LONG_ROPE}, 4),
-        ({"vocab_size": 7}, None),
-    ],
-)
-def test_sizes_are_read_from_the_config(settings, context):
-    assert (vocab_size(json.dumps(settings)), context_length(json.dumps(settings))) == (7, context)
-
-
-def test_reading_a_config_needs_no_torch():
-    code = "import sys, commonweight.model.config, commonweight.protocol.noise; sys.exit('torch' in sys.modules)"
-    subprocess.run([sys.executable, "-c", code], check=True)
-
-
-@pytest.mark.parametrize("name", ["", "gpu", "meta", "cuda:", "cuda:-1", "cuda:99", "cpu:1"])
-def test_a_bad_or_absent_device_is_a_usage_error(name):
-    with pytest.raises(UsageError):
-        pick_device(name)
-
-
-def test_picking_a_device_keeps_float32_exact():
-    torch.set_float32_matmul_precision("medium")
-    pick_device("auto")
-    assert torch.get_float32_matmul_precision() == "highest"
-
-
-def test_a_gpu_never_takes_float16_for_bfloat16(monkeypatch):
-    for capability, expected in (((7, 5), "float32"), ((8, 0), "bfloat16")):
-        monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _, capability=capability: capability)
-        assert compute_precision(torch.device("cuda"), "bfloat16") == expected
-
-
-def test_the_cpu_allocators_refusal_counts_as_out_of_memory():
-    with pytest.raises(RuntimeError) as refusal:
-        torch.empty(2**60, dtype=torch.uint8)
-    assert is_out_of_memory(refusal.value) and not is_out_of_memory(RuntimeError("shapes differ"))

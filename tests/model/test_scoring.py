@@ -58,7 +58,7 @@ def test_other_architectures_take_the_plain_path(architecture):
     assert len(check_against_the_models_own_pass(model, sequences())) == len(sequences())
 
 
-def test_passages_past_the_trained_length_go_alone():
+def test_sequences_past_the_trained_length_go_alone():
     model = tiny_model("llama", max_position_embeddings=8, rope_parameters={"rope_type": "dynamic", "factor": 2.0})
     short = [ScoredSequence.of_turn([1, 2, 3], ids(4, seed)) for seed in (1, 2)]
     batches = Scorer(model).batches([*short, ScoredSequence.of_turn([1, 2, 3], ids(9, 3))], 512)

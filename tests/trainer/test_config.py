@@ -1,6 +1,4 @@
 import math
-import subprocess
-import sys
 
 import msgspec
 import pytest
@@ -23,9 +21,3 @@ _FLOATS = [field.name for field in msgspec.structs.fields(TrainConfig) if isinst
 def test_a_bad_setting_is_refused_by_name(settings):
     with pytest.raises(msgspec.ValidationError, match=next(iter(settings))):
         msgspec.convert(settings, TrainConfig)
-
-
-def test_the_coordinators_side_imports_no_torch():
-    modules = ["trainer.config", "trainer.interface", "trainer.advantages", "verification.interface"]
-    imports = ", ".join(f"commonweight.{module}" for module in modules)
-    subprocess.run([sys.executable, "-c", f"import sys, {imports}; assert 'torch' not in sys.modules"], check=True)

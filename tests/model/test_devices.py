@@ -1,0 +1,29 @@
+import pytest
+import torch
+
+from commonweight.errors import UsageError
+from commonweight.model.devices import compute_precision, is_out_of_memory, pick_device
+
+
+@pytest.mark.parametrize("name", ["", "gpu", "meta", "cuda:", "cuda:-1", "cuda:99", "cpu:1"])
+def test_a_bad_or_absent_device_is_a_usage_error(name):
+    with pytest.raises(UsageError):
+        pick_device(name)
+
+
+def test_picking_a_device_keeps_float32_exact():
+    torch.set_float32_matmul_precision("medium")
+    pick_device("auto")
+    assert torch.get_float32_matmul_precision() == "highest"
+
+
+def test_a_gpu_never_takes_float16_for_bfloat16(monkeypatch):
+    for capability, expected in (((7, 5), "float32"), ((8, 0), "bfloat16")):
+        monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _, capability=capability: capability)
+        assert compute_precision(torch.device("cuda"), "bfloat16") == expected
+
+
+def test_the_cpu_allocators_refusal_counts_as_out_of_memory():
+    with pytest.raises(RuntimeError) as refusal:
+        torch.empty(2**60, dtype=torch.uint8)
+    assert is_out_of_memory(refusal.value) and not is_out_of_memory(RuntimeError("shapes differ"))
