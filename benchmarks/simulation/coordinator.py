@@ -1,4 +1,4 @@
-"""The real pipeline and ledger around the model that costs nothing."""
+"""The real orchestrator and ledger around the model that costs nothing."""
 
 import random
 from collections.abc import Iterator
@@ -10,9 +10,10 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from benchmarks.simulation import model
 from commonweight.coordinator.config import RunConfig
-from commonweight.coordinator.folder import RunIdentity, Signer, terms_for
+from commonweight.coordinator.folder import RunIdentity, Signer
 from commonweight.coordinator.orchestrator import Orchestrator
 from commonweight.coordinator.preparation import Parts
+from commonweight.coordinator.terms import terms_for
 from commonweight.environments.config import SamplingConfig
 from commonweight.environments.curriculum import Curriculum
 from commonweight.ledger.records import Launch, Opening
@@ -29,8 +30,8 @@ GROUP_SIZE = 8
 
 @dataclass(frozen=True)
 class Coordinator:
-    pipeline: Orchestrator
-    charter: RunIdentity
+    orchestrator: Orchestrator
+    identity: RunIdentity
     ledger: Ledger
     trainer: model.Trainer
 
@@ -53,11 +54,11 @@ def coordinator(
     root, nonce = seeded_identity(rng), rng.randbytes(16)
     signer = Signer(seeded_identity(rng), run_id(root.public_key, nonce), rng.randbytes(32))
     delegation = sign(root, signer.run, Delegation(0, signer.identity.peer_id))
-    charter = RunIdentity(root.public_key, nonce, signer, delegation, terms_for(config, signer, None))
+    identity = RunIdentity(root.public_key, nonce, signer, delegation)
     trainer, curriculum = model.Trainer(step_s), Curriculum([model.Environment()], None, seed=0)
     parts = Parts(None, curriculum, None, [], trainer, [model.Verifier(replayed_per_second)])
     Store(folder).create()
     with closing(Ledger(folder)) as ledger:
         opening = Opening(root.public_key, nonce, config.steps)
-        ledger.add_launch(opening, Launch("", {}, salt=""), delegation, charter.terms)
-        yield Coordinator(Orchestrator(config, parts, charter, folder, ledger), charter, ledger, trainer)
+        ledger.add_launch(opening, Launch("", {}, salt=""), delegation, terms_for(config, signer, None))
+        yield Coordinator(Orchestrator(config, parts, identity, folder, ledger), identity, ledger, trainer)

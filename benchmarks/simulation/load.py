@@ -18,7 +18,7 @@ import psutil
 
 from benchmarks.simulation.coordinator import coordinator
 from benchmarks.simulation.node import Character, Node
-from commonweight.coordinator.launch import serve_desk
+from commonweight.coordinator.launch import serve
 from commonweight.ledger.writer import Ledger
 from commonweight.node.client import CoordinatorClient
 from commonweight.protocol.envelope import Message
@@ -50,11 +50,11 @@ async def measure(folder: Path, starts: list[int], window: int) -> list[Rate]:
     os.sched_setaffinity(0, [own])  # our p2pd inherits it
     try:
         with coordinator(folder, random.Random(0), _GROUPS_PER_STEP, step_s=0, replayed_per_second=math.inf) as run:
-            swarm = Swarm(run.charter.signer.identity, listen=SwarmConfig().listen)
-            async with swarm, in_background(run.pipeline.run()), Children() as children:
+            swarm = Swarm(run.identity.signer.identity, listen=SwarmConfig().listen)
+            async with swarm, in_background(run.orchestrator.run()), Children() as children:
                 processes = [psutil.Process(), *psutil.Process().children()]
-                await serve_desk(swarm, lambda: run.pipeline.desk)
-                invite = run.charter.invite(await swarm.addresses())
+                await serve(swarm, lambda: run.orchestrator.server)
+                invite = run.identity.invite(await swarm.addresses())
                 await children.start("nodes", __name__, str(invite), *map(str, others or [own]))
                 return [await _rate(run.ledger, processes, start, window) for start in starts]
     finally:

@@ -71,17 +71,17 @@ class _Swarm:
         self._history = History()
 
     async def live_through(self, phases: list[Phase]) -> History:
-        pipeline = self._run.pipeline
-        async with in_background(pipeline.run()) as spawn:
+        orchestrator = self._run.orchestrator
+        async with in_background(orchestrator.run()) as spawn:
             for phase in phases:
                 self._enter(phase, spawn)
-                step, end = pipeline.step, now() + phase.seconds
+                step, end = orchestrator.step, now() + phase.seconds
                 while now() < end:
                     await asyncio.sleep(1)
                     for place in range(self._nodes if phase.leaving_each_minute else 0):
                         if self._rng.random() < phase.leaving_each_minute / 60:
                             self._lives[place].cancel()
-                self._history.steps.append(pipeline.step - step)
+                self._history.steps.append(orchestrator.step - step)
         self._history.forged_and_trained = self._run.trainer.forged
         return self._history
 
@@ -122,9 +122,9 @@ class _Swarm:
         async def call(message: Message) -> Message:
             # Only what the ledger keeps is really signed.
             kept = isinstance(message, Result)
-            signed = sign(identity, self._run.charter.signer.run, message) if kept else Signed(message, "", b"")
+            signed = sign(identity, self._run.identity.signer.run, message) if kept else Signed(message, "", b"")
             await cross()
-            reply = await self._run.pipeline.desk.reply(identity.peer_id, signed)
+            reply = await self._run.orchestrator.server.reply(identity.peer_id, signed)
             await cross()
             return reply
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from commonweight.cli.check_report import Filtered, build_report, print_report
 from commonweight.cli.output import print_json
 from commonweight.coordinator.config import RunConfig, load_config
-from commonweight.coordinator.dry_run import DryRun, dry_run, local_player
+from commonweight.coordinator.dry_run import DryRun, dry_run, local_group_runner
 from commonweight.coordinator.episodes import GroupRunner
 from commonweight.coordinator.preparation import Data, read_data
 from commonweight.environments.data import write_rows
@@ -42,9 +42,9 @@ async def _check(config: RunConfig, data: Data, options: Namespace, files: list[
     groups, filtered = [], []
     async with dry_run(config, data, warm_up=samples) as run:
         if samples:
-            async with local_player(config, run.policy) as player:
-                groups = await run.sample(player, options.groups) if options.groups else []
-                filtered = await _filter(run, player, files, options.pass_rate)
+            async with local_group_runner(config, run.policy) as runner:
+                groups = await run.sample(runner, options.groups) if options.groups else []
+                filtered = await _filter(run, runner, files, options.pass_rate)
         with_signal = [group for _, group in groups if group.record.fate == "queued"]
         report = build_report(run, groups, await run.step(with_signal) if with_signal else None, filtered)
     if options.json:
@@ -72,10 +72,10 @@ def _files_to_write(options: Namespace, environments: int) -> list[Path]:
     return files
 
 
-async def _filter(run: DryRun, player: GroupRunner, files: list[Path], bounds: list[float] | None) -> list[Filtered]:
+async def _filter(run: DryRun, runner: GroupRunner, files: list[Path], bounds: list[float] | None) -> list[Filtered]:
     filtered = []
     for deck, file in zip(run.parts.curriculum.decks, files, strict=False):
-        rates = await run.pass_rates(player, deck)
+        rates = await run.pass_rates(runner, deck)
         kept = [index for index, rate in rates.items() if (bounds[0] <= rate <= bounds[1] if bounds else 0 < rate < 1)]
         rows = ((deck.environment.training_rows[index], rates[index]) for index in kept)
         write_rows(file, (Row(row.fields | {"pass_rate": rate}, row.place) for row, rate in rows))

@@ -12,9 +12,9 @@ from msgspec.structs import asdict, replace
 from commonweight.cli.eval_report import Result, check_can_plot, plot, print_results
 from commonweight.cli.output import print_json
 from commonweight.coordinator.config import RunConfig, load_config
-from commonweight.coordinator.dry_run import local_player, play_all
+from commonweight.coordinator.dry_run import local_group_runner, run_all
 from commonweight.coordinator.episodes import GroupRunner
-from commonweight.coordinator.evaluation import Played, by_budget, mean_of, pass_at, summarise
+from commonweight.coordinator.evaluation import EvaluatedTask, by_budget, mean_of, pass_at, summarise
 from commonweight.coordinator.preparation import forcing_fault, new_trainer, open_environments
 from commonweight.coordinator.scheduler import ActiveTask
 from commonweight.environments.chat import Chat
@@ -57,8 +57,8 @@ async def _evaluate(config: RunConfig, options: Namespace) -> None:
     with tempfile.TemporaryDirectory(prefix="commonweight-") as scratch:
         async with new_trainer(config) as trainer:  # for the weights exactly as nodes would get them
             policy = await trainer.write_policy(Path(scratch))
-        async with local_player(config, policy) as player:
-            results = await _score(config, variants, chat, player, options.samples)
+        async with local_group_runner(config, policy) as runner:
+            results = await _score(config, variants, chat, runner, options.samples)
     if options.json:
         print_json({"model": config.model, "results": results})
     else:
@@ -68,14 +68,14 @@ async def _evaluate(config: RunConfig, options: Namespace) -> None:
 
 
 async def _score(
-    config: RunConfig, variants: list[list[TaskSource]], chat: Chat, player: GroupRunner, samples: int
+    config: RunConfig, variants: list[list[TaskSource]], chat: Chat, runner: GroupRunner, samples: int
 ) -> list[Result]:
-    async def play(held_out: tuple[Deck, int, int | None]) -> Played:
+    async def run_one(held_out: tuple[Deck, int, int | None]) -> EvaluatedTask:
         deck, row, budget = held_out
         # Seeds follow from the name, so forced and free replies begin alike, and two models get the same luck.
-        job = ActiveTask(f"eval/{deck.name}/{row}/{budget}", config.sampling.temperature)
-        _, scored = await player.play(deck.held_out_task(row, budget), job, samples)
-        return Played(deck, row, budget, scored)
+        active = ActiveTask(f"eval/{deck.name}/{row}/{budget}", config.sampling.temperature)
+        _, scored = await runner.run(deck.held_out_task(row, budget), active, samples)
+        return EvaluatedTask(deck, row, budget, scored)
 
     results = []
     first, *others = [Curriculum(environments, chat, config.seed) for environments in variants]
@@ -84,17 +84,17 @@ async def _score(
             for deck in curriculum.decks:
                 await stack.enter_async_context(deck.environment)
             if curriculum is first:
-                await survey(first, chat, player.context_length, config.sampling.max_tokens)
+                await survey(first, chat, runner.context_length, config.sampling.max_tokens)
                 if not (tasks := first.held_out()):
                     raise UsageError("Every held-out prompt is too long; shorten them, or lower sampling.max_tokens.")
             else:  # the same tasks again, but for those that have no budget to force
                 again = dict(zip(first.decks, curriculum.decks, strict=True))
                 tasks = [(again[deck], row, budget) for deck, row, budget in tasks if budget is not None]
-            results += _results(curriculum, await play_all("Evaluating", tasks, play), samples)
+            results += _results(curriculum, await run_all("Evaluating", tasks, run_one), samples)
     return results
 
 
-def _results(curriculum: Curriculum, played: list[Played], samples: int) -> list[Result]:
+def _results(curriculum: Curriculum, evaluated: list[EvaluatedTask], samples: int) -> list[Result]:
     ks = sorted({samples, *(1 << power for power in range(samples.bit_length()))})
     return [
         Result(
@@ -105,7 +105,7 @@ def _results(curriculum: Curriculum, played: list[Played], samples: int) -> list
             cut_off=mean_of(some, lambda episode: episode.cut_off),
         )
         for number, deck in enumerate(curriculum.decks, 1)
-        if (own := [each for each in played if each.deck is deck])
+        if (own := [each for each in evaluated if each.deck is deck])
         for budget, some in by_budget(own) or [(None, own)]
     ]
 

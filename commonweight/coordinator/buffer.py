@@ -1,13 +1,13 @@
-"""Which groups go into which step. No I/O: the time is handed in.
+"""Holds scored groups, and decides which go into which step. No I/O: the time is passed in.
 
-`max_lag` is enforced here and nowhere else: a batch for step s trains on no turn sampled before step s - max_lag. A
+Staleness is enforced here and nowhere else: the batch for step s trains on no turn sampled before step s - max_lag. A
 one-turn group with a stale turn is leased again. In longer episodes the stale turns are masked, and a slow one gives up
 its place to another task. Limiting the tasks in flight only keeps groups from going stale for nothing.
 """
 
 import statistics
 from collections import Counter, deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Set
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -15,31 +15,29 @@ from commonweight.coordinator.episodes import Episode
 from commonweight.coordinator.scheduler import ActiveTask
 from commonweight.ledger.records import Group, ScoredEpisode
 from commonweight.protocol.ids import Cid, PeerId
+from commonweight.runtime.tasks import Change
 from commonweight.trainer.advantages import turn_advantages
 from commonweight.trainer.config import TrainConfig
 from commonweight.trainer.interface import TrainedEpisode, TrainedTurn
 
-PATIENCE_S = 300.0
-SLOW_S = 10.0  # a task is slow once it has been in play for this long, and for twice as long as tasks usually are
-MAX_SLOW_STEPS = 4  # how many steps' worth of slow tasks may be in play beside the others
+PATIENCE_S = 300.0  # how long a batch is held for a retried task that would go stale again
+SLOW_S = 10.0  # a task is slow once it has been sampled for this long, and for twice as long as tasks usually are
+MAX_SLOW_STEPS = 4  # how many steps' worth of slow tasks may be in flight beside the others
 
 
 @dataclass(eq=False, frozen=True)
 class QueuedGroup:
+    """A task's scored episodes. `id` names `record` in the ledger."""
+
     id: Cid
     record: Group
-    job: ActiveTask
+    task: ActiveTask
     episodes: list[Episode]
 
     @cached_property
     def steps(self) -> set[int]:
-        """Of the policies that sampled its turns."""
+        """The steps of the policies that sampled its turns."""
         return {turn.step for episode in self.episodes for turn in episode.turns}
-
-    @property
-    def step(self) -> int:
-        """Of the oldest of them."""
-        return min(self.steps)
 
     @cached_property
     def nodes(self) -> set[PeerId]:
@@ -47,122 +45,153 @@ class QueuedGroup:
 
     @property
     def lengths(self) -> list[int]:
+        """The tokens that were sampled in each episode."""
         return [sum(len(turn.tokens) for turn in episode.turns) for episode in self.episodes]
 
 
-@dataclass
+@dataclass(frozen=True)
+class Batch:
+    """What the policy of `step` is trained on.
+
+    `lag` is the staleness of its oldest trained turn. `masked_by_turn` counts the tokens that are too stale to train
+    on, by their turn's number in its episode, from 1.
+    """
+
+    step: int
+    groups: list[QueuedGroup]
+    episodes: list[TrainedEpisode]
+    lag: int
+    masked_by_turn: dict[int, int]
+
+
+@dataclass(frozen=True)
 class _Admission:
     max_lag: int
     multi_turn: bool
 
 
 class RolloutBuffer:
-    def __init__(self, config: TrainConfig, step: int, last_step: int, at_risk: Callable[[], int] = lambda: 0) -> None:
-        """`at_risk` counts the tasks that only newcomers hold. They may never come back, so take up no room."""
-        self._at_risk = at_risk
+    """Owns the tasks in flight and the scored groups. `changed` fires when a group is queued or a task leaves.
+
+    `at_risk` counts the tasks that newcomers hold. They may never come back, so they take up no room.
+    """
+
+    def __init__(self, config: TrainConfig, last_step: int, at_risk: Callable[[], int] = lambda: 0) -> None:
+        self.changed = Change()
+        self.flat_in_a_row = 0
         self._config = config
-        self.step = step
         self._last_step = last_step
-        self._open: dict[ActiveTask, _Admission] = {}  # from admission until trained on or given up
+        self._at_risk = at_risk
+        self._step = 0
+        self._in_flight: dict[ActiveTask, _Admission] = {}  # from admission until trained on or given up
+        self._queue: dict[QueuedGroup, int] = {}  # with the step that its staleness is counted from
         self._retried: set[ActiveTask] = set()
-        self._queue: dict[QueuedGroup, int] = {}  # with the step that its lag is counted from
         self._held_since: float | None = None
         self._now = 0.0
-        self._playing_since: dict[
-            ActiveTask, float | None
-        ] = {}  # multi-turn tasks only; None until a node has taken one up
+        # Multi-turn tasks only. None until a node has taken one up.
+        self._sampled_since: dict[ActiveTask, float | None] = {}
         self._usual_seconds: deque[float] = deque(maxlen=64)
         self._slow: set[ActiveTask] = set()
+
+    @property
+    def step(self) -> int:
+        """The step of the policy that the next batch trains."""
+        return self._step
 
     @property
     def queued(self) -> int:
         return len(self._queue)
 
+    def resume_at(self, step: int) -> None:
+        self._step = step
+
     def has_room(self) -> bool:
-        steps_ahead = min(self._config.max_lag + 1, self._last_step - self.step)
+        """Whether one more task could be trained on before it goes stale or the run ends."""
+        steps_ahead = min(self._config.max_lag + 1, self._last_step - self._step)
         return self._places_taken() < steps_ahead * self._config.groups_per_step
 
-    def admit(self, job: ActiveTask, max_lag: int | None = None, multi_turn: bool = False) -> None:
-        """`max_lag` is the environment's own, if it has one."""
+    def admit(self, task: ActiveTask, max_lag: int | None = None, multi_turn: bool = False) -> None:
+        """Give a task a place, and set the oldest policy that it may run on. `max_lag` is its environment's own."""
         max_lag = self._config.max_lag if max_lag is None else max_lag
-        due = self.step + self._places_taken() // self._config.groups_per_step
-        job.min_step = min(max(due - max_lag, 0), self.step)
-        self._open[job] = _Admission(max_lag, multi_turn)
+        due = self._step + self._places_taken() // self._config.groups_per_step
+        task.min_step = min(max(due - max_lag, 0), self._step)
+        self._in_flight[task] = _Admission(max_lag, multi_turn)
         if multi_turn:
-            self._playing_since[job] = None
+            self._sampled_since[task] = None
 
-    def retry(self, job: ActiveTask) -> None:
-        job.min_step = self.step
-        if self._open[job].multi_turn:
-            self._playing_since[job] = None
+    def retry(self, task: ActiveTask) -> None:
+        """Keep a task's place while its group is sampled again, on the latest policy."""
+        task.min_step = self._step
+        if self._in_flight[task].multi_turn:
+            self._sampled_since[task] = None
         else:
-            self._retried.add(job)
+            self._retried.add(task)
+        self.changed.notify()
 
-    def close(self, job: ActiveTask) -> None:
-        self._stop_playing(job)
-        self._open.pop(job, None)
+    def close(self, task: ActiveTask) -> None:
+        """Free a task's place."""
+        self._stop_timing(task)
+        self._in_flight.pop(task, None)
+        self.changed.notify()
 
     def is_flat(self, episodes: Sequence[ScoredEpisode]) -> bool:
-        """True if no turn of the group would be pushed either way."""
+        """Whether every turn of the group has an advantage of 0, so that it would teach nothing."""
         return not any(map(any, self._advantages(episodes)))
 
-    def enqueue(self, group: QueuedGroup) -> None:
-        self._stop_playing(group.job)
-        self._queue[group] = max(group.steps) if self._open[group.job].multi_turn else group.step
+    def add(self, group: QueuedGroup) -> None:
+        """Queue a scored group, or free its task's place if its record says that it is flat."""
+        if group.record.fate == "flat":
+            self.flat_in_a_row += 1
+            self.close(group.task)
+            return
+        self.flat_in_a_row = 0
+        self._stop_timing(group.task)
+        self._queue[group] = max(group.steps) if self._in_flight[group.task].multi_turn else min(group.steps)
+        self.changed.notify()
 
     def remove_stale(self) -> list[QueuedGroup]:
-        return self._remove([group for group, step in self._queue.items() if self._is_stale(group.job, step)])
+        return self._remove([group for group, step in self._queue.items() if self._is_stale(group.task, step)])
 
-    def remove_touched_by(self, nodes: set[PeerId]) -> list[QueuedGroup]:
-        return self._remove([group for group in self._queue if group.nodes & nodes])
+    def remove_sampled_by(self, nodes: Set[PeerId]) -> list[QueuedGroup]:
+        return self._remove([group for group in self._queue if any(node in nodes for node in group.nodes)])
 
-    def take(self, now: float) -> list[QueuedGroup] | None:
-        """The oldest groups, if a batch is ready. If none is, there may be room afterwards."""
+    def take(self, now: float) -> Batch | None:
+        """Return a batch of the oldest groups, if one is ready. If none is, slow tasks give up their places."""
         self._keep_time(now)
-        fresh = [group for group, step in self._queue.items() if not self._is_stale(group.job, step)]
+        fresh = [group for group, step in self._queue.items() if not self._is_stale(group.task, step)]
         if len(fresh) < self._config.groups_per_step:
-            self._make_way()
+            self._set_slow_tasks_aside()
             return None
         # A task that went stale once would again after this step: long thoughts must not be starved out.
-        if urgent := {job for job in self._retried if self._is_stale(job, job.min_step - 1)}:
+        if urgent := {task for task in self._retried if self._is_stale(task, task.min_step - 1)}:
             self._held_since = now if self._held_since is None else self._held_since
             if now - self._held_since < PATIENCE_S:
                 return None
             self._retried -= urgent
         self._held_since = None
-        fresh.sort(key=lambda group: (group.step, group.job.arrival))
-        return self._remove(fresh[: self._config.groups_per_step])
+        fresh.sort(key=lambda group: (min(group.steps), group.task.arrival))
+        return self.batch_of(self._remove(fresh[: self._config.groups_per_step]))
 
-    def episodes(self, batch: list[QueuedGroup]) -> list[TrainedEpisode]:
-        episodes = []
-        for group in batch:
+    def batch_of(self, groups: list[QueuedGroup]) -> Batch:
+        """Compute the advantages of admitted groups, and mask their stale turns."""
+        episodes, masked, oldest = [], Counter[int](), self._step
+        for group in groups:
             for episode, advantages in zip(group.episodes, self._advantages(group.record.episodes), strict=True):
-                turns = [
-                    TrainedTurn(start, turn.logprobs, advantage)
-                    for start, turn, advantage in zip(episode.starts, episode.turns, advantages, strict=True)
-                    if not self._is_stale(group.job, turn.step)
-                ]
-                episodes.append(TrainedEpisode(episode.tokens, turns, group.job.temperature))
-        return episodes
+                turns = []
+                for index, turn in enumerate(episode.turns):
+                    if self._is_stale(group.task, turn.step):
+                        masked[index + 1] += len(turn.tokens)
+                    else:
+                        turns.append(TrainedTurn(episode.starts[index], turn.logprobs, advantages[index]))
+                        oldest = min(oldest, turn.step)
+                episodes.append(TrainedEpisode(episode.tokens, turns, group.task.temperature))
+        return Batch(self._step, groups, episodes, self._step - oldest, dict(sorted(masked.items())))
 
-    def lag(self, batch: list[QueuedGroup]) -> int:
-        """Of the oldest turn that is trained on."""
-        return self.step - min(step for group in batch for step in group.steps if not self._is_stale(group.job, step))
-
-    def masked_by_turn(self, batch: list[QueuedGroup]) -> dict[int, int]:
-        """The tokens that are too stale to train on, by their turn's number in its episode, from 1."""
-        masked = Counter[int]()
-        for group in batch:
-            for episode in group.episodes:
-                for number, turn in enumerate(episode.turns, 1):
-                    if self._is_stale(group.job, turn.step):
-                        masked[number] += len(turn.tokens)
-        return dict(sorted(masked.items()))
-
-    def finish_step(self, batch: list[QueuedGroup]) -> None:
-        self.step += 1
-        for group in batch:
-            self.close(group.job)
+    def finish_step(self, batch: Batch) -> None:
+        """Count the step that trained on `batch`, and free its tasks' places."""
+        self._step = batch.step + 1
+        for group in batch.groups:
+            self.close(group.task)
 
     def _advantages(self, episodes: Sequence[ScoredEpisode]) -> list[list[float]]:
         return turn_advantages(
@@ -172,32 +201,32 @@ class RolloutBuffer:
             self._config.scale_advantages,
         )
 
+    def _is_stale(self, task: ActiveTask, sampled_at_step: int) -> bool:
+        return self._step - sampled_at_step > self._in_flight[task].max_lag
+
     def _places_taken(self) -> int:
-        return max(len(self._open) - len(self._slow) - self._at_risk(), 0)
+        return max(len(self._in_flight) - len(self._slow) - self._at_risk(), 0)
 
     def _keep_time(self, now: float) -> None:
         self._now = now
-        for job, since in self._playing_since.items():
-            if since is None and job.leased:
-                self._playing_since[job] = now
+        for task, since in self._sampled_since.items():
+            if since is None and task.leased:
+                self._sampled_since[task] = now
 
-    def _make_way(self) -> None:
-        """The trainer is waiting, so slow tasks go on without holding a place."""
+    def _set_slow_tasks_aside(self) -> None:
+        """Let slow tasks go on without holding a place, as the trainer is waiting."""
         started_before = self._now - max(SLOW_S, 2 * statistics.median(self._usual_seconds or [0]))
-        for job, since in self._playing_since.items():
+        for task, since in self._sampled_since.items():
             if len(self._slow) >= MAX_SLOW_STEPS * self._config.groups_per_step:
                 return
             if since is not None and since < started_before:
-                self._slow.add(job)
+                self._slow.add(task)
 
-    def _stop_playing(self, job: ActiveTask) -> None:
-        self._retried.discard(job)
-        self._slow.discard(job)
-        if (since := self._playing_since.pop(job, None)) is not None:
+    def _stop_timing(self, task: ActiveTask) -> None:
+        self._retried.discard(task)
+        self._slow.discard(task)
+        if (since := self._sampled_since.pop(task, None)) is not None:
             self._usual_seconds.append(self._now - since)
-
-    def _is_stale(self, job: ActiveTask, sampled_at_step: int) -> bool:
-        return self.step - sampled_at_step > self._open[job].max_lag
 
     def _remove(self, groups: list[QueuedGroup]) -> list[QueuedGroup]:
         for group in groups:

@@ -1,9 +1,4 @@
-"""The `[dashboard]` and `[metrics]` sections of run.toml.
-
-The `[devices]` section of run.toml, which divides one machine between the parts of a run.
-
-run.toml. Each part of the system owns its section; this puts them together and explains what is wrong.
-"""
+"""run.toml: its types, its loading, and what is said of a wrong one. Other packages define their own sections."""
 
 import difflib
 import os
@@ -28,12 +23,9 @@ from commonweight.verification.config import VerificationConfig
 
 USUAL_ADDRESS = "127.0.0.1:7470"
 
-
-_MAX_PROCESSES = 64
-
-
 _Part = TypeVar("_Part", TrainConfig, VerificationConfig, JudgeConfig)
 
+_MAX_PROCESSES = 64
 _MAX_BYTES = 1_000_000
 _MAX_INTEGER = 1 << 32
 _UNREPLAYABLE = {"top_k", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty"}
@@ -73,6 +65,8 @@ class MetricsConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
 
 
 class DevicesConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """Divides one machine's devices between the parts of a run."""
+
     trainer: Annotated[
         list[str],
         Meta(max_length=_MAX_PROCESSES, description="One rank on each, in place of `train.device`: cpu or cuda:N."),
@@ -109,7 +103,7 @@ class DevicesConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
 
 
 def full_name(device: str) -> str:
-    """One spelling for each device."""
+    """Return a device's one spelling, so that two names of it compare equal."""
     return {"cuda": "cuda:0", "cpu:0": "cpu", "mps:0": "mps"}.get(device, device)
 
 
@@ -134,7 +128,7 @@ class RunConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
 
     @property
     def trainer_devices(self) -> list[str]:
-        """One for each rank on this machine."""
+        """The device of each rank on this machine."""
         return self.devices.trainer or [self.train.device]
 
     @property
@@ -147,7 +141,7 @@ class RunConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
 
 
 def load_config(path: Path, overrides: Sequence[str] = ()) -> RunConfig:
-    """`overrides` are "section.key=value". Paths, theirs too, are relative to the file."""
+    """Read and check a config. `overrides` are "section.key=value". Paths, theirs too, are relative to the file."""
     try:
         table = tomllib.loads(read_text(path, _MAX_BYTES))
     except (ValueError, RecursionError) as error:
@@ -183,7 +177,7 @@ def load_config(path: Path, overrides: Sequence[str] = ()) -> RunConfig:
 
 
 def settings(kind: inspect.Type | None = None, prefix: str = "") -> Iterator[tuple[str, inspect.Field]]:
-    """Every key by its dotted name."""
+    """Yield every key, by its dotted name."""
     for field in _fields(kind or inspect.type_info(RunConfig)):
         if _fields(field.type):
             yield from settings(field.type, f"{prefix}{field.name}.")
@@ -201,7 +195,7 @@ def choices_of(kind: inspect.Type) -> tuple[object, ...]:
 
 
 def _placed(config: RunConfig) -> RunConfig:
-    """With each part's own `device` set to the first that `[devices]` gives it."""
+    """Return the config with each part's own `device` set to the first that `[devices]` gives it."""
 
     def place(part: _Part, own_key: str, key: str, given: list[str]) -> _Part:
         if part.device != "auto" and any(full_name(name) != full_name(part.device) for name in given):
@@ -275,7 +269,7 @@ def _check_keys(value: object, kind: inspect.Type, prefix: str) -> None:
 
 
 def _nearest(key: str, prefix: str, siblings: dict[str, inspect.Type]) -> str:
-    """A close sibling, or else the closest key anywhere, as this one may be in the wrong section."""
+    """Return a close sibling of an unknown key, or else the closest anywhere, as it may be in the wrong section."""
     anywhere = {name.rpartition(".")[2]: name for name, _ in settings()}
     if key not in anywhere and (close := difflib.get_close_matches(key.lower(), siblings, n=1)):
         return prefix + close[0]
@@ -283,7 +277,7 @@ def _nearest(key: str, prefix: str, siblings: dict[str, inspect.Type]) -> str:
 
 
 def _explain(error: str) -> str:
-    """msgspec's message, in the terms of someone who writes TOML."""
+    """Reword msgspec's message in the terms of someone who writes TOML."""
     fault, _, place = error.removesuffix("`").partition(" - at `$.")
     name = re.sub(r"\[\d+]", "", place)
     if missing := re.fullmatch(r"Object missing required field `(\w+)`?", fault):

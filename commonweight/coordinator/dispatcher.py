@@ -1,19 +1,20 @@
-"""The life of a lease, from a wanted turn to a signed verdict.
+"""Takes each lease from its signature to its verdict.
 
-Every lease ends in exactly one outcome, and only in `settle`. A turn goes back to its episode only if it was
-accepted; otherwise it is leased again, with a new seed.
+Every lease ends in exactly one outcome. A turn returns to its episode only if it was accepted; any other is leased
+again, with a new seed.
 """
 
 import asyncio
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
 from commonweight.coordinator.episodes import VerifiedTurn
 from commonweight.coordinator.folder import Signer
-from commonweight.coordinator.membership import load_standings
-from commonweight.coordinator.nodes import Cooldowns, Nodes
-from commonweight.coordinator.scheduler import Grant, Newcomers, NodeCapacity, Scheduler, WantedTurn
+from commonweight.coordinator.nodes import Nodes
+from commonweight.coordinator.publisher import Publisher
+from commonweight.coordinator.scheduler import Grant, Scheduler, WantedTurn
+from commonweight.coordinator.verifier_pool import Submission, VerifierPool
 from commonweight.errors import ProtocolError
 from commonweight.ledger.records import Assignment
 from commonweight.ledger.writer import Ledger
@@ -21,23 +22,24 @@ from commonweight.model.config import vocab_size
 from commonweight.protocol.envelope import Signed
 from commonweight.protocol.ids import Cid, PeerId, content_id
 from commonweight.protocol.limits import MAX_OFFER_TURNS, MAX_TEXT_CHARACTERS
-from commonweight.protocol.messages import Ask, Lease, Outcome, Result, Terms, Turn, Verdict
+from commonweight.protocol.messages import Ask, Decline, Lease, Outcome, Result, Terms, Turn, Verdict
 from commonweight.protocol.tokens import unpack_tokens
 from commonweight.runtime.tasks import Change
 from commonweight.verification.checks import Finding, check_shape
 from commonweight.weights.store import Policy
 
+_DECLINE_WINDOW_S = 2.0  # any longer, and a node could look at its tokens first
+
 log = logging.getLogger(__name__)
 
 
 @dataclass(eq=False)
-class OpenLease:
+class _OpenLease:
     signed: Signed[Lease]
     grant: Grant
     policy: Policy
     terms: Terms
     prompts: list[list[int]]  # one for each turn, in full
-    by_newcomer: bool
     result: Signed[Result] | None = None
 
 
@@ -48,77 +50,69 @@ class _Waiter:
 
 
 class Dispatcher:
-    def __init__(self, ledger: Ledger, signer: Signer, change: Change, clock: Callable[[], float]) -> None:
+    """Owns the open leases, and the episodes that wait on them. `changed` fires when a lease gets its result."""
+
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        nodes: Nodes,
+        verifiers: VerifierPool,
+        publisher: Publisher,
+        ledger: Ledger,
+        signer: Signer,
+        clock: Callable[[], float],
+    ) -> None:
+        self.changed = Change()
+        self._scheduler = scheduler
+        self._nodes = nodes
+        self._verifiers = verifiers
+        self._publisher = publisher
         self._ledger = ledger
         self._signer = signer
-        self._change = change
         self._clock = clock
-        self._number = ledger.lease_count()
+        self._next_number = ledger.lease_count()
         self._waiters: dict[WantedTurn, _Waiter] = {}
-        self.scheduler = Scheduler()
-        self.standings = load_standings(ledger)
-        self._cooldowns = Cooldowns()
-        self._newcomers = Newcomers()
-        self.roster = Nodes()
-        self.open: dict[Cid, OpenLease] = {}
-        self.to_verify: dict[Cid, OpenLease] = {}  # those with a result, in the order that they came
-        self._of_node: dict[PeerId, list[OpenLease]] = {}
-        self.owed_receipts: set[PeerId] = set()
+        self._open: dict[Cid, _OpenLease] = {}
+        self._open_by_node: dict[PeerId, list[_OpenLease]] = {}
+        self._owed_receipts: set[PeerId] = set()
+
+    @property
+    def open_leases(self) -> Collection[Cid]:
+        return self._open.keys()
+
+    def has_leases(self, node: PeerId) -> bool:
+        return node in self._open_by_node
 
     async def request(self, turn: WantedTurn, prompt: list[int]) -> VerifiedTurn:
+        """Queue a turn, and return it once a node has sampled it and a verifier has accepted it."""
         waiter = self._waiters[turn] = _Waiter(prompt, asyncio.get_running_loop().create_future())
-        self.scheduler.want(turn, self._clock())
-        self._change.notify()
+        self._scheduler.want(turn, self._clock())
         try:
             return await waiter.future
         finally:
             del self._waiters[turn]
-            self.scheduler.withdraw(turn)
+            self._scheduler.withdraw(turn)
 
-    def of(self, node: PeerId) -> list[OpenLease]:
-        return list(self._of_node.get(node, ()))
+    def issue(self, node: PeerId, ask: Ask, terms: Signed[Terms], tasks: int = MAX_OFFER_TURNS) -> list[Signed[Lease]]:
+        """Sign and record leases for the waiting turns that fit the node, from at most `tasks` tasks.
 
-    def is_cooling_down(self, node: PeerId) -> bool:
-        return self._cooldowns.is_waiting(node, self._clock())
-
-    def debt(self, node: PeerId) -> float:
-        return self._cooldowns.debt(node)
-
-    def policies_in_use(self) -> set[Cid]:
-        return {lease.policy.id for lease in self.open.values()}
-
-    def tasks_at_risk(self) -> int:
-        return self._newcomers.at_risk(self.scheduler.waiting_tasks, self._clock())
-
-    def room_for_newcomers(self) -> int:
-        return self._newcomers.room(self.scheduler.waiting_tasks, self._clock())
-
-    def issue(
-        self, node: PeerId, ask: Ask, policies: Mapping[Cid, Policy], terms: Signed[Terms], tasks: int = MAX_OFFER_TURNS
-    ) -> list[Signed[Lease]]:
-        """For at most `tasks` tasks."""
-        if self.is_cooling_down(node):
+        Returns none during the node's cooldown.
+        """
+        now, policies, unsettled = self._clock(), self._publisher.leasable, self._leases_of(node)
+        if self._nodes.is_cooling_down(node, now):
             return []
-        unsettled, standing = self.of(node), self.standings.of(node)
-        if standing.on_probation:
-            tasks = min(tasks, self.room_for_newcomers(), tasks if standing.accepted_tokens else 1 - len(unsettled))
-        else:
-            self._newcomers.hear_established(self._clock())
-        applicant = NodeCapacity(
-            node,
-            held={cid: policies[cid].message.step for cid in ask.policies if cid in policies},
-            turns=min(ask.turns, self.standings.quota(node) - sum(len(lease.grant.turns) for lease in unsettled)),
-            tokens=ask.tokens,
-            tasks=tasks,
-            backlog=sum(turn.max_tokens for lease in unsettled if not lease.result for turn in lease.grant.turns),
-            established=not standing.on_probation,
-        )
-        grants = self.scheduler.grant(applicant, self._clock())
-        return [self._sign_lease(grant, policies[grant.policy], terms, ask) for grant in grants]
+        held = {cid: policies[cid].message.step for cid in ask.policies if cid in policies}
+        backlog = sum(lease.grant.max_tokens for lease in unsettled if not lease.result)
+        capacity = self._nodes.capacity(node, ask, held, [lease.grant for lease in unsettled], backlog, now)
+        grants = self._scheduler.grant(capacity, now, tasks)
+        return [self._open_lease(grant, policies[grant.policy], terms, ask) for grant in grants]
 
     def receive(self, result: Signed[Result]) -> bool:
-        """False if the signer was never given that lease. Sending a result again changes nothing."""
-        lease = self.open.get(result.message.lease)
+        """Record a result, check its shape, and submit it for a replay. Sending it again changes nothing.
+
+        Returns False if its signer was never given that lease.
+        """
+        lease = self._open.get(result.message.lease)
         if lease is None:
             verdict = self._ledger.verdict_on(result.message.lease)
             return verdict is not None and verdict.message.node == result.signer
@@ -126,164 +120,170 @@ class Dispatcher:
             return False
         if len(result.raw) > lease.signed.message.max_result_bytes:
             raise ProtocolError("The result is larger than its lease allows.")
-        if lease.result is None:
-            self._ledger.add_result(result)
-            lease.result = result
-            self.to_verify[lease.signed.id] = lease
-            if self._ends_backlog(lease):
-                self._time(lease)
-            if rejection := check_shape(lease.signed.message, result.message, vocab_size(lease.policy.message.config)):
-                self.settle(lease, rejection)
-            self._change.notify()
+        if lease.result:
+            return True
+
+        self._ledger.add_result(result)
+        lease.result = result
+        self.changed.notify()
+        if self._ends_backlog(lease):
+            sampled_tokens = sum(len(turn.tokens) // 4 for turn in result.message.turns)
+            self._nodes.record_speed(lease.grant, sampled_tokens, self._clock())
+        if rejection := check_shape(lease.signed.message, result.message, vocab_size(lease.policy.message.config)):
+            self.settle(lease.signed.id, rejection)
+        else:
+            self._verifiers.submit(
+                Submission(lease.signed, result.message, lease.grant, lease.prompts, lease.policy, lease.terms)
+            )
         return True
 
-    def expire(self) -> None:
-        now = self._clock()
-        self.roster.remove_silent(now)
-        for lease in [lease for lease in self.open.values() if not lease.result]:
-            if lease.grant.node not in self.roster:
-                self.settle(lease, Finding(Outcome.LOST, "the node fell silent"))
-            elif now > lease.grant.deadline:
-                self._time(lease)
-                self.settle(lease, Finding(Outcome.LATE, f"no result came within {lease.grant.seconds} s"))
-
-    def settle(self, lease: OpenLease, finding: Finding, *, blameless: bool = False) -> None:
-        if lease.signed.id not in self.open:
+    def settle(self, lease_id: Cid, finding: Finding, *, blameless: bool = False) -> None:
+        """End a lease: sign its verdict, update its node, and return its turns to their episodes or to the queue."""
+        lease = self._open.get(lease_id)
+        if lease is None:
             return  # a ban ended it while it was being replayed
         self._close(lease)
-        node, turns = lease.grant.node, lease.grant.turns
+        node = lease.grant.node
         with self._ledger.transaction():
-            self._record(lease.signed.id, node, lease.result.id if lease.result else None, finding)
-            self._note_conduct(lease.grant, finding, blameless)
-        for index, turn in enumerate(turns):
+            self._record_verdict(lease_id, node, lease.result.id if lease.result else None, finding)
+            if standing := self._nodes.record(lease.grant, finding, blameless, self._clock()):
+                self._ledger.keep_standing(node, standing)
+        for index, turn in enumerate(lease.grant.turns):
             waiter = self._waiters.get(turn)
             if waiter is None or waiter.future.done():
                 continue  # its episode was given up
             if finding.outcome is Outcome.ACCEPTED:
                 waiter.future.set_result(_verified(lease, index, finding))
             else:
-                self.scheduler.want(turn, self._clock())
+                self._scheduler.want(turn, self._clock())
         if finding.outcome is Outcome.REJECTED:
-            self._drop_work_of(node)
-        self._change.notify()
+            self._end_leases_of_banned(node)
 
-    def follow_operator(self, bans: Mapping[PeerId, str]) -> None:
-        """Take up the bans that another process has put in the ledger, or lifted."""
-        for node in self.standings.bans.keys() - bans.keys():
-            self._ledger.keep_standing(node, self.standings.unban(node))
-        for node in bans.keys() - self.standings.bans.keys():
-            self.standings.ban(node, bans[node])
-            self._drop_work_of(node)
-        self._change.notify()
+    def decline(self, node: PeerId, decline: Decline) -> None:
+        """End a lease that its node hands back. Its quota stays only if it does so at once."""
+        lease = self._open.get(decline.lease)
+        if lease and lease.grant.node == node and not lease.result:
+            at_once = self._clock() - lease.grant.granted_at < _DECLINE_WINDOW_S
+            self._lose(lease, Outcome.LOST, f"the node declined it: {decline.reason}", blameless=at_once)
 
-    def clear_suspicion(self) -> None:
-        for node, standing in self.standings.clear_suspicion().items():
-            self._ledger.keep_standing(node, standing)
+    def reconcile(self, node: PeerId, held: Collection[Cid]) -> None:
+        """End the leases that a node doesn't say it holds: they were in a reply that never arrived."""
+        for lease in self._leases_of(node):
+            if lease.signed.id not in held and not lease.result:
+                self._lose(lease, Outcome.LOST, "the node does not hold the lease")
+
+    def expire(self) -> None:
+        """End the leases whose node has fallen silent, or whose time is up."""
+        now = self._clock()
+        self._nodes.remove_silent(now)
+        for lease in [lease for lease in self._open.values() if not lease.result]:
+            grant = lease.grant
+            if grant.node not in self._nodes:
+                self._lose(lease, Outcome.LOST, "the node fell silent")
+            elif now > grant.granted_at + grant.seconds:
+                self._nodes.record_speed(grant, 0, now)
+                self._lose(lease, Outcome.LATE, f"no result came within {grant.seconds} s")
+
+    def follow_bans(self) -> None:
+        """Apply the bans that the `peers` command has put in the ledger, or lifted."""
+        bans = self._ledger.bans()
+        for node in self._nodes.bans.keys() - bans.keys():
+            self._ledger.keep_standing(node, self._nodes.unban(node))
+        for node in bans.keys() - self._nodes.bans.keys():
+            self._nodes.ban(node, bans[node])
+            self._end_leases_of_banned(node)
 
     def close_all(self) -> None:
         """End the leases that a stop, or an earlier crash, leaves open. That is no node's fault."""
-        for open_lease in list(self.open.values()):
-            self._close(open_lease)
-        for lease, node, result in self._ledger.open_leases():
-            self._record(lease, node, result, Finding(Outcome.UNCHECKED, "the coordinator stopped first"))
+        for lease in list(self._open.values()):
+            self._close(lease)
+        for lease_id, node, result in self._ledger.open_leases():
+            self._record_verdict(lease_id, node, result, Finding(Outcome.UNCHECKED, "the coordinator stopped first"))
 
-    def _note_conduct(self, grant: Grant, finding: Finding, blameless: bool) -> None:
-        node, turns = grant.node, len(grant.turns)
-        if finding.outcome is Outcome.ACCEPTED:
-            self._cooldowns.accept(node, turns)
-        elif finding.outcome in (Outcome.LATE, Outcome.LOST):
-            # One outage ends many leases, and shrinks the quota only once.
-            blameless |= grant.granted_at < self._cooldowns.wasted_at(node)
-            self._cooldowns.waste(node, turns, self._clock())
-        elif finding.outcome is Outcome.DOUBTFUL:
-            self._cooldowns.waste(node, turns, self._clock())
-        if not blameless:
-            self._ledger.keep_standing(node, self.standings.record(node, finding, turns))
+    def take_owed_receipts(self) -> set[PeerId]:
+        """Return the nodes that have had a verdict since the last call."""
+        owed, self._owed_receipts = self._owed_receipts, set()
+        return owed
 
-    def _open(self, lease: OpenLease) -> None:
-        self.open[lease.signed.id] = lease
-        self._of_node.setdefault(lease.grant.node, []).append(lease)
-        self._newcomers.add(lease.grant.turns[0].job, lease.by_newcomer)
-        if lease.by_newcomer:
-            self._change.notify()  # another task may stand in for this one
+    def _leases_of(self, node: PeerId) -> list[_OpenLease]:
+        return list(self._open_by_node.get(node, ()))
 
-    def _close(self, lease: OpenLease) -> None:
-        del self.open[lease.signed.id]
-        self.to_verify.pop(lease.signed.id, None)
-        self._of_node[lease.grant.node].remove(lease)
-        if not self._of_node[lease.grant.node]:
-            del self._of_node[lease.grant.node]
-        self._newcomers.remove(lease.grant.turns[0].job, lease.by_newcomer)
+    def _open_lease(self, grant: Grant, policy: Policy, terms: Signed[Terms], ask: Ask) -> Signed[Lease]:
+        signed = self._sign_lease(grant, terms)
+        slots = [(turn.member, turn.index) for turn in grant.turns]
+        assignment = Assignment(signed.id, grant.task.name, slots, ask.engine, ask.precision)
+        self._ledger.add_lease(signed, assignment, [turn.parent for turn in grant.turns if turn.parent])
+        prompts = [self._waiters[turn].prompt for turn in grant.turns]
+        lease = self._open[signed.id] = _OpenLease(signed, grant, policy, terms.message, prompts)
+        self._open_by_node.setdefault(grant.node, []).append(lease)
+        self._publisher.pin(policy)
+        return signed
 
-    def _ends_backlog(self, lease: OpenLease) -> bool:
-        """Leases share a batch, so one that ends ahead of those given with it or before it shows no speed."""
-        others = self._of_node[lease.grant.node]
+    def _close(self, lease: _OpenLease) -> None:
+        del self._open[lease.signed.id]
+        self._open_by_node[lease.grant.node].remove(lease)
+        if not self._open_by_node[lease.grant.node]:
+            del self._open_by_node[lease.grant.node]
+        self._publisher.unpin(lease.policy)
+        self._verifiers.withdraw(lease.signed.id)
+        self._scheduler.release(lease.grant)
+
+    def _lose(self, lease: _OpenLease, outcome: Outcome, reason: str, blameless: bool = False) -> None:
+        """End a lease that has no result."""
+        self.settle(lease.signed.id, Finding(outcome, reason), blameless=blameless)
+
+    def _end_leases_of_banned(self, node: PeerId) -> None:
+        log.warning("Banned node %s: %s", node, self._nodes.bans[node])
+        for lease in self._leases_of(node):
+            self.settle(lease.signed.id, Finding(Outcome.LOST, "the node was banned"), blameless=True)
+
+    def _ends_backlog(self, lease: _OpenLease) -> bool:
+        """Whether the node has finished all that it was given up to this lease. Only that shows a batch's speed."""
+        others = self._open_by_node[lease.grant.node]
         return all(other.result or other.grant.granted_at > lease.grant.granted_at for other in others)
 
-    def _time(self, lease: OpenLease) -> None:
-        grant, seconds = lease.grant, self._clock() - lease.grant.granted_at
-        capped_per_second = self.scheduler.pace.record(grant.node, grant.backlog, seconds, not lease.by_newcomer)
-        self.scheduler.pace.review(grant.node, len(grant.turns), self._clock())
-        made = sum(len(turn.tokens) // 4 for turn in lease.result.message.turns) if lease.result else 0
-        self.roster.note_speed(grant.node, capped_per_second * made / sum(turn.max_tokens for turn in grant.turns))
-
-    def _drop_work_of(self, node: PeerId) -> None:
-        log.warning("Banned node %s: %s", node, self.standings.bans[node])
-        for lease in self.of(node):
-            self.settle(lease, Finding(Outcome.LOST, "the node was banned"), blameless=True)
-
-    def _sign_lease(self, grant: Grant, policy: Policy, terms: Signed[Terms], ask: Ask) -> Signed[Lease]:
-        job = grant.turns[0].job
+    def _sign_lease(self, grant: Grant, terms: Signed[Terms]) -> Signed[Lease]:
         prompts = list(dict.fromkeys(turn.prompt for turn in grant.turns))
         turns = [
             Turn(
-                prompts.index(t.prompt),
-                self._signer.seed(job.name, t.member, t.index, grant.attempt),
-                t.max_tokens,
-                t.stop,
+                prompts.index(turn.prompt),
+                self._signer.seed(grant.task.name, turn.member, turn.index, grant.attempt),
+                turn.max_tokens,
+                turn.stop,
             )
-            for t in grant.turns
+            for turn in grant.turns
         ]
-        signed = self._signer.sign(
-            Lease(
-                number=self._number,
-                node=grant.node,
-                terms=terms.id,
-                policy=policy.id,
-                attempt=grant.attempt,
-                temperature=job.temperature,
-                seconds=grant.seconds,
-                prompts=prompts,
-                turns=turns,
-            )
+        lease = Lease(
+            number=self._next_number,
+            node=grant.node,
+            terms=terms.id,
+            policy=grant.policy,
+            attempt=grant.attempt,
+            temperature=grant.task.temperature,
+            seconds=grant.seconds,
+            prompts=prompts,
+            turns=turns,
         )
-        self._number += 1
-        slots = [(turn.member, turn.index) for turn in grant.turns]
-        assignment = Assignment(signed.id, job.name, slots, ask.engine, ask.precision)
-        self._ledger.add_lease(signed, assignment, [turn.parent for turn in grant.turns if turn.parent])
-        in_full = [self._waiters[turn].prompt for turn in grant.turns]
-        self._open(OpenLease(signed, grant, policy, terms.message, in_full, self.standings.of(grant.node).on_probation))
-        return signed
+        self._next_number += 1
+        return self._signer.sign(lease)
 
-    def _record(self, lease: Cid, node: PeerId, result: Cid | None, finding: Finding) -> None:
+    def _record_verdict(self, lease: Cid, node: PeerId, result: Cid | None, finding: Finding) -> None:
         accepted = finding.outcome is Outcome.ACCEPTED
-        verdict = self._signer.sign(
-            Verdict(
-                lease=lease,
-                node=node,
-                result=result,
-                outcome=finding.outcome,
-                reason=finding.reason[:MAX_TEXT_CHARACTERS],
-                checks=finding.checks,
-                margins=content_id(finding.margins) if finding.margins else None,
-                credit=sum(len(replay.margins) for replay in finding.replays) if accepted else 0,
-            )
+        verdict = Verdict(
+            lease=lease,
+            node=node,
+            result=result,
+            outcome=finding.outcome,
+            reason=finding.reason[:MAX_TEXT_CHARACTERS],
+            checks=finding.checks,
+            margins=content_id(finding.margins) if finding.margins else None,
+            credit=sum(len(replay.margins) for replay in finding.replays) if accepted else 0,
         )
-        self._ledger.add_verdict(verdict, finding.margins)
-        self.owed_receipts.add(node)
+        self._ledger.add_verdict(self._signer.sign(verdict), finding.margins)
+        self._owed_receipts.add(node)
 
 
-def _verified(lease: OpenLease, index: int, finding: Finding) -> VerifiedTurn:
+def _verified(lease: _OpenLease, index: int, finding: Finding) -> VerifiedTurn:
     assert lease.result
     tokens = unpack_tokens(lease.result.message.turns[index].tokens)
     logprobs = finding.replays[index].logprobs

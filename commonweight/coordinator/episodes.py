@@ -1,4 +1,4 @@
-"""Plays a task's episodes on the swarm. Each turn's ids extend the last one's; nothing is ever encoded again."""
+"""Runs a task's episodes, and keeps their tokens. Each turn's ids extend the last one's, and are never re-encoded."""
 
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
@@ -17,7 +17,10 @@ from commonweight.runtime.tasks import run_together
 
 @dataclass(frozen=True)
 class VerifiedTurn:
-    """Turn `index` of `lease`, sampled by the policy of `step`. `logprobs` are the verifier's, never the node's."""
+    """An accepted turn: number `index` of `lease`, sampled by the policy of `step`.
+
+    `logprobs` are the verifier's, never the node's.
+    """
 
     tokens: list[int]
     logprobs: list[float]
@@ -27,15 +30,18 @@ class VerifiedTurn:
     step: int
 
 
-# The second argument is the whole prompt. It is lent, and grows once the turn has been given.
+# Gets one turn sampled. The second argument is its whole prompt, which is not a copy: it grows after the call.
 RequestTurn = Callable[[WantedTurn, list[int]], Awaitable[VerifiedTurn]]
 
 
 class Episode:
-    """The `Sampler` that an environment is handed, and the record of what it asked for."""
+    """One rollout's tokens and turns. It is the `Sampler` that an environment calls for each turn.
 
-    def __init__(self, job: ActiveTask, member: int, request: RequestTurn, context_length: int) -> None:
-        self._job = job
+    `starts` has the index in `tokens` of each turn's first sampled token.
+    """
+
+    def __init__(self, task: ActiveTask, member: int, request: RequestTurn, context_length: int) -> None:
+        self._task = task
         self._member = member
         self._request = request
         self._context_length = context_length
@@ -46,9 +52,11 @@ class Episode:
 
     @property
     def room(self) -> int:
+        """The tokens that still fit in the model's context."""
         return self._context_length - len(self.tokens)
 
     async def __call__(self, new_tokens: list[int], max_tokens: int, stop: list[int]) -> list[int]:
+        """Append `new_tokens` to the episode, and return the next turn that the policy samples."""
         length = len(self.tokens) + len(new_tokens)
         if len(new_tokens) + max_tokens > self.room:
             raise UsageError(
@@ -59,7 +67,7 @@ class Episode:
         since_parent = self.turns[-1].tokens + new_tokens if parent else new_tokens
         prompt = Context(parent.id if parent else None, pack_tokens(since_parent))
         holder = self.turns[-1].node if self.turns else None
-        wanted = WantedTurn(self._job, self._member, len(self.turns), prompt, parent, length, max_tokens, stop, holder)
+        wanted = WantedTurn(self._task, self._member, len(self.turns), prompt, parent, length, max_tokens, stop, holder)
         self.tokens += new_tokens  # in place, as a copy for each turn would cost quadratic time
         turn = await self._request(wanted, self.tokens)
         self._last_prompt = prompt
@@ -75,11 +83,13 @@ class Episode:
 
 @dataclass(frozen=True)
 class GroupRunner:
+    """Runs the episodes of a task side by side, with `request` for each turn."""
+
     request: RequestTurn
     context_length: int
 
-    async def play(self, task: Task, job: ActiveTask, members: int) -> tuple[list[Episode], list[ScoredEpisode]]:
-        """Raises `RewardError` or `UsageError` if the task can't be played or scored."""
-        episodes = [Episode(job, member, self.request, self.context_length) for member in range(members)]
+    async def run(self, task: Task, active: ActiveTask, members: int) -> tuple[list[Episode], list[ScoredEpisode]]:
+        """Return `members` episodes and their scores. Raises `RewardError` or `UsageError` if the task fails."""
+        episodes = [Episode(active, member, self.request, self.context_length) for member in range(members)]
         scores = await run_together(*(task.play(episode) for episode in episodes))
         return episodes, [episode.scored(score) for episode, score in zip(episodes, scores, strict=True)]

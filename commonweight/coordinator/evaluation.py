@@ -1,6 +1,6 @@
-"""Means and standard errors over held-out tasks, for a run's evaluations and for `eval` alike.
+"""Scores policies on held-out rows, with means and standard errors. `eval` uses the same statistics.
 
-Scores policies on the held-out rows. Their turns are leased and replayed like any others.
+In a run, an evaluation's turns are leased and replayed like any others.
 """
 
 import asyncio
@@ -23,14 +23,13 @@ from commonweight.runtime.tasks import run_together
 from commonweight.runtime.terminal import Progress
 from commonweight.weights.store import Policy
 
-_MOST_IN_PLAY = 256
-
+_MAX_IN_FLIGHT = 256
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Played:
+class EvaluatedTask:
     """The episodes of one held-out row under one budget."""
 
     deck: Deck
@@ -39,61 +38,64 @@ class Played:
     episodes: list[ScoredEpisode]
 
 
-def by_budget(played: Sequence[Played]) -> list[tuple[int | None, list[Played]]]:
-    budgets = sorted({each.budget for each in played if each.budget is not None})
-    return [(budget, [each for each in played if each.budget == budget]) for budget in budgets]
+def by_budget(evaluated: Sequence[EvaluatedTask]) -> list[tuple[int | None, list[EvaluatedTask]]]:
+    budgets = sorted({each.budget for each in evaluated if each.budget is not None})
+    return [(budget, [each for each in evaluated if each.budget == budget]) for budget in budgets]
 
 
-def summarise(played: Sequence[Played], budget: int | None) -> Scores:
-    def mean_miss(task: Played) -> float:
+def summarise(evaluated: Sequence[EvaluatedTask], budget: int | None) -> Scores:
+    def mean_miss(task: EvaluatedTask) -> float:
         config = task.deck.environment.budget
         return statistics.fmean(miss(config, task.budget or 0, each.thinking_tokens) for each in task.episodes)
 
-    budgeted = [task for task in played if task.budget is not None]
+    budgeted = [task for task in evaluated if task.budget is not None]
     return Scores(
         budget=budget,
-        samples=sum(len(task.episodes) for task in played),
-        reward=mean_of(played, lambda episode: episode.reward),
-        accuracy=mean_of(played, lambda episode: episode.accuracy),
-        thinking_tokens=mean_of(played, lambda episode: episode.thinking_tokens),
+        samples=sum(len(task.episodes) for task in evaluated),
+        reward=mean_of(evaluated, lambda episode: episode.reward),
+        accuracy=mean_of(evaluated, lambda episode: episode.accuracy),
+        thinking_tokens=mean_of(evaluated, lambda episode: episode.thinking_tokens),
         budget_error=_estimate(budgeted, mean_miss) if budgeted else None,
     )
 
 
-def mean_of(played: Sequence[Played], measure: Callable[[ScoredEpisode], float]) -> Estimate:
-    return _estimate(played, lambda task: statistics.fmean(map(measure, task.episodes)))
+def mean_of(evaluated: Sequence[EvaluatedTask], measure: Callable[[ScoredEpisode], float]) -> Estimate:
+    return _estimate(evaluated, lambda task: statistics.fmean(map(measure, task.episodes)))
 
 
-def pass_at(k: int, played: Sequence[Played]) -> Estimate:
-    """The chance that k of a task's episodes, picked at random, include one with full marks."""
+def pass_at(k: int, evaluated: Sequence[EvaluatedTask]) -> Estimate:
+    """Estimate pass@k: the chance that k of a task's episodes, picked at random, include one with full marks."""
 
-    def chance(task: Played) -> float:
+    def chance(task: EvaluatedTask) -> float:
         wrong = sum(episode.accuracy < 1 for episode in task.episodes)
         return 1 - math.comb(wrong, k) / math.comb(len(task.episodes), k)
 
-    return _estimate(played, chance)
+    return _estimate(evaluated, chance)
 
 
-def _estimate(played: Sequence[Played], measure: Callable[[Played], float]) -> Estimate:
+def _estimate(evaluated: Sequence[EvaluatedTask], measure: Callable[[EvaluatedTask], float]) -> Estimate:
     # A row's episodes, under whatever budgets, are not independent samples, so errors are taken over rows.
     by_row = defaultdict(list)
-    for task in played:
+    for task in evaluated:
         by_row[task.deck, task.row].append(measure(task))
     means = [statistics.fmean(values) for values in by_row.values()]
     return Estimate(statistics.fmean(means), statistics.stdev(means) / len(means) ** 0.5 if means[1:] else None)
 
 
 class Evaluator:
-    def __init__(self, config: RunConfig, curriculum: Curriculum, player: GroupRunner, ledger: Ledger) -> None:
+    """Runs the evaluations of a run beside its training, and records them."""
+
+    def __init__(self, config: RunConfig, curriculum: Curriculum, groups: GroupRunner, ledger: Ledger) -> None:
         self._config = config
         self._tasks = curriculum.held_out()
-        self._player = player
+        self._groups = groups
         self._ledger = ledger
         self._under_way: set[int] = set()
         # The oldest task is leased first, so training must never find more than a step's worth of these ahead of it.
-        self._places = asyncio.Semaphore(min(config.train.groups_per_step * config.sampling.group_size, _MOST_IN_PLAY))
+        self._places = asyncio.Semaphore(min(config.train.groups_per_step * config.sampling.group_size, _MAX_IN_FLIGHT))
 
     def is_due(self, policy: Policy) -> bool:
+        """Whether to evaluate a policy: the first, the last, and every `eval_every` unless one is under way."""
         step, every = policy.message.step, self._config.eval_every
         first_or_last = not 0 < step < self._config.steps
         if not (self._tasks and (first_or_last or (every and step % every == 0))):
@@ -104,41 +106,43 @@ class Evaluator:
         return all(evaluation.step != step for evaluation in self._ledger.evaluations())
 
     async def evaluate(self, policy: Policy) -> None:
-        step, played = policy.message.step, list[Played]()
+        step, evaluated = policy.message.step, list[EvaluatedTask]()
         if step >= self._config.steps:  # there is no training left to make way for
-            for _ in range(_MOST_IN_PLAY):
+            for _ in range(_MAX_IN_FLIGHT):
                 self._places.release()
         tasks = enumerate(self._tasks)
         progress = Progress(f"Evaluating step {step}", len(self._tasks))
 
-        async def play_remaining() -> None:
+        async def run_remaining() -> None:
             for number, (deck, row, budget) in tasks:
                 async with self._places:
-                    played.extend(await self._play(f"eval/{step}/{number}", policy, deck, row, budget))
+                    evaluated.extend(await self._run_task(f"eval/{step}/{number}", policy, deck, row, budget))
                 progress.advance()
 
         self._under_way.add(step)
-        await run_together(*(play_remaining() for _ in range(_MOST_IN_PLAY)))
+        await run_together(*(run_remaining() for _ in range(_MAX_IN_FLIGHT)))
         self._under_way.discard(step)
-        if not played:
+        if not evaluated:
             log.warning("No held-out task could be scored at step %d.", step)
             return
-        overall = summarise(played, None)
-        each_budget = [summarise(some, budget) for budget, some in by_budget(played)]
+        overall = summarise(evaluated, None)
+        each_budget = [summarise(some, budget) for budget, some in by_budget(evaluated)]
         self._ledger.add(Evaluation(step, policy.id, overall, each_budget))
         log.info(
             "Held out at step %d: reward %.3f, accuracy %.3f, over %d samples",
             *(step, overall.reward.mean, overall.accuracy.mean, overall.samples),
         )
 
-    async def _play(self, name: str, policy: Policy, deck: Deck, row: int, budget: int | None) -> list[Played]:
-        job = ActiveTask(name, self._config.sampling.temperature, self._ledger.attempts(name), policy=policy.id)
+    async def _run_task(
+        self, name: str, policy: Policy, deck: Deck, row: int, budget: int | None
+    ) -> list[EvaluatedTask]:
+        active = ActiveTask(name, self._config.sampling.temperature, self._ledger.attempts(name), policy=policy.id)
         try:
             task = deck.held_out_task(row, budget)
-            _, scored = await self._player.play(task, job, members=1)
+            _, scored = await self._groups.run(task, active, members=1)
         except (RewardError, UsageError) as error:
             log.warning("Skipping a held-out task. %s", error)
             self._ledger.add_group(Failure(name, str(error)))
             return []
         self._ledger.add_group(Group(name, task.place, budget, scored, "evaluated"))
-        return [Played(deck, row, budget, scored)]
+        return [EvaluatedTask(deck, row, budget, scored)]

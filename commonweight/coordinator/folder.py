@@ -1,36 +1,28 @@
-"""Where things are in a run's folder. Keys and the run's secret are in `private/` and nowhere else.
-
-What a run is known by: its id, its delegation and its terms. A resume keeps them, and renews the terms if needed.
-"""
+"""A run's folder, keys, delegation and signer. The keys and the run's secret are in `private/`, and nowhere else."""
 
 import hashlib
 import hmac
-import os
 import secrets
 from dataclasses import dataclass
 from pathlib import Path
 
-from msgspec.structs import replace
-
-from commonweight.coordinator.config import RunConfig
 from commonweight.errors import UsageError
+from commonweight.ledger.reader import LedgerReader
 from commonweight.ledger.records import Launch
-from commonweight.ledger.writer import Ledger
 from commonweight.protocol.envelope import M, Signed, sign
 from commonweight.protocol.ids import Cid, Identity
 from commonweight.protocol.invite import Invite, run_id
 from commonweight.protocol.limits import MAX_INVITE_ADDRESSES
-from commonweight.protocol.messages import Delegation, Terms
+from commonweight.protocol.messages import Delegation
 from commonweight.runtime.files import write_atomically
 from commonweight.swarm.home import load_identity
-from commonweight.verification.checks import THRESHOLDS
 
 _SECRET_BYTES = 32
 
 
 @dataclass(frozen=True)
 class Signer:
-    """The coordinator's voice in one run."""
+    """Signs the coordinator's messages, and derives each turn's seed from the run's secret."""
 
     identity: Identity
     run: Cid
@@ -44,6 +36,8 @@ class Signer:
 
 
 class RunFolder:
+    """Knows where a run's tokenizer and keys are, and loads the keys."""
+
     def __init__(self, path: Path) -> None:
         self.path = path.absolute()
         self.tokenizer = self.path / "tokenizer"
@@ -53,6 +47,7 @@ class RunFolder:
         return load_identity(self._private / "root.key")
 
     def create_signer(self, run: Cid) -> Signer:
+        """Write a new run's secret and its coordinator's key."""
         self.root_key()
         write_atomically(self._private / "secret", secrets.token_bytes(_SECRET_BYTES), mode=0o600)
         load_identity(self._private / "coordinator.key")
@@ -68,11 +63,12 @@ class RunFolder:
 
 @dataclass(frozen=True)
 class RunIdentity:
+    """What a run is known by. Its id follows from `root_key` and `nonce`; `delegation` vouches for `signer`."""
+
     root_key: bytes
     nonce: bytes
     signer: Signer
     delegation: Signed[Delegation]
-    terms: Signed[Terms]
 
     def invite(self, addresses: list[str]) -> Invite:
         if not addresses:
@@ -80,34 +76,15 @@ class RunIdentity:
         return Invite(self.root_key, self.nonce, addresses[:MAX_INVITE_ADDRESSES])
 
 
-def draw_up(config: RunConfig, folder: RunFolder, ledger: Ledger) -> RunIdentity:
+def open_identity(folder: RunFolder, ledger: LedgerReader) -> RunIdentity:
+    """Return the identity of the run that the ledger holds, or create one for a new run."""
     launch, delegation = ledger.last_record(Launch), ledger.last_message(Delegation)
     if launch and delegation:
         invite = Invite.parse(launch.invite)
-        root_key, nonce, signer = invite.root_key, invite.nonce, folder.signer(invite.run)
+        signer = folder.signer(invite.run)
         if signer.identity.peer_id != delegation.message.coordinator:
             raise UsageError(f"The coordinator's key in {folder.path} is not this run's; restore it from a backup.")
-        earlier_terms = ledger.last_message(Terms)
-    else:
-        root, nonce = folder.root_key(), secrets.token_bytes(16)
-        root_key, signer = root.public_key, folder.create_signer(run_id(root.public_key, nonce))
-        delegation = sign(root, signer.run, Delegation(0, signer.identity.peer_id))
-        earlier_terms = None
-    return RunIdentity(root_key, nonce, signer, delegation, terms_for(config, signer, earlier_terms))
-
-
-def terms_for(config: RunConfig, signer: Signer, earlier: Signed[Terms] | None) -> Signed[Terms]:
-    precision = config.verification.precision
-    calibrated = earlier is not None and earlier.message.precision == precision
-    terms = Terms(
-        number=earlier.message.number if earlier else 0,
-        model=Path(config.model).name if os.path.isabs(config.model) else config.model,
-        precision=precision,
-        replay_precision="float32",
-        thresholds=earlier.message.thresholds if earlier and calibrated else THRESHOLDS[precision],
-        max_lag=config.train.max_lag,
-        verifiers=[signer.identity.peer_id, *config.verification.verifiers],
-    )
-    if earlier is None:
-        return signer.sign(terms)
-    return earlier if terms == earlier.message else signer.sign(replace(terms, number=terms.number + 1))
+        return RunIdentity(invite.root_key, invite.nonce, signer, delegation)
+    root, nonce = folder.root_key(), secrets.token_bytes(16)
+    signer = folder.create_signer(run_id(root.public_key, nonce))
+    return RunIdentity(root.public_key, nonce, signer, sign(root, signer.run, Delegation(0, signer.identity.peer_id)))

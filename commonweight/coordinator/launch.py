@@ -1,6 +1,6 @@
-"""Starts or resumes a run. What the user may have got wrong is checked before anything is written.
+"""Begins or resumes a run. What the user may have got wrong is checked before anything is written.
 
-What may change when a run resumes. Everything may, but for the model, its adapter's shape and its tokenizer.
+A resume may change every setting but the model, its adapter's shape and its tokenizer.
 """
 
 import logging
@@ -12,10 +12,11 @@ from pathlib import Path
 import msgspec
 
 from commonweight.coordinator.config import RunConfig
-from commonweight.coordinator.folder import RunFolder, draw_up
+from commonweight.coordinator.folder import RunFolder, RunIdentity, open_identity
 from commonweight.coordinator.orchestrator import Orchestrator
 from commonweight.coordinator.preparation import read_data, start_parts
 from commonweight.coordinator.server import CoordinatorServer
+from commonweight.coordinator.terms import terms_for
 from commonweight.coordinator.training import Checkpoints
 from commonweight.environments.chat import Chat
 from commonweight.errors import CrashError, UsageError
@@ -26,7 +27,7 @@ from commonweight.ledger.writer import Ledger
 from commonweight.protocol import limits
 from commonweight.protocol.blocks import MAX_SEEK_BYTES, TRACKER_PROTOCOL
 from commonweight.protocol.invite import Invite
-from commonweight.protocol.messages import BLOCKS_PROTOCOL, WORK_PROTOCOL, Manifest
+from commonweight.protocol.messages import BLOCKS_PROTOCOL, WORK_PROTOCOL, Manifest, Terms
 from commonweight.runtime.files import lock_folder
 from commonweight.runtime.processes import Shutdown
 from commonweight.swarm.home import keep_listen_addresses, kept_listen_addresses
@@ -35,7 +36,6 @@ from commonweight.trainer.client import TrainerClient
 from commonweight.weights.store import Store
 
 _MAX_CRASHES_IN_ONE_PLACE = 5
-
 
 log = logging.getLogger(__name__)
 
@@ -47,7 +47,7 @@ async def launch(
     on_invite: Callable[[Invite], Awaitable[None]],
     from_step: int | None = None,
 ) -> None:
-    """Return after the last step, or after a stop. `from_step` names a checkpoint to go back to."""
+    """Run up to the last step, or until a stop. `from_step` names a checkpoint to go back to."""
     folder = RunFolder(path)
     data = read_data(config)
 
@@ -65,58 +65,66 @@ async def launch(
             Checkpoints(folder.path).go_back_to(from_step)
         Store(folder.path).create()
         ledger = stack.enter_context(closing(Ledger(folder.path)))
-        charter = draw_up(config, folder, ledger)
+        identity = open_identity(folder, ledger)
 
-        peers = config.swarm
+        peers, key = config.swarm, identity.signer.identity
         listen = kept_listen_addresses(folder.path, peers.listen)
-        swarm = Swarm(charter.signer.identity, listen=listen, announce=peers.announce, entry_peers=peers.entry_peers)
+        swarm = Swarm(key, listen=listen, announce=peers.announce, entry_peers=peers.entry_peers)
         await stack.enter_async_context(swarm)
         keep_listen_addresses(folder.path, peers.listen, swarm.listening)
         # With entry peers the invite leaves out our own address, so it survives a move to another machine.
-        invite = charter.invite(peers.entry_peers or await swarm.addresses())
-        if changed := changed_settings(config, ledger.last_record(Launch)):
-            log.info("Changed since the last launch: %s", ", ".join(changed))
-        opening = Opening(invite.root_key, invite.nonce, config.steps, changed)
-        ledger.add_launch(opening, Launch(str(invite), config.as_plain_data()), charter.delegation, charter.terms)
-        ledger.seal(charter.signer.sign)
-        current = _Relaunching(lambda: Orchestrator(config, parts, charter, folder.path, ledger), parts.trainer)
-        await serve_desk(swarm, lambda: current.pipeline.desk)
+        invite = identity.invite(peers.entry_peers or await swarm.addresses())
+        _record_launch(config, identity, invite, ledger)
+
+        supervisor = _Supervisor(lambda: Orchestrator(config, parts, identity, folder.path, ledger), parts.trainer)
+        await serve(swarm, lambda: supervisor.orchestrator.server)
         await swarm.provide(invite.run)
         await on_invite(invite)
-        await current.run(shutdown)
+        await supervisor.run(shutdown)
 
 
-async def serve_desk(swarm: Swarm, desk: Callable[[], CoordinatorServer]) -> None:
-    swarm.favour(lambda peer: desk().is_established(peer))
+async def serve(swarm: Swarm, server: Callable[[], CoordinatorServer]) -> None:
+    """Pass the swarm's requests to whichever server is current."""
+    swarm.favour(lambda peer: server().is_favoured(peer))
     for protocol, handler, limit in (
-        (WORK_PROTOCOL, lambda *call: desk().answer(*call), limits.MAX_REQUEST_BYTES),
-        (BLOCKS_PROTOCOL, lambda *call: desk().answer_fetch(*call), limits.MAX_FETCH_BYTES),
-        (TRACKER_PROTOCOL, lambda *call: desk().tracker.answer(*call), MAX_SEEK_BYTES),
+        (WORK_PROTOCOL, lambda *call: server().answer(*call), limits.MAX_REQUEST_BYTES),
+        (BLOCKS_PROTOCOL, lambda *call: server().answer_fetch(*call), limits.MAX_FETCH_BYTES),
+        (TRACKER_PROTOCOL, lambda *call: server().answer_seek(*call), MAX_SEEK_BYTES),
     ):
         await swarm.serve(protocol, handler, max_request_bytes=limit)
 
 
-class _Relaunching:
-    """Runs a pipeline, and a new one whenever the trainer dies, which resumes just as a new process would."""
+def _record_launch(config: RunConfig, identity: RunIdentity, invite: Invite, ledger: Ledger) -> None:
+    """Put the launch in the ledger, with its terms and what has changed since the last."""
+    if changed := changed_settings(config, ledger.last_record(Launch)):
+        log.info("Changed since the last launch: %s", ", ".join(changed))
+    opening = Opening(invite.root_key, invite.nonce, config.steps, changed)
+    terms = terms_for(config, identity.signer, ledger.last_message(Terms))
+    ledger.add_launch(opening, Launch(str(invite), config.as_plain_data()), identity.delegation, terms)
+    ledger.seal(identity.signer.sign)
+
+
+class _Supervisor:
+    """Runs an orchestrator, and a new one whenever the trainer dies, which resumes just as a new process would."""
 
     def __init__(self, build: Callable[[], Orchestrator], trainer: TrainerClient) -> None:
         self._build = build
         self._trainer = trainer
-        self.pipeline = build()
+        self.orchestrator = build()
 
     async def run(self, shutdown: Shutdown) -> None:
         furthest, crashes = -1, 0
         while True:
             try:
-                with shutdown.gracefully(self.pipeline.stop):
-                    return await self.pipeline.run()
+                with shutdown.gracefully(self.orchestrator.stop):
+                    return await self.orchestrator.run()
             except CrashError as error:
-                crashes = 1 if self.pipeline.step > furthest else crashes + 1
-                furthest = max(furthest, self.pipeline.step)
+                crashes = 1 if self.orchestrator.step > furthest else crashes + 1
+                furthest = max(furthest, self.orchestrator.step)
                 if shutdown.requested or crashes == _MAX_CRASHES_IN_ONE_PLACE:
                     raise
                 log.warning("%s Starting another, from the last checkpoint.", error)
-            self.pipeline = self._build()
+            self.orchestrator = self._build()
             await self._trainer.start()
 
 
@@ -140,7 +148,7 @@ def has_begun(config: RunConfig, folder: Path) -> bool:
 
 
 def check_tokenizer(config: RunConfig, kept: Chat) -> None:
-    """A hub's model may be revised by its makers, and the run then goes on with the tokenizer that it kept."""
+    """Refuse a local model whose tokenizer has changed. If a hub's model is revised, the run uses the one it kept."""
     if os.path.isabs(config.model) and not kept.is_same_as(Chat.load(config.model)):
         raise UsageError(
             f"The tokenizer or chat template in {config.model} is not the one that this run began with; "
@@ -149,6 +157,7 @@ def check_tokenizer(config: RunConfig, kept: Chat) -> None:
 
 
 def changed_settings(config: RunConfig, earlier: Launch | None) -> list[str]:
+    """Return the dotted names of the settings that differ from an earlier launch's."""
     now = msgspec.json.decode(msgspec.json.encode(config.as_plain_data()))
     return list(_differences(earlier.config, now, ())) if earlier else []
 

@@ -1,4 +1,4 @@
-"""The operator's say in who takes part. It goes through the ledger, which a live coordinator watches."""
+"""Lists, bans, unbans and allows nodes for the `peers` command, through the ledger, which a coordinator watches."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
@@ -27,7 +27,7 @@ class Peer(NodeSummary, frozen=True):
 
 
 def load_standings(ledger: LedgerReader) -> Standings:
-    """The log alone says who is banned."""
+    """Return each node's stored standing, with the bans as the log has them."""
     stored = {node: msgspec.json.decode(data, type=Standing) for node, data in ledger.standings().items()}
     bans = ledger.bans()
     return Standings(
@@ -36,7 +36,7 @@ def load_standings(ledger: LedgerReader) -> Standings:
 
 
 def list_peers(ledger: LedgerReader, also: Iterable[PeerId] = ()) -> list[Peer]:
-    """`also` are listed even if the ledger has not heard of them."""
+    """Return a row for each node that the ledger knows, and for each of `also`."""
     standings, allowed = load_standings(ledger), ledger.allowed()
     known = {node.id: node for node in ledger.nodes()}
     peers = []
@@ -87,6 +87,7 @@ def _describe(standing: Standing) -> str:
 
 @contextmanager
 def _amending(run: Path, node: str) -> Iterator[Ledger]:
+    """Open the ledger for an entry about `node`, and sign a head over it afterwards."""
     try:
         msgspec.convert(node, PeerId)
     except msgspec.ValidationError:

@@ -1,4 +1,4 @@
-"""Which part of a run lies on which device, and what its weights and optimizer take there, before activations."""
+"""Works out which part of a run lies on which device, and the memory of its weights and optimizer."""
 
 import math
 from pathlib import Path
@@ -14,7 +14,7 @@ _HALF_BYTES = 2
 
 
 class Placed(Struct, frozen=True):
-    """`memory_bytes` is None for a judge whose weights are not on this disk as safetensors."""
+    """A part on its device. `memory_bytes` leaves out activations, and is None for a judge that isn't on disk."""
 
     device: str
     part: str
@@ -22,7 +22,7 @@ class Placed(Struct, frozen=True):
 
 
 def trainer_bytes(config: RunConfig, parameters: int, adapter_parameters: int) -> int:
-    """For each rank, without what it gathers for a pass: the embeddings, the head and a layer at a time.
+    """Return a rank's memory, without what it gathers for a pass: the embeddings, the head and a layer at a time.
 
     The reference model, which `kl_weight` calls for, is whole on every rank.
     """
@@ -35,7 +35,7 @@ def trainer_bytes(config: RunConfig, parameters: int, adapter_parameters: int) -
 
 
 def placement(config: RunConfig, parameters: int, adapter_parameters: int = 0) -> list[Placed]:
-    """On the run's own machine, by device."""
+    """Return the parts on the run's own machine, by device."""
     trainers, verifiers = config.trainer_devices, config.verifier_devices
     placed = [
         Placed(

@@ -1,4 +1,4 @@
-"""Reads, loads and checks everything that a config names. A run and a dry run both begin here."""
+"""Reads the data, and starts the trainer and the verifiers. A run and a dry run both begin here."""
 
 import json
 import logging
@@ -29,18 +29,22 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Data:
+    """The environments' rows and the warm-up's traces, which are read before any model is loaded."""
+
     environments: list[TaskSource]
     traces: Traces | None
 
 
 @dataclass(frozen=True)
 class Parts:
+    """What a run is made of, loaded and started."""
+
     chat: Chat
     curriculum: Curriculum
     survey: Survey
     warm_up: list[list[Trace]]
     trainer: TrainerClient
-    replayers: list[VerifierClient]
+    verifiers: list[VerifierClient]
 
 
 def open_environments(config: RunConfig) -> list[TaskSource]:
@@ -54,6 +58,7 @@ def read_data(config: RunConfig) -> Data:
 
 @asynccontextmanager
 async def start_parts(config: RunConfig, data: Data, tokenizer: str | Path) -> AsyncIterator[Parts]:
+    """Start the environments, check their prompts, and start the trainer's and the verifiers' processes."""
     async with AsyncExitStack() as stack:
         for environment in data.environments:
             await stack.enter_async_context(environment)
@@ -67,11 +72,11 @@ async def start_parts(config: RunConfig, data: Data, tokenizer: str | Path) -> A
 
         trainer = new_trainer(config)
         threads = config.verification.threads
-        replayers = [VerifierClient("float32", each, threads) for each in config.verifier_devices]
-        for worker in (trainer, *replayers):
+        verifiers = [VerifierClient("float32", each, threads) for each in config.verifier_devices]
+        for worker in (trainer, *verifiers):
             stack.push_async_callback(worker.stop)
-        await run_together(*(worker.start() for worker in (trainer, *replayers)))
-        yield Parts(chat, curriculum, found, warm_up, trainer, replayers)
+        await run_together(*(worker.start() for worker in (trainer, *verifiers)))
+        yield Parts(chat, curriculum, found, warm_up, trainer, verifiers)
 
 
 def new_trainer(config: RunConfig) -> TrainerClient:
@@ -79,7 +84,7 @@ def new_trainer(config: RunConfig) -> TrainerClient:
 
 
 def forcing_fault(config: RunConfig, chat: Chat) -> str | None:
-    """Why thoughts could not be cut at every budget, if that is so."""
+    """Return why a thought could not be cut at the largest budget, or None if it can."""
     largest, max_tokens = config.budget.budgets[-1], config.sampling.max_tokens
     if largest is None or can_force(config.budget, largest, chat, max_tokens):
         return None

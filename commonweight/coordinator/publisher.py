@@ -1,8 +1,8 @@
-"""Publishes policies, and prunes the shards of old ones. Patches stay, so any policy can be rebuilt."""
+"""Hashes, patches, signs, pins and prunes policies. Patches are never pruned, so any policy can be rebuilt."""
 
 import asyncio
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator, Set
 from contextlib import contextmanager
 from itertools import takewhile
 from typing import Literal
@@ -14,9 +14,10 @@ from commonweight.errors import CommonweightError, UsageError
 from commonweight.ledger.reader import LedgerReader
 from commonweight.model.config import PolicyFiles
 from commonweight.protocol.ids import Cid
+from commonweight.protocol.limits import MAX_POLICIES
 from commonweight.protocol.messages import FULL_WEIGHTS, LORA, File, Manifest
 from commonweight.runtime.files import write_atomically
-from commonweight.runtime.tasks import now
+from commonweight.runtime.tasks import Change, now
 from commonweight.trainer.client import TrainerClient
 from commonweight.weights.history import patch_from
 from commonweight.weights.store import Policy, Store
@@ -26,7 +27,7 @@ _MAX_KEPT_FOR_DOWNLOADS = 2
 
 
 class _Index(msgspec.Struct):
-    """The policies up to `version` whose shards were kept. It only spares a launch from reading every manifest."""
+    """Lists the policies up to `version` whose shards were kept, to spare a launch from reading every manifest."""
 
     format: Literal[1]
     version: int
@@ -34,9 +35,15 @@ class _Index(msgspec.Struct):
 
 
 class Publisher:
+    """Owns the policies, and every pin that keeps one from being pruned: a lease's, a call's or an evaluation's.
+
+    `changed` fires when the policies that nodes should hold change.
+    """
+
     def __init__(
         self, store: Store, ledger: LedgerReader, signer: Signer, max_lag: int, kind: str = FULL_WEIGHTS
     ) -> None:
+        self.changed = Change()
         self._store = store
         self._signer = signer
         self._max_lag = max_lag
@@ -45,6 +52,7 @@ class Publisher:
         self._pins: Counter[Cid] = Counter()
         self.newest = ledger.last_message(Manifest)  # on a resume, perhaps one that is about to be superseded
         self.leasable: dict[Cid, Policy] = {}
+        self.reopened: set[Cid] = set()
 
         kept = _kept_policies(store, ledger)
         # A policy without a patch starts a chain, so its shards are kept for good.
@@ -53,28 +61,44 @@ class Publisher:
 
     @property
     def latest(self) -> Policy | None:
-        """None until this launch has announced one."""
+        """The policy that nodes should sample from. None until this launch has announced one."""
         return self.newest if self.leasable else None
 
     def files(self, policy: Policy) -> PolicyFiles:
         return PolicyFiles(policy.message.config, self._store.paths(policy.message.shards))
 
+    def wanted_on_nodes(self) -> list[Cid]:
+        """Return the policies that nodes should hold: the latest first, then those that are being evaluated."""
+        return self._latest_and(self.reopened)
+
+    def wanted_on_verifiers(self) -> list[Cid]:
+        """Return the policies that remote verifiers should hold: the latest first, then the pinned ones."""
+        return self._latest_and(self._pins.keys())
+
+    def pin(self, policy: Policy) -> None:
+        self._pins[policy.id] += 1
+
+    def unpin(self, policy: Policy) -> None:
+        self._pins -= Counter([policy.id])
+
     @contextmanager
     def pinned(self, policy: Policy) -> Iterator[PolicyFiles]:
-        self._pins[policy.id] += 1
+        """Pin a policy while a process reads its files."""
+        self.pin(policy)
         try:
             yield self.files(policy)
         finally:
-            self._pins -= Counter([policy.id])
+            self.unpin(policy)
 
     def read_block(self, file: Cid, index: int) -> bytes:
+        """Return a block for a node, and note that its file is being downloaded."""
         block = self._store.read_block(file, index)
         if block and index:  # manifests and lists of blocks have only a block 0
             self._read_at[file] = now()
         return block
 
     async def prepare(self, trainer: TrainerClient, step: int, trained_from: Cid | None) -> Policy:
-        """Put the trainer's weights in the store. Nobody learns of the policy until it is announced."""
+        """Store the trainer's weights and their patch, and sign the manifest. Nodes learn of it at `announce`."""
         config, shards = await self._take_weights(trainer)
         newest = self.newest
         if newest and (newest.message.step, newest.message.shards) == (step, shards):
@@ -94,8 +118,49 @@ class Publisher:
         self._store.put(policy.raw)
         return policy
 
+    def announce(self, policy: Policy) -> None:
+        """Make a policy the latest. The ledger must hold it already."""
+        self.newest = self.leasable[policy.id] = self._held[policy.id] = policy
+        if not policy.message.patches:
+            self._chain_starts[policy.id] = policy
+        index = _Index(1, policy.message.version, list(self._chain_starts | self._held))
+        write_atomically(self._store.index_path, msgspec.json.encode(index))
+        self.changed.notify()
+
+    def reopen(self, policy: Policy) -> bool:
+        """Let leases name a policy, and ask nodes to hold it, until `close`. False if its shards are gone."""
+        if policy.id not in self._held:
+            return False
+        self.leasable[policy.id] = policy
+        self.reopened.add(policy.id)
+        self.pin(policy)
+        self.changed.notify()
+        return True
+
+    def close(self, policy: Policy) -> None:
+        self.reopened.discard(policy.id)
+        self.unpin(policy)
+        self.changed.notify()
+
+    def prune(self) -> None:
+        """Delete the shards of policies that are too stale to lease, unless they are pinned or being downloaded."""
+        assert self.newest
+        oldest_useful = self.newest.message.step - self._max_lag
+        self.leasable = {c: p for c, p in self.leasable.items() if p.message.step >= oldest_useful or c in self._pins}
+        self._read_at = {file: at for file, at in self._read_at.items() if now() - at < _DOWNLOAD_GRACE_S}
+        # A slow node must be able to finish its first download, but nobody may pin every policy by reading it.
+        old = [policy for policy in self._held.values() if policy.id not in self.leasable]
+        lasting = _shard_ids(self._chain_starts.values())
+        downloading = [p for p in old if _shard_ids([p]) & self._read_at.keys() - lasting]
+        kept = [*downloading[:_MAX_KEPT_FOR_DOWNLOADS], *self.leasable.values()]
+        self._store.remove(_shard_ids(old) - _shard_ids(kept) - lasting)
+        self._held = {policy.id: policy for policy in kept}
+
     async def _take_weights(self, trainer: TrainerClient) -> tuple[str, list[File]]:
-        """The config and the shards. A LoRA run's frozen shards are written once for each launch."""
+        """Move the trainer's shards into the store, and return them with the model's config.
+
+        A LoRA run's frozen shards are written once for each launch.
+        """
         with self._store.scratch() as scratch:
             if self._kind == LORA and self.latest:
                 config, frozen = self.latest.message.config, self.latest.message.shards[:-1]
@@ -108,37 +173,12 @@ class Publisher:
             raise UsageError("`model` no longer has the weights that this run's adapter was trained on; restore them.")
         return config, shards
 
-    def announce(self, policy: Policy) -> None:
-        """Call once the ledger holds the policy."""
-        self.newest = self.leasable[policy.id] = self._held[policy.id] = policy
-        if not policy.message.patches:
-            self._chain_starts[policy.id] = policy
-        index = _Index(1, policy.message.version, list(self._chain_starts | self._held))
-        write_atomically(self._store.index_path, msgspec.json.encode(index))
-
-    def reopen(self, policy: Policy) -> bool:
-        """Let leases name an earlier policy again, if its shards are still here."""
-        if policy.id in self._held:
-            self.leasable[policy.id] = policy
-        return policy.id in self._held
-
-    def prune(self, pinned: Collection[Cid]) -> None:
-        assert self.newest
-        pinned = {*pinned, *self._pins}
-        oldest_useful = self.newest.message.step - self._max_lag
-        self.leasable = {c: p for c, p in self.leasable.items() if p.message.step >= oldest_useful or c in pinned}
-        self._read_at = {file: at for file, at in self._read_at.items() if now() - at < _DOWNLOAD_GRACE_S}
-        # A slow node must be able to finish its first download, but nobody may pin every policy by reading it.
-        old = [policy for policy in self._held.values() if policy.id not in self.leasable]
-        lasting = _shard_ids(self._chain_starts.values())
-        downloading = [p for p in old if _shard_ids([p]) & self._read_at.keys() - lasting]
-        kept = [*downloading[:_MAX_KEPT_FOR_DOWNLOADS], *self.leasable.values()]
-        self._store.remove(_shard_ids(old) - _shard_ids(kept) - lasting)
-        self._held = {policy.id: policy for policy in kept}
+    def _latest_and(self, others: Set[Cid]) -> list[Cid]:
+        return [self.latest.id, *sorted(others - {self.latest.id})][:MAX_POLICIES] if self.latest else []
 
 
 def _kept_policies(store: Store, ledger: LedgerReader) -> list[Policy]:
-    """Oldest first. Some may have been pruned since."""
+    """Return the policies that may still have their shards, oldest first."""
     try:
         index = msgspec.json.decode(store.index_path.read_bytes(), type=_Index)
         version, listed = index.version, [ledger.message(cid, Manifest) for cid in index.kept]

@@ -1,12 +1,10 @@
-"""Who gets which turns. No I/O: the time is handed in.
+"""Decides which waiting turns go to which node, and by when. No I/O: the time is passed in.
 
-Every wanted turn is either waiting or in exactly one grant. The oldest task is served first, and a turn that comes
-back keeps its task's place, so nothing is dropped for being slow or spoiled.
+Every wanted turn is either waiting or in exactly one grant. The oldest task is served first, and a turn that must be
+leased again keeps its task's place, so nothing is dropped for being slow or spoiled.
 
-A turn may be set aside for a while: an episode's next one for the node that holds its prefix, and one that came back
-for dependable nodes, as the trainer may be waiting for it.
-
-Keeps nodes on probation, whose keys are free, from holding up the rest. No I/O: the time is handed in.
+A turn may be reserved for a while. An episode's next turn waits for the node that has its prefix cached. A retry waits
+for a dependable node, one that is established and not slow, as the trainer may be waiting for it.
 """
 
 import heapq
@@ -17,29 +15,28 @@ from dataclasses import dataclass, field
 from itertools import count
 from operator import attrgetter
 
-from commonweight.coordinator.nodes import Pace
+from commonweight.coordinator.pace import UNKNOWN_TOKENS_PER_SECOND
 from commonweight.protocol import limits
 from commonweight.protocol.ids import Cid, PeerId
-from commonweight.protocol.limits import MAX_OFFER_TURNS
 from commonweight.protocol.messages import Context
+from commonweight.runtime.tasks import Change
 
 FOR_HOLDER_S = 5.0
 FOR_DEPENDABLE_S = 60.0
 
+_BASE_LEASE_S = 120  # to load a policy and cross the network
+_LEASE_SLACK = 4
+_NEWCOMERS_SHARE = 0.5
+_ESTABLISHED_PRESENT_S = 30.0
 _DEPENDABLE_PRESENT_S = 12.0  # a little over the time between a node's requests
 _ANYONE, _DEPENDABLE = "anyone", "dependable"  # the other queues are named by a node's id
 
 _arrivals = count()
 
 
-SHARE = 0.5
-
-_ESTABLISHED_PRESENT_S = 30.0
-
-
 @dataclass(eq=False)
 class ActiveTask:
-    """A task as the scheduler sees it. It runs on `policy` if that is set, or else on any from `min_step` on."""
+    """A task whose group is being sampled. It runs on `policy` if that is set, or else on any from `min_step` on."""
 
     name: str
     temperature: float
@@ -47,17 +44,17 @@ class ActiveTask:
     min_step: int = 0
     policy: Cid | None = None
     arrival: int = field(default_factory=lambda: next(_arrivals))
-    leased: Counter[tuple[int, int]] = field(default_factory=Counter)
+    leased: Counter[tuple[int, int]] = field(default_factory=Counter)  # how often, for each (member, turn)
 
 
 @dataclass(eq=False, frozen=True)
 class WantedTurn:
-    """Turn number `index` of episode `member`. `prompt` extends `parent`, and with it holds `length` tokens.
+    """A turn that an episode waits for: number `index` of episode `member`.
 
-    `holder` sampled the turn before it.
+    `prompt` extends `parent`, and with it holds `length` tokens. `holder` is the node that sampled the turn before.
     """
 
-    job: ActiveTask
+    task: ActiveTask
     member: int
     index: int
     prompt: Context
@@ -73,31 +70,15 @@ class WantedTurn:
 
     @property
     def attempt(self) -> int:
-        return self.job.first_attempt + self.job.leased[self.member, self.index]
-
-
-@dataclass(eq=False, frozen=True)
-class Grant:
-    """`backlog` is the capped tokens that the node had to generate by the deadline, these included."""
-
-    node: PeerId
-    policy: Cid
-    attempt: int
-    turns: list[WantedTurn]
-    backlog: int
-    granted_at: float
-    seconds: int
-
-    @property
-    def deadline(self) -> float:
-        return self.granted_at + self.seconds
+        return self.task.first_attempt + self.task.leased[self.member, self.index]
 
 
 @dataclass(frozen=True)
 class NodeCapacity:
-    """A node with room for `turns`, `tokens` and `tasks` more, that has `backlog` capped tokens still to generate.
+    """What a node can take now: at most `turns` more, of `tasks` tasks, with `tokens` in their prompts and caps.
 
-    `held` gives the step of each policy that it can generate on.
+    `held` gives the step of each policy that it can sample from. `backlog` counts the tokens that it has yet to
+    sample, and `load` how many it should have at once; both count turns at their cap.
     """
 
     node: PeerId
@@ -106,84 +87,142 @@ class NodeCapacity:
     tokens: int
     tasks: int = limits.MAX_OFFER_TURNS
     backlog: int = 0
+    load: float = math.inf
+    tokens_per_second: float = UNKNOWN_TOKENS_PER_SECOND
     established: bool = False
+    brisk: bool = True
+    resting: bool = False
+
+
+@dataclass(eq=False, frozen=True)
+class Grant:
+    """Turns of one task, given to one node. `backlog` is the node's at that moment, these turns included."""
+
+    node: PeerId
+    policy: Cid
+    attempt: int
+    turns: list[WantedTurn]
+    backlog: int
+    granted_at: float
+    seconds: int
+    by_newcomer: bool
+
+    @property
+    def task(self) -> ActiveTask:
+        return self.turns[0].task
+
+    @property
+    def max_tokens(self) -> int:
+        return sum(turn.max_tokens for turn in self.turns)
 
 
 class Scheduler:
+    """Owns the waiting turns, their attempts and the newcomers' share.
+
+    `changed` fires when a turn begins to wait, a grant ends, or a newcomer takes a task.
+    """
+
     def __init__(self) -> None:
-        self.pace = Pace()
+        self.changed = Change()
         self._queues: dict[str, dict[ActiveTask, list[WantedTurn]]] = {}
         self._queue_of: dict[WantedTurn, str] = {}
-        self._jobs: Counter[ActiveTask] = Counter()
-        self._lapses: list[tuple[float, int, str, WantedTurn]] = []
+        self._waiting_turns: Counter[ActiveTask] = Counter()
+        self._reservations: list[tuple[float, int, str, WantedTurn]] = []  # a heap, by when they lapse
         self._order = count()
+        self._newcomers = _NewcomersShare()
         self._dependable_heard_at = -math.inf
 
     @property
     def waiting_tasks(self) -> int:
-        return len(self._jobs)
+        return len(self._waiting_turns)
 
     def waiting(self) -> Iterator[WantedTurn]:
         return iter(self._queue_of)
 
     def want(self, turn: WantedTurn, now: float) -> None:
-        if turn.job.leased[turn.member, turn.index]:
+        """Queue a turn, for the first time or after its lease came to nothing."""
+        if turn.task.leased[turn.member, turn.index]:
             queue, seconds = _DEPENDABLE, FOR_DEPENDABLE_S
         else:
             queue, seconds = turn.holder or _ANYONE, FOR_HOLDER_S
         self._add(turn, queue)
         if queue != _ANYONE:
-            heapq.heappush(self._lapses, (now + seconds, next(self._order), queue, turn))
+            heapq.heappush(self._reservations, (now + seconds, next(self._order), queue, turn))
+        self.changed.notify()
 
     def withdraw(self, turn: WantedTurn) -> None:
+        """Take a turn out of its queue, if it is waiting."""
         name = self._queue_of.pop(turn, None)
         if name is None:
             return
         queue = self._queues[name]
-        queue[turn.job].remove(turn)
-        if not queue[turn.job]:
-            del queue[turn.job]
+        queue[turn.task].remove(turn)
+        if not queue[turn.task]:
+            del queue[turn.task]
         if not queue:
             del self._queues[name]
-        self._jobs[turn.job] -= 1
-        if not self._jobs[turn.job]:
-            del self._jobs[turn.job]
+        _count_down(self._waiting_turns, turn.task)
 
-    def grant(self, applicant: NodeCapacity, now: float) -> list[Grant]:
-        """Fill the room that a node has."""
+    def grant(self, capacity: NodeCapacity, now: float, max_tasks: int = limits.MAX_OFFER_TURNS) -> list[Grant]:
+        """Give a node the oldest waiting turns that fit it, as one grant for each task."""
         self._release_lapsed(now)
-        dependable = applicant.established and self.pace.is_brisk(applicant.node)
-        if dependable:
+        max_tasks = min(max_tasks, capacity.tasks)
+        if capacity.established:
+            self._newcomers.established_heard_at = now
+        else:
+            max_tasks = min(max_tasks, self.room_for_newcomers(now))
+        if dependable := capacity.established and capacity.brisk:
             self._dependable_heard_at = now
         may_retry = dependable or now - self._dependable_heard_at > _DEPENDABLE_PRESENT_S
-        if not may_retry and self.pace.is_resting(applicant.node, now):
+        if capacity.resting and not may_retry:
             return []
-        chosen = self._choose(applicant, [applicant.node, *[_DEPENDABLE] * may_retry, _ANYONE])
+        chosen = self._choose(capacity, max_tasks, [capacity.node, *[_DEPENDABLE] * may_retry, _ANYONE])
         if not chosen:
             return []
+
         turns = [turn for _, taken in chosen for turn in taken]
         # A node batches all that it is given, so each lease is allowed time for the whole.
-        backlog = applicant.backlog + sum(turn.max_tokens for turn in turns)
-        seconds = self.pace.seconds_for(applicant.node, backlog, max(turn.max_tokens for turn in turns))
-        grants = [Grant(applicant.node, cid, taken[0].attempt, taken, backlog, now, seconds) for cid, taken in chosen]
+        backlog = capacity.backlog + sum(turn.max_tokens for turn in turns)
+        seconds = _lease_seconds(backlog, max(turn.max_tokens for turn in turns), capacity.tokens_per_second)
+        grants = [
+            Grant(capacity.node, policy, taken[0].attempt, taken, backlog, now, seconds, not capacity.established)
+            for policy, taken in chosen
+        ]
         for turn in turns:
             self.withdraw(turn)
-            turn.job.leased[turn.member, turn.index] += 1
+            turn.task.leased[turn.member, turn.index] += 1
+        for grant in grants:
+            self._newcomers.add(grant)
+        if not capacity.established:
+            self.changed.notify()  # other tasks may stand in for these
         return grants
 
-    def _choose(self, applicant: NodeCapacity, queues: list[str]) -> list[tuple[Cid, list[WantedTurn]]]:
-        turns, tokens = min(applicant.turns, limits.MAX_OFFER_TURNS), min(applicant.tokens, limits.MAX_OFFER_TOKENS)
-        load = self.pace.fair_load(applicant.node) - applicant.backlog
+    def release(self, grant: Grant) -> None:
+        """Note that a grant has ended, however it did."""
+        self._newcomers.remove(grant)
+        self.changed.notify()
+
+    def room_for_newcomers(self, now: float) -> int:
+        """Return how many more tasks newcomers may hold turns of, all together."""
+        return self._newcomers.room(self.waiting_tasks, now)
+
+    def tasks_at_risk(self, now: float) -> int:
+        """Return how many tasks can't be counted on, because newcomers hold turns of them."""
+        return self._newcomers.at_risk(self.waiting_tasks, now)
+
+    def _choose(self, capacity: NodeCapacity, max_tasks: int, queues: list[str]) -> list[tuple[Cid, list[WantedTurn]]]:
+        turns, tokens = min(capacity.turns, limits.MAX_OFFER_TURNS), min(capacity.tokens, limits.MAX_OFFER_TOKENS)
+        load = capacity.load - capacity.backlog
         chosen: list[tuple[Cid, list[WantedTurn]]] = []
-        if turns <= 0 or applicant.tasks <= 0 or not applicant.held:
+        if turns <= 0 or max_tasks <= 0 or not capacity.held:
             return chosen
-        for job, waiting in self._oldest_first(queues):
-            policy = _policy_for(job, applicant.held)
+        for task, waiting in self._oldest_first(queues):
+            policy = _policy_for(task, capacity.held)
             if policy is None:
                 continue
             ready = [turn for turn in waiting if turn.attempt == waiting[0].attempt]
             in_time = int(min(load / ready[0].max_tokens, turns))
-            has_work = bool(chosen or applicant.backlog)
+            has_work = bool(chosen or capacity.backlog)
             most = min(max(in_time, 0 if has_work else 1), limits.MAX_LEASE_TURNS)
             taken = _first_that_fit(ready, most, min(tokens, limits.MAX_LEASE_TOKENS))
             # A group that is split computes its prompt twice, so that is only for a node too small or slow for any.
@@ -193,33 +232,73 @@ class Scheduler:
                 chosen.append((policy, taken))
                 turns, tokens = turns - len(taken), tokens - sum(turn.size for turn in taken)
                 load -= sum(turn.max_tokens for turn in taken)
-            if len(chosen) == applicant.tasks:
+            if len(chosen) == max_tasks:
                 break
         return chosen
 
     def _oldest_first(self, queues: list[str]) -> Iterator[tuple[ActiveTask, list[WantedTurn]]]:
         for name in queues:
             queue = self._queues.get(name, {})
-            yield from ((job, queue[job]) for job in sorted(queue, key=attrgetter("arrival")))
+            yield from ((task, queue[task]) for task in sorted(queue, key=attrgetter("arrival")))
 
     def _add(self, turn: WantedTurn, queue: str) -> None:
-        self._queues.setdefault(queue, {}).setdefault(turn.job, []).append(turn)
+        self._queues.setdefault(queue, {}).setdefault(turn.task, []).append(turn)
         self._queue_of[turn] = queue
-        self._jobs[turn.job] += 1
+        self._waiting_turns[turn.task] += 1
 
     def _release_lapsed(self, now: float) -> None:
-        while self._lapses and self._lapses[0][0] <= now:
-            *_, queue, turn = heapq.heappop(self._lapses)
+        while self._reservations and self._reservations[0][0] <= now:
+            *_, queue, turn = heapq.heappop(self._reservations)
             if self._queue_of.get(turn) == queue:
                 self.withdraw(turn)
                 self._add(turn, _ANYONE)
 
 
-def _policy_for(job: ActiveTask, held: Mapping[Cid, int]) -> Cid | None:
-    if job.policy:
-        return job.policy if job.policy in held else None
+class _NewcomersShare:
+    """Limits newcomers, whose keys are free, to a share of the tasks while established nodes are here.
+
+    It counts tasks and not turns, because one turn that is held back holds up its whole group.
+    """
+
+    def __init__(self) -> None:
+        self.established_heard_at = -math.inf
+        self._granted: Counter[ActiveTask] = Counter()
+        self._held: Counter[ActiveTask] = Counter()  # by newcomers
+
+    def add(self, grant: Grant) -> None:
+        self._granted[grant.task] += 1
+        if grant.by_newcomer:
+            self._held[grant.task] += 1
+
+    def remove(self, grant: Grant) -> None:
+        _count_down(self._granted, grant.task)
+        if grant.by_newcomer:
+            _count_down(self._held, grant.task)
+
+    def room(self, waiting_tasks: int, now: float) -> int:
+        return self._share(waiting_tasks) - len(self._held) if self._applies(now) else limits.MAX_OFFER_TURNS
+
+    def at_risk(self, waiting_tasks: int, now: float) -> int:
+        return min(len(self._held), self._share(waiting_tasks)) if self._applies(now) else 0
+
+    def _share(self, waiting_tasks: int) -> int:
+        return max(int(_NEWCOMERS_SHARE * (len(self._granted) + waiting_tasks)), 1)
+
+    def _applies(self, now: float) -> bool:
+        return now - self.established_heard_at < _ESTABLISHED_PRESENT_S
+
+
+def _lease_seconds(tokens: int, longest_turn: int, tokens_per_second: float) -> int:
+    # However many turns run side by side, the longest goes one token at a time.
+    sampling_s = _LEASE_SLACK * tokens / tokens_per_second + longest_turn / UNKNOWN_TOKENS_PER_SECOND
+    return _BASE_LEASE_S + math.ceil(sampling_s)
+
+
+def _policy_for(task: ActiveTask, held: Mapping[Cid, int]) -> Cid | None:
+    if task.policy:
+        return task.policy if task.policy in held else None
     newest = max(held, key=held.__getitem__, default=None)
-    return newest if newest and held[newest] >= job.min_step else None
+    return newest if newest and held[newest] >= task.min_step else None
 
 
 def _first_that_fit(turns: list[WantedTurn], max_turns: int, max_tokens: int) -> list[WantedTurn]:
@@ -232,40 +311,7 @@ def _first_that_fit(turns: list[WantedTurn], max_turns: int, max_tokens: int) ->
     return taken
 
 
-class Newcomers:
-    """Counts tasks and not turns, because one turn that is held back holds up its whole group."""
-
-    def __init__(self) -> None:
-        self._leased: Counter[ActiveTask] = Counter()
-        self._held: Counter[ActiveTask] = Counter()  # by newcomers
-        self._established_heard_at = -math.inf
-
-    def hear_established(self, now: float) -> None:
-        self._established_heard_at = now
-
-    def add(self, job: ActiveTask, by_newcomer: bool) -> None:
-        self._leased[job] += 1
-        if by_newcomer:
-            self._held[job] += 1
-
-    def remove(self, job: ActiveTask, by_newcomer: bool) -> None:
-        for counts in (self._leased, self._held)[: 1 + by_newcomer]:
-            counts[job] -= 1
-            if not counts[job]:
-                del counts[job]
-
-    def room(self, waiting_tasks: int, now: float) -> int:
-        """How many more tasks they may have a hand in, all together."""
-        if not self._established_are_here(now):
-            return MAX_OFFER_TURNS
-        return self._share(waiting_tasks) - len(self._held)
-
-    def at_risk(self, waiting_tasks: int, now: float) -> int:
-        """How many of their tasks are not to be counted on."""
-        return min(len(self._held), self._share(waiting_tasks)) if self._established_are_here(now) else 0
-
-    def _share(self, waiting_tasks: int) -> int:
-        return max(int(SHARE * (len(self._leased) + waiting_tasks)), 1)
-
-    def _established_are_here(self, now: float) -> bool:
-        return now - self._established_heard_at < _ESTABLISHED_PRESENT_S
+def _count_down(counts: Counter[ActiveTask], task: ActiveTask) -> None:
+    counts[task] -= 1
+    if not counts[task]:
+        del counts[task]

@@ -1,36 +1,34 @@
-"""Answers nodes. A request counts only if the peer at the other end of its stream signed it.
+"""Checks and answers nodes' requests, and holds the long polls of idle nodes.
 
-Idle nodes wait here with their request open. One is woken only when there is something for it.
+A request counts only if the peer at the other end of its stream signed it.
 """
 
 import asyncio
 import math
 import sqlite3
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import cached_property
 
 from commonweight.coordinator.dispatcher import Dispatcher
-from commonweight.coordinator.folder import Signer
+from commonweight.coordinator.folder import RunIdentity
+from commonweight.coordinator.nodes import Nodes
 from commonweight.coordinator.publisher import Publisher
+from commonweight.coordinator.scheduler import Scheduler
 from commonweight.coordinator.terms import Calibrator
 from commonweight.coordinator.verifier_pool import RemoteVerifiers
 from commonweight.errors import VersionError
-from commonweight.ledger.records import Opening
 from commonweight.ledger.writer import Ledger
 from commonweight.protocol import limits
 from commonweight.protocol.envelope import Message, Signed, verify
-from commonweight.protocol.ids import Cid, PeerId
+from commonweight.protocol.ids import PeerId
 from commonweight.protocol.messages import (
     Ask,
     Decline,
-    Delegation,
     Fetch,
     Hello,
     Lease,
     Offer,
-    Outcome,
     Practice,
     Recall,
     Receipt,
@@ -41,83 +39,99 @@ from commonweight.protocol.messages import (
 )
 from commonweight.protocol.precision import admits
 from commonweight.protocol.reviews import Review
-from commonweight.runtime.tasks import Change, now
-from commonweight.verification.checks import Finding
+from commonweight.runtime.tasks import Change, now, wait_for_any
 from commonweight.weights.tracker import Tracker
 
-_TICK_S = 1.0
-_PAUSE_S_PER_WAITING_NODE = 50e-6  # keeps going through the waiting room a small part of the time
-_DECLINE_WINDOW_S = 2.0  # any longer, and a node could look at its tokens first
+_TICK_S = 1.0  # reservations and cooldowns lapse with no event
+_PAUSE_S_PER_POLL = 50e-6  # keeps going through the long polls a small part of the time
 
 
-Issue = Callable[[PeerId, Ask, int], list[Signed[Lease]]]
+@dataclass
+class _LongPoll:
+    """An idle node's `Ask`, held open until there is something for it."""
+
+    ask: Ask
+    leases: list[Signed[Lease]] = field(default_factory=list)
+    woken: asyncio.Event = field(default_factory=asyncio.Event)
 
 
 class CoordinatorServer:
+    """The coordinator's side of the protocol. It owns only the long polls, and passes the rest to their owners."""
+
     def __init__(
         self,
-        signer: Signer,
-        delegation: Signed[Delegation],
-        calibrating: Calibrator,
-        reviews: RemoteVerifiers,
+        identity: RunIdentity,
+        steps: int,
         ledger: Ledger,
-        leases: Dispatcher,
-        policies: Publisher,
-        change: Change,
-        invite_only: bool,
+        nodes: Nodes,
+        scheduler: Scheduler,
+        dispatcher: Dispatcher,
+        publisher: Publisher,
+        calibrator: Calibrator,
+        remote_verifiers: RemoteVerifiers,
     ) -> None:
-        self._signer = signer
-        self._delegation = delegation
-        self._calibrating = calibrating
-        self._reviews = reviews
-        self._invite_only = invite_only
-        self._allowed = {*ledger.allowed(), *reviews.verifiers}
+        self._signer = identity.signer
+        self._delegation = identity.delegation
+        self._steps = steps
         self._ledger = ledger
-        self._leases = leases
-        self._policies = policies
-        self._change = change
-        self._waiting_room = WaitingRoom(leases)
-        self.pinned: set[Cid] = set()  # policies that evaluations need
-        self.finished = False
-        self.tracker = Tracker(signer, self.admits, lambda: policies.latest)
+        self._nodes = nodes
+        self._scheduler = scheduler
+        self._dispatcher = dispatcher
+        self._publisher = publisher
+        self._calibrator = calibrator
+        self._remote_verifiers = remote_verifiers
+        self._tracker = Tracker(self._signer, nodes.admits, lambda: publisher.latest)
+        self._polls: dict[PeerId, _LongPoll] = {}  # the longest waiting first
+        self._finished = False
         self._failure: Exception | None = None
-
-    @cached_property
-    def _steps(self) -> int:
-        opening = self._ledger.last_record(Opening)
-        return opening.steps if opening else 0
+        self._changed = Change()
 
     async def run(self) -> None:
-        """Give turns to the nodes that are waiting, and tell them all of whatever concerns them all."""
+        """Hand waiting turns to idle nodes, and wake them all when the policies or the terms change."""
+        owners = self._scheduler, self._dispatcher, self._publisher, self._calibrator
         told = None
         try:
             while not self._failure:
-                await self._change.wait(_TICK_S)
-                await asyncio.sleep(_PAUSE_S_PER_WAITING_NODE * (1 + len(self._waiting_room)))
-                if told != (told := (self._wanted_policies(), self._calibrating.terms.id, self.finished)):
-                    self._waiting_room.wake_all()
-                self._waiting_room.hand_out(self._issue)
+                await wait_for_any(self._changed, *(owner.changed for owner in owners), timeout_s=_TICK_S)
+                await asyncio.sleep(_PAUSE_S_PER_POLL * (1 + len(self._polls)))
+                if told != (told := (self._publisher.wanted_on_nodes(), self._calibrator.terms.id, self._finished)):
+                    self._wake(list(self._polls))
+                self._hand_out()
             raise self._failure
         finally:
-            self._waiting_room.wake_all()
+            self._wake(list(self._polls))
+
+    def finish(self) -> None:
+        """Tell nodes and remote verifiers that the run is over."""
+        self._finished = True
+        self._remote_verifiers.finish()
+        self._changed.notify()
 
     def follow_operator(self) -> None:
-        """Take up what `peers` has put in the ledger."""
-        self._allowed = {*self._ledger.allowed(), *self._reviews.verifiers}
-        self._leases.follow_operator(self._ledger.bans())
-        self._waiting_room.wake_all()
+        """Apply what the `peers` command has put in the ledger, and let idle nodes learn of it."""
+        self._nodes.set_allowed({*self._ledger.allowed(), *self._remote_verifiers.listed})
+        self._dispatcher.follow_bans()
+        self._wake(list(self._polls))
 
     def seal(self) -> None:
-        """Sign a head, under which nodes can have receipts for their verdicts."""
+        """Sign a head, and wake the nodes that can have receipts under it."""
         self._ledger.seal(self._signer.sign)
-        self._waiting_room.wake(sorted(self._leases.owed_receipts))
-        self._leases.owed_receipts.clear()
+        self._wake(sorted(self._dispatcher.take_owed_receipts()))
+
+    def is_favoured(self, peer: PeerId) -> bool:
+        return self._nodes.is_favoured(peer)
+
+    async def answer_seek(self, peer: PeerId, request: bytes) -> bytes:
+        """Answer the tracker's protocol: tell a node whom to download a policy from."""
+        return await self._tracker.answer(peer, request)
 
     async def answer_fetch(self, peer: PeerId, request: bytes) -> bytes:
+        """Answer the blocks' protocol: send a block of a policy's files."""
         fetch = verify(request, self._signer.run, peer, Fetch).message
-        return self._policies.read_block(fetch.file, fetch.block) if self.admits(peer) else b""
+        return self._publisher.read_block(fetch.file, fetch.block) if self._nodes.admits(peer) else b""
 
     async def answer(self, peer: PeerId, request: bytes) -> bytes:
+        """Answer the work protocol: check a request's signature, and sign the reply."""
         try:
             signed: Signed[Message] = verify(
                 request, self._signer.run, peer, Hello, Ask, Result, Decline, Recall, Practice, Review
@@ -132,100 +146,111 @@ class CoordinatorServer:
             return self._signer.sign(Refusal("The coordinator can't write its ledger.")).raw
 
     async def reply(self, node: PeerId, signed: Signed[Message]) -> Message:
-        self._leases.roster.hear(node, now())
+        """Return the reply to a request whose signature has been checked."""
+        self._nodes.hear(node, now())
         match signed.message:
             case Ask() as ask:
-                return await self._offer(node, ask)
+                return await self._answer_ask(node, ask)
             case Result() as result:
-                known = self._leases.receive(Signed(result, node, signed.raw))
+                known = self._dispatcher.receive(Signed(result, node, signed.raw))
                 return Received(signed.id) if known else Refusal("That lease was not given to this node.")
             case Decline() as decline:
-                self._take_back(node, decline)
+                self._dispatcher.decline(node, decline)
                 return Received(signed.id)
             case Review() as review:
-                return await self._reviews.answer(node, review)
-            case Recall() | Practice() if not self.admits(node):
+                return await self._remote_verifiers.answer(node, review)
+            case Recall() | Practice() if not self._nodes.admits(node):
                 return Refusal("This node may not take part.")
             case Practice(policy=policy):
-                return await self._calibrating.probe(policy) or Refusal("There is no probe for that policy.")
+                return await self._calibrator.probe(policy) or Refusal("There is no probe for that policy.")
             case Recall(context=context):
                 return self._ledger.context(context) or Refusal("That context is unknown.")
-        if self.admits(node) and node not in self._reviews.verifiers:
-            self._leases.roster.expect(node, now())
-        return Welcome(self._delegation.raw, self._calibrating.terms.raw)
+        if self._nodes.admits(node) and node not in self._remote_verifiers.listed:
+            self._nodes.enter(node, None, now())
+        return Welcome(self._delegation.raw, self._calibrator.terms.raw)
 
-    def admits(self, node: PeerId) -> bool:
-        return node not in self._leases.standings.bans and (node in self._allowed or not self._invite_only)
+    async def _answer_ask(self, node: PeerId, ask: Ask) -> Offer:
+        if self._nodes.admits(node):
+            self._nodes.enter(node, ask, now())
+        if self._dispatcher.has_leases(node):  # a stranger can't make us check signatures
+            for raw in ask.results:
+                self._dispatcher.receive(verify(raw, self._signer.run, node, Result))
+            self._dispatcher.reconcile(node, set(ask.unsettled))
 
-    def is_established(self, node: PeerId) -> bool:
-        return self.admits(node) and (node in self._allowed or not self._leases.standings.of(node).on_probation)
-
-    async def _offer(self, node: PeerId, ask: Ask) -> Offer:
-        if self.admits(node):
-            self._leases.roster.enter(node, ask, now())
-        for raw in ask.results if self._leases.of(node) else ():  # a stranger can't make us check signatures
-            self._leases.receive(verify(raw, self._signer.run, node, Result))
-        # A lease that the node doesn't know of was in a reply that never arrived.
-        known = set(ask.unsettled)
-        for lease in self._leases.of(node):
-            if lease.signed.id not in known and not lease.result:
-                self._leases.settle(lease, Finding(Outcome.LOST, "the node does not hold the lease"))
-
-        offer = self._offer_of(node, ask, self._issue(node, ask))
-        news = offer.leases or offer.receipts or offer.finished or offer.banned
-        if ask.wait_s and not news and next(iter(offer.policies), None) == ask.latest:
-            offer = self._offer_of(node, ask, await self._waiting_room.wait(node, ask))
-            self._leases.roster.hear(node, now())
+        offer = self._offer(node, ask, self._issue(node, ask))
+        has_news = offer.leases or offer.receipts or offer.finished or offer.banned
+        if ask.wait_s and not has_news and next(iter(offer.policies), None) == ask.latest:
+            offer = self._offer(node, ask, await self._hold(node, ask))
+            self._nodes.hear(node, now())
         if offer.finished or offer.banned:
-            self._leases.roster.remove(node)
-            self._change.notify()
+            self._nodes.remove(node)
         return offer
 
+    async def _hold(self, node: PeerId, ask: Ask) -> list[Signed[Lease]]:
+        """Hold an `Ask` until the node is woken or `wait_s` is over. Returns the leases that it got meanwhile."""
+        self._wake([node])
+        poll = self._polls[node] = _LongPoll(ask)
+        try:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(ask.wait_s):
+                    await poll.woken.wait()
+        finally:
+            if self._polls.get(node) is poll:
+                del self._polls[node]
+        return poll.leases
+
+    def _wake(self, nodes: Iterable[PeerId]) -> None:
+        for node in nodes:
+            if poll := self._polls.pop(node, None):
+                poll.woken.set()
+
+    def _hand_out(self) -> None:
+        """Spread the waiting tasks over idle nodes. Newcomers go first, or they would never get to prove themselves."""
+        scheduler = self._scheduler
+        if not scheduler.waiting_tasks:
+            return
+        idle = [node for node, poll in self._polls.items() if poll.ask.turns]
+        newcomers = sorted((node for node in idle if self._nodes.standing(node).on_probation), key=self._nodes.debt)
+        established = [node for node in idle if not self._nodes.standing(node).on_probation]
+        for nodes in (newcomers, established):
+            for served, node in enumerate(nodes):
+                if not scheduler.waiting_tasks or (nodes is newcomers and scheduler.room_for_newcomers(now()) <= 0):
+                    break
+                poll = self._polls[node]
+                poll.leases = self._issue(node, poll.ask, math.ceil(scheduler.waiting_tasks / (len(nodes) - served)))
+                if poll.leases:
+                    self._wake([node])
+
     def _issue(self, node: PeerId, ask: Ask, tasks: int = limits.MAX_OFFER_TURNS) -> list[Signed[Lease]]:
-        if self._obstacle(node, ask):
-            return []
-        return self._leases.issue(node, ask, self._policies.leasable, self._calibrating.terms, tasks)
+        return [] if self._obstacle(node, ask) else self._dispatcher.issue(node, ask, self._calibrator.terms, tasks)
 
-    def _obstacle(self, node: PeerId, ask: Ask) -> str | None:
-        lowest = self._calibrating.terms.message.precision
-        if ban := self._leases.standings.bans.get(node):
-            return ban
-        if not self.admits(node):
-            return f"the operator of this invite-only run to allow node {node}"
-        if not admits(lowest, ask.precision):
-            return f"an engine that computes in {lowest} or finer"
-        if self._policies.latest is None or self._calibrating.step is None:
-            return "the run's first policy and its calibration"
-        return None
-
-    def _wanted_policies(self) -> list[Cid]:
-        latest = self._policies.latest
-        return [latest.id, *sorted(self.pinned - {latest.id})][: limits.MAX_POLICIES] if latest else []
-
-    def _offer_of(self, node: PeerId, ask: Ask, leases: list[Signed[Lease]]) -> Offer:
-        banned = node in self._leases.standings.bans
+    def _offer(self, node: PeerId, ask: Ask, leases: list[Signed[Lease]]) -> Offer:
+        banned, latest = node in self._nodes.bans, self._publisher.latest
         reason = "" if leases else self._obstacle(node, ask) or self._why_no_lease(node, ask)
-        receipts, complete = self._receipts(node, ask, parting=self.finished or banned)
+        receipts, complete = self._receipts(node, ask, parting=self._finished or banned)
         head, consistency = self._ledger.head_since(ask.log_size)
         return Offer(
-            terms=self._calibrating.terms.id,
-            policies=self._wanted_policies() if self.admits(node) else [],
+            terms=self._calibrator.terms.id,
+            policies=self._publisher.wanted_on_nodes() if self._nodes.admits(node) else [],
             leases=[lease.raw for lease in leases],
             receipts=receipts,
             reason=reason[: limits.MAX_TEXT_CHARACTERS],
             head=head,
             consistency=consistency,
-            finished=self.finished and complete,
+            finished=self._finished and complete,
             banned=banned and complete,
-            step=self._policies.latest.message.step if self._policies.latest else 0,
+            step=latest.message.step if latest else 0,
             steps=self._steps,
-            warning=self._leases.scheduler.pace.warning_for(node),
+            warning=self._nodes.warning_for(node),
             takes_results=True,
         )
 
     def _receipts(self, node: PeerId, ask: Ask, parting: bool) -> tuple[list[Receipt], bool]:
-        """And whether they are all that the node is owed. Only a node that is leaving can't wait for the next head."""
-        settled = (lease for lease in dict.fromkeys(ask.unsettled) if lease not in self._leases.open)
+        """Return the node's receipts under the last signed head, and whether it is owed no more.
+
+        A node that is `parting` can't wait for the next head, so one is signed for it first.
+        """
+        settled = (lease for lease in dict.fromkeys(ask.unsettled) if lease not in self._dispatcher.open_leases)
         owed = [at for lease in settled if (at := self._ledger.verdict_position(lease, node)) is not None]
         if not owed:
             return [], True
@@ -235,81 +260,34 @@ class CoordinatorServer:
         ready = [position for position in owed if position < size][: limits.MAX_OFFER_RECEIPTS]
         return [self._ledger.receipt(position, size) for position in ready], len(ready) == len(owed)
 
+    def _obstacle(self, node: PeerId, ask: Ask) -> str | None:
+        """Return what keeps the node from having any lease, in words that follow "Waiting for", or its ban."""
+        lowest = self._calibrator.terms.message.precision
+        if ban := self._nodes.bans.get(node):
+            return ban
+        if not self._nodes.admits(node):
+            return f"the operator of this invite-only run to allow node {node}"
+        if not admits(lowest, ask.precision):
+            return f"an engine that computes in {lowest} or finer"
+        if self._publisher.latest is None or not self._calibrator.has_calibrated:
+            return "the run's first policy and its calibration"
+        return None
+
     def _why_no_lease(self, node: PeerId, ask: Ask) -> str:
-        turn = next(self._leases.scheduler.waiting(), None)
+        """Return what a node that may have leases is waiting for."""
+        turn = next(self._scheduler.waiting(), None)
         if turn is None:
             return "the run to need more rollouts"
-        if self._leases.is_cooling_down(node):
+        if self._nodes.is_cooling_down(node, now()):
             return "a pause to end, as many of its leases came to nothing"
-        if self._leases.scheduler.pace.is_resting(node, now()):
+        if self._nodes.is_resting(node, now()):
             return "work that faster nodes can't take"
-        if self._wanted_policies()[0] not in ask.policies:
+        if self._publisher.wanted_on_nodes()[0] not in ask.policies:
             return "the latest policy"
         if ask.turns and turn.size > ask.tokens:
             return f"a turn that fits: the next has {turn.size} tokens, and this node has room for {ask.tokens}"
-        if self._leases.of(node):
+        if self._dispatcher.has_leases(node):
             return "verdicts on its results"
-        if self._leases.standings.of(node).on_probation:
+        if self._nodes.standing(node).on_probation:
             return "its turn among newcomers"
-        return "an older policy" if turn.job.policy else "turns that are not set aside for other nodes"
-
-    def _take_back(self, node: PeerId, decline: Decline) -> None:
-        lease = self._leases.open.get(decline.lease)
-        if lease and lease.grant.node == node and not lease.result:
-            at_once = now() - lease.grant.granted_at < _DECLINE_WINDOW_S
-            finding = Finding(Outcome.LOST, f"the node declined it: {decline.reason}")
-            self._leases.settle(lease, finding, blameless=at_once)
-
-
-@dataclass
-class _Seat:
-    ask: Ask
-    leases: list[Signed[Lease]] = field(default_factory=list)
-    called: asyncio.Event = field(default_factory=asyncio.Event)
-
-
-class WaitingRoom:
-    def __init__(self, leases: Dispatcher) -> None:
-        self._leases = leases
-        self._seats: dict[PeerId, _Seat] = {}  # the longest waiting first
-
-    def __len__(self) -> int:
-        return len(self._seats)
-
-    async def wait(self, node: PeerId, ask: Ask) -> list[Signed[Lease]]:
-        """Returns the leases that the node was given meanwhile."""
-        self.wake([node])
-        seat = self._seats[node] = _Seat(ask)
-        try:
-            with suppress(TimeoutError):
-                async with asyncio.timeout(ask.wait_s):
-                    await seat.called.wait()
-        finally:
-            if self._seats.get(node) is seat:
-                del self._seats[node]
-        return seat.leases
-
-    def wake(self, nodes: Iterable[PeerId]) -> None:
-        for node in nodes:
-            if seat := self._seats.pop(node, None):
-                seat.called.set()
-
-    def wake_all(self) -> None:
-        self.wake(list(self._seats))
-
-    def hand_out(self, issue: Issue) -> None:
-        """Spread the waiting tasks. Newcomers take their share first, or they would never get to prove themselves."""
-        scheduler, standings = self._leases.scheduler, self._leases.standings
-        if not scheduler.waiting_tasks:
-            return
-        idle = [node for node, seat in self._seats.items() if seat.ask.turns]
-        newcomers = sorted((node for node in idle if standings.of(node).on_probation), key=self._leases.debt)
-        established = [node for node in idle if not standings.of(node).on_probation]
-        for nodes in (newcomers, established):
-            for served, node in enumerate(nodes):
-                if not scheduler.waiting_tasks or (nodes is newcomers and self._leases.room_for_newcomers() <= 0):
-                    break
-                seat = self._seats[node]
-                seat.leases = issue(node, seat.ask, math.ceil(scheduler.waiting_tasks / (len(nodes) - served)))
-                if seat.leases:
-                    self.wake([node])
+        return "an older policy" if turn.task.policy else "turns that are not set aside for other nodes"

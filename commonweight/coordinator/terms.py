@@ -1,25 +1,30 @@
-"""Keeps the terms' thresholds true to the model as it trains, and makes the probes that nodes test themselves on."""
+"""The terms that leases name: their thresholds, calibrated again as the model trains, and nodes' probes."""
 
 import asyncio
 import hashlib
 import logging
+import os
+from pathlib import Path
 
 from msgspec.structs import replace
 
 from commonweight.coordinator.config import RunConfig
-from commonweight.coordinator.dispatcher import Dispatcher
-from commonweight.coordinator.folder import RunIdentity
-from commonweight.coordinator.preparation import Parts
+from commonweight.coordinator.folder import Signer
+from commonweight.coordinator.nodes import Nodes
 from commonweight.coordinator.publisher import Publisher
 from commonweight.environments.curriculum import Curriculum
 from commonweight.errors import UsageError
 from commonweight.ledger.writer import Ledger
 from commonweight.model.config import longest_turn
+from commonweight.protocol.envelope import Signed
 from commonweight.protocol.ids import Cid
 from commonweight.protocol.messages import Context, Probe, Terms, Turn, TurnResult
+from commonweight.protocol.thresholds import Thresholds
 from commonweight.protocol.tokens import fingerprint, pack_tokens
 from commonweight.rollout.interface import TurnRequest
 from commonweight.runtime.tasks import Change
+from commonweight.verification.checks import THRESHOLDS
+from commonweight.verification.client import VerifierClient
 from commonweight.verification.self_test import PROBE_TOKENS
 from commonweight.weights.store import Policy
 
@@ -31,73 +36,101 @@ _PROBE_TURNS = 4
 log = logging.getLogger(__name__)
 
 
+def terms_for(config: RunConfig, signer: Signer, earlier: Signed[Terms] | None) -> Signed[Terms]:
+    """Return the terms that a launch begins under: the `earlier` ones, unless the config calls for others."""
+    precision = config.verification.precision
+    calibrated = earlier is not None and earlier.message.precision == precision
+    terms = Terms(
+        number=earlier.message.number if earlier else 0,
+        model=Path(config.model).name if os.path.isabs(config.model) else config.model,
+        precision=precision,
+        replay_precision="float32",
+        thresholds=earlier.message.thresholds if earlier and calibrated else THRESHOLDS[precision],
+        max_lag=config.train.max_lag,
+        verifiers=[signer.identity.peer_id, *config.verification.verifiers],
+    )
+    if earlier is None:
+        return signer.sign(terms)
+    return earlier if terms == earlier.message else signer.sign(replace(terms, number=terms.number + 1))
+
+
 class Calibrator:
+    """Owns the current terms, starting from the ledger's last. `changed` fires after each calibration."""
+
     def __init__(
         self,
         config: RunConfig,
-        parts: Parts,
-        charter: RunIdentity,
-        policies: Publisher,
-        leases: Dispatcher,
+        curriculum: Curriculum,
+        verifier: VerifierClient,
+        nodes: Nodes,
+        publisher: Publisher,
         ledger: Ledger,
-        change: Change,
+        signer: Signer,
     ) -> None:
+        terms = ledger.last_message(Terms)
+        assert terms, "the launch is in the ledger"
+        self.terms = terms
+        self.changed = Change()
         self._config = config
-        self._curriculum = parts.curriculum
-        self._replayer = parts.replayers[-1]
-        self._signer = charter.signer
-        self._policies = policies
-        self._leases = leases
+        self._curriculum = curriculum
+        self._verifier = verifier
+        self._nodes = nodes
+        self._publisher = publisher
         self._ledger = ledger
-        self._change = change
-        self._requests: list[TurnRequest] = []
+        self._signer = signer
+        self._due_step = 0
+        self._requests: list[TurnRequest] = []  # of the last calibration
         self._probes: dict[Cid, Probe] = {}
         self._one_probe_at_a_time = asyncio.Lock()
-        self.terms = ledger.last_message(Terms) or charter.terms  # newer than the charter's once a trainer has died
-        self.step: int | None = None  # of the last calibration; nothing is leased before the first
+
+    @property
+    def has_calibrated(self) -> bool:
+        """Whether this launch has calibrated once. Nothing is leased before that."""
+        return bool(self._requests)
 
     async def run(self) -> None:
+        """Calibrate every `calibrate_every` steps, and whenever bans become paused."""
         was_paused = False
         while True:
-            policy, paused = self._policies.latest, self._leases.standings.paused
+            policy, paused = self._publisher.latest, self._nodes.bans_paused
             assert policy
-            due = self.step is None or policy.message.step >= self.step + self._config.verification.calibrate_every
-            if paused and not was_paused:
+            if newly_paused := paused and not was_paused:
                 log.warning("Most established nodes drift together, so bans are paused; calibrating again.")
-            if due or (paused and not was_paused):
+            if newly_paused or policy.message.step >= self._due_step:
                 before = self.terms.message.thresholds
-                await self._calibrate(policy)
-                after = self.terms.message.thresholds
+                after = await self._calibrate(policy)
                 if paused and (after.mean_margin > before.mean_margin or after.mean_gap > before.mean_gap):
-                    self._leases.clear_suspicion()
-                self._change.notify()
+                    for node, standing in self._nodes.clear_suspicion().items():
+                        self._ledger.keep_standing(node, standing)
+                self.changed.notify()
             was_paused = paused
             await asyncio.sleep(_CHECK_S)
 
-    async def _calibrate(self, policy: Policy) -> None:
-        """Leases that are open keep the terms that they name."""
+    async def _calibrate(self, policy: Policy) -> Thresholds:
+        """Measure thresholds on a policy, and sign new terms if they moved. Open leases keep the terms they name."""
         terms, step = self.terms.message, policy.message.step
         requests = sample_requests(self._curriculum, self._config, longest_turn(policy.message.config), step)
-        with self._policies.pinned(policy) as files:
-            thresholds = await self._replayer.calibrate(files, requests, terms.precision)
-        self._requests, self.step = requests, step
+        with self._publisher.pinned(policy) as files:
+            thresholds = await self._verifier.calibrate(files, requests, terms.precision)
+        self._requests, self._due_step = requests, step + self._config.verification.calibrate_every
         log.info("Calibrated step %d for %s: margins up to %g are rounding", step, terms.precision, thresholds.margin)
         if thresholds != terms.thresholds:
             self.terms = self._signer.sign(replace(terms, number=terms.number + 1, thresholds=thresholds))
             self._ledger.add_terms(self.terms)
+        return thresholds
 
     async def probe(self, cid: Cid) -> Probe | None:
-        """Made once for each policy, however many ask. None unless leases may name the policy."""
+        """Return a policy's probe, which is made once however many ask. None unless leases may name the policy."""
         async with self._one_probe_at_a_time:
-            self._probes = {known: probe for known, probe in self._probes.items() if known in self._policies.leasable}
-            if cid not in self._probes and self._requests and (policy := self._policies.leasable.get(cid)):
+            self._probes = {known: probe for known, probe in self._probes.items() if known in self._publisher.leasable}
+            if cid not in self._probes and self._requests and (policy := self._publisher.leasable.get(cid)):
                 self._probes[cid] = await self._make_probe(policy)
             return self._probes.get(cid)
 
     async def _make_probe(self, policy: Policy) -> Probe:
         requests = [replace(r, max_tokens=min(r.max_tokens, PROBE_TOKENS)) for r in self._requests[:_PROBE_TURNS]]
-        with self._policies.pinned(policy) as files:
-            sampled = await self._replayer.probe(files, requests)
+        with self._publisher.pinned(policy) as files:
+            sampled = await self._verifier.probe(files, requests)
         return Probe(
             temperature=requests[0].temperature,
             prompts=[Context(None, pack_tokens(request.prompt)) for request in requests],
@@ -107,7 +140,7 @@ class Calibrator:
 
 
 def sample_requests(curriculum: Curriculum, config: RunConfig, context_length: int, step: int) -> list[TurnRequest]:
-    """Turns on the run's own prompts, from each environment in turn, and other ones at each step."""
+    """Return turns to calibrate on: the run's own prompts, from each environment in turn, and others at each step."""
     sampling, count = config.sampling, max(_CALIBRATION_TURNS, len(config.environment))
     requests: list[TurnRequest] = []
     for draw in range(step * count, (step + _DRAWS_PER_TURN) * count):

@@ -1,6 +1,4 @@
-"""The run's checkpoints. One is whole or absent, and one that can't be used is set aside, never deleted.
-
-Drives the trainer's process: the warm-up or a resume, steps, and checkpoints.
+"""Drives the trainer: the warm-up or a resume, steps, and checkpoints.
 
 A step is in the ledger before its policy is announced, and before any checkpoint of it exists.
 """
@@ -9,14 +7,13 @@ import asyncio
 import logging
 import re
 import shutil
-from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
 from statistics import fmean
 
 import msgspec
 
-from commonweight.coordinator.buffer import QueuedGroup, RolloutBuffer
+from commonweight.coordinator.buffer import Batch, QueuedGroup
 from commonweight.coordinator.config import RunConfig
 from commonweight.coordinator.publisher import Publisher
 from commonweight.errors import CommonweightError, DamageError, UsageError, WorkerError
@@ -31,11 +28,100 @@ from commonweight.weights.store import Policy
 _POLICIES_OF_ROOM = 8  # a checkpoint is as large as six, and a step writes one and its patch
 _SPARE_BYTES = 32 << 20  # for the ledger
 
-
 log = logging.getLogger(__name__)
 
 
+class Training:
+    """Makes the coordinator's calls to the trainer, and records what comes of them in the ledger."""
+
+    def __init__(
+        self, config: RunConfig, trainer: TrainerClient, folder: Path, ledger: Ledger, publisher: Publisher
+    ) -> None:
+        self._config = config
+        self._trainer = trainer
+        self._folder = folder
+        self._checkpoints = Checkpoints(folder)
+        self._ledger = ledger
+        self._publisher = publisher
+
+    async def warm_up(self, batches: list[list[Trace]]) -> None:
+        assert self._config.warmup
+        await self._trainer.warm_up(batches, self._config.warmup.learning_rate)
+
+    async def restore(self) -> int | None:
+        return await self._checkpoints.restore_latest(self._trainer)
+
+    async def publish_start(self, checkpoint: int | None) -> Policy:
+        """Publish the weights that this launch starts from. Steps that came after its checkpoint are superseded."""
+        earlier = None if checkpoint is None else self._ledger.policy_at(checkpoint)
+        if checkpoint is not None and earlier is None:
+            raise CommonweightError(
+                f"The ledger has no step {checkpoint}; move {self._checkpoints.path(checkpoint)} away to resume."
+            )
+        step, newest = checkpoint or 0, self._publisher.newest
+        policy = await self._publisher.prepare(self._trainer, step, earlier.message.trained_from if earlier else None)
+        if policy is not newest:
+            if newest and newest.message.step > step:
+                log.warning(
+                    "Steps %d to %d have no checkpoint, and will be taken again.", step + 1, newest.message.step
+                )
+            self._ledger.add_starting_policy(policy, Rewind(step if earlier else -1) if newest else None)
+        self._publisher.announce(policy)
+        if self._config.train.kl_weight:
+            first = self._ledger.policy_at(0)
+            assert first
+            await self._trainer.set_reference(self._publisher.files(first))
+        return policy
+
+    async def step(self, batch: Batch) -> StepReport:
+        """Take one optimizer step. If the trainer declines it, save the last step's checkpoint, and raise."""
+        try:
+            self._require_room()
+            return await self._trainer.step(batch.episodes)
+        except CommonweightError as error:
+            if not isinstance(error, WorkerError):  # so the trainer still has the last step's weights
+                await self.save_checkpoint(batch.step)
+            raise
+
+    async def publish_step(self, batch: Batch, report: StepReport) -> Policy:
+        """Publish the weights that `batch` led to, and record the step with its metrics."""
+        assert self._publisher.latest
+        step = batch.step + 1
+        policy = await self._publisher.prepare(self._trainer, step, self._publisher.latest.id)
+        metrics = _metrics(report, batch.groups) | {"lag": batch.lag}
+        record = Step(step, policy.id, [group.id for group in batch.groups], metrics, batch.masked_by_turn)
+        self._ledger.add_step(policy, record, [group.record for group in batch.groups])
+        self._publisher.announce(policy)
+        log.info(
+            "Step %(step)d/%(steps)d: reward %(reward).3f, accuracy %(accuracy).2f, "
+            "thinking %(thinking_tokens).1f tokens, lag %(lag)d, %(tokens)d tokens in %(seconds).1f s",
+            metrics | {"step": step, "steps": self._config.steps},
+        )
+        if masked := batch.masked_by_turn:
+            log.info("%d tokens, up to turn %d, were too old to train on", sum(masked.values()), max(masked))
+        if metrics["cut_off_share"] == 1:
+            log.warning("Every episode of this step was cut off; consider raising sampling.max_tokens.")
+        return policy
+
+    async def save_checkpoint(self, step: int) -> None:
+        await self._checkpoints.save(self._trainer, step, self._config.train.keep_checkpoints)
+
+    def _require_room(self) -> None:
+        """Stop while there is still room for a checkpoint, so that a disk that fills up costs no step."""
+        assert self._publisher.latest
+        shards = self._publisher.latest.message.shards
+        changing = shards[-1:] if self._config.train.lora else shards
+        needed = _POLICIES_OF_ROOM * sum(shard.size for shard in changing) + _SPARE_BYTES
+        if (free := shutil.disk_usage(self._folder).free) < needed:
+            raise CommonweightError(
+                f"The disk of {self._folder} is nearly full: it has {human_bytes(free)} free, and a step with its "
+                f"checkpoint needs {human_bytes(needed)}. Make room, and the same command resumes."
+            )
+
+
 class Checkpoints:
+    """The run's checkpoints. Each is whole or absent, and one that can't be used is set aside, never deleted."""
+
     def __init__(self, run_folder: Path) -> None:
         self._folder = run_folder / "checkpoints"
         self._unfinished = self._folder / "unfinished"
@@ -48,6 +134,7 @@ class Checkpoints:
         return sorted(int(name[1]) for name in names if name)
 
     async def save(self, trainer: TrainerClient, step: int, keep: int) -> None:
+        """Write the checkpoint of `step` unless it exists, and delete all but the last `keep`."""
         if step in self.steps():
             return
         await self._clear_unfinished()
@@ -63,7 +150,7 @@ class Checkpoints:
         log.info("Saved the checkpoint of step %d", step)
 
     async def restore_latest(self, trainer: TrainerClient) -> int | None:
-        """The step of the latest sound checkpoint, or None if there never was one."""
+        """Load the latest sound checkpoint, and return its step, or None if there never was one."""
         steps = self.steps()
         for step in reversed(steps):
             try:
@@ -82,6 +169,7 @@ class Checkpoints:
         return None
 
     def go_back_to(self, step: int) -> None:
+        """Set aside the checkpoints after `step`, so that the run resumes from it."""
         if step not in (steps := self.steps()):
             kept = f"choose from {', '.join(map(str, steps))}" if steps else "this run has none yet"
             raise UsageError(f"There is no checkpoint of step {step}; {kept}.")
@@ -98,86 +186,8 @@ class Checkpoints:
         await asyncio.to_thread(shutil.rmtree, self._unfinished, ignore_errors=True)
 
 
-@dataclass(frozen=True)
-class Training:
-    config: RunConfig
-    trainer: TrainerClient
-    folder: Path
-    checkpoints: Checkpoints
-    ledger: Ledger
-    policies: Publisher
-
-    async def warm_up(self, batches: list[list[Trace]]) -> None:
-        assert self.config.warmup
-        await self.trainer.warm_up(batches, self.config.warmup.learning_rate)
-
-    async def restore(self) -> int | None:
-        return await self.checkpoints.restore_latest(self.trainer)
-
-    async def publish_start(self, checkpoint: int | None) -> Policy:
-        """Publish the weights that this launch starts from. Steps that came after its checkpoint are superseded."""
-        earlier = None if checkpoint is None else self.ledger.policy_at(checkpoint)
-        if checkpoint is not None and earlier is None:
-            raise CommonweightError(
-                f"The ledger has no step {checkpoint}; move {self.checkpoints.path(checkpoint)} away to resume."
-            )
-        step, newest = checkpoint or 0, self.policies.newest
-        policy = await self.policies.prepare(self.trainer, step, earlier.message.trained_from if earlier else None)
-        if policy is not newest:
-            if newest and newest.message.step > step:
-                log.warning(
-                    "Steps %d to %d have no checkpoint, and will be taken again.", step + 1, newest.message.step
-                )
-            self.ledger.add_starting_policy(policy, Rewind(step if earlier else -1) if newest else None)
-        self.policies.announce(policy)
-        if self.config.train.kl_weight:
-            first = self.ledger.policy_at(0)
-            assert first
-            await self.trainer.set_reference(self.policies.files(first))
-        return policy
-
-    async def step(self, batcher: RolloutBuffer, batch: list[QueuedGroup]) -> None:
-        assert self.policies.latest
-        step = batcher.step + 1
-        try:
-            self._require_room(self.policies.latest)
-            report = await self.trainer.step(batcher.episodes(batch))
-        except CommonweightError as error:
-            if not isinstance(error, WorkerError):  # the step was declined, and the trainer has the last one's weights
-                await self.save_checkpoint(batcher.step)
-            raise
-        policy = await self.policies.prepare(self.trainer, step, self.policies.latest.id)
-        metrics = _metrics(report, batch) | {"lag": batcher.lag(batch)}
-        record = Step(step, policy.id, [group.id for group in batch], metrics, batcher.masked_by_turn(batch))
-        self.ledger.add_step(policy, record, [group.record for group in batch])
-        self.policies.announce(policy)
-        batcher.finish_step(batch)
-        log.info(
-            "Step %(step)d/%(steps)d: reward %(reward).3f, accuracy %(accuracy).2f, "
-            "thinking %(thinking_tokens).1f tokens, lag %(lag)d, %(tokens)d tokens in %(seconds).1f s",
-            metrics | {"step": step, "steps": self.config.steps},
-        )
-        if masked := record.masked_by_turn:
-            log.info("%d tokens, up to turn %d, were too old to train on", sum(masked.values()), max(masked))
-        if metrics["cut_off_share"] == 1:
-            log.warning("Every episode of this step was cut off; consider raising sampling.max_tokens.")
-
-    async def save_checkpoint(self, step: int) -> None:
-        await self.checkpoints.save(self.trainer, step, self.config.train.keep_checkpoints)
-
-    def _require_room(self, policy: Policy) -> None:
-        """Stop while there is still room for a checkpoint, so that a disk that fills up costs no step."""
-        changing = policy.message.shards[-1:] if self.config.train.lora else policy.message.shards
-        needed = _POLICIES_OF_ROOM * sum(shard.size for shard in changing) + _SPARE_BYTES
-        if (free := shutil.disk_usage(self.folder).free) < needed:
-            raise CommonweightError(
-                f"The disk of {self.folder} is nearly full: it has {human_bytes(free)} free, and a step with its "
-                f"checkpoint needs {human_bytes(needed)}. Make room, and the same command resumes."
-            )
-
-
-def _metrics(report: StepReport, batch: list[QueuedGroup]) -> dict[str, float]:
-    episodes = [episode for group in batch for episode in group.record.episodes]
+def _metrics(report: StepReport, groups: list[QueuedGroup]) -> dict[str, float]:
+    episodes = [episode for group in groups for episode in group.record.episodes]
     parts = sorted({name for episode in episodes for name in episode.parts})
     counts = sorted({name for episode in episodes for name in episode.counts})
     return msgspec.structs.asdict(report) | {

@@ -1,8 +1,6 @@
-"""Shares results out between the verifiers, a policy at a time, and settles their leases.
+"""Shares results among the verifiers, on this machine and on others, and turns their replays into findings.
 
-Only the first verifier of this machine can end in a ban: whatever would, it replays again, alone.
-
-Lends results to the operator's verifiers on other machines. They ask, so they need no open port.
+Only this machine's first verifier can cause a ban: whatever would end in one, it replays again, alone.
 """
 
 import asyncio
@@ -11,227 +9,263 @@ import math
 import secrets
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
 from itertools import accumulate, islice
 
 import numpy as np
 
-from commonweight.coordinator.dispatcher import Dispatcher, OpenLease
+from commonweight.coordinator.nodes import Nodes
 from commonweight.coordinator.publisher import Publisher
+from commonweight.coordinator.scheduler import Grant
 from commonweight.errors import CommonweightError, DamageError, WorkerError
+from commonweight.protocol.envelope import Signed
 from commonweight.protocol.ids import Cid, PeerId
 from commonweight.protocol.limits import MAX_POLICIES
-from commonweight.protocol.messages import Outcome, Refusal
+from commonweight.protocol.messages import Lease, Outcome, Refusal, Result, Terms
 from commonweight.protocol.reviews import MAX_CASE_TOKENS, Case, Exhibit, Review
 from commonweight.protocol.tokens import pack_tokens, unpack_tokens
 from commonweight.rollout.interface import TurnRequest
-from commonweight.runtime.tasks import Change, now, run_together
+from commonweight.runtime.tasks import Change, now, run_together, wait_for_any
 from commonweight.verification.checks import Finding, check_replay
 from commonweight.verification.client import Replay, VerifierClient
 from commonweight.weights.store import Policy, file_id
 
-Batch = list[OpenLease]
+Settle = Callable[[Cid, Finding], None]
 
-_LEASES_PER_CALL = 16
+_RESULTS_PER_CALL = 16
 _NEWCOMERS_SHARE = 0.25
 _MAX_FAILURES_IN_A_ROW = 5
-
-
 # After a loan's time another verifier may have its results too, and the first to answer counts.
 _SHORTEST_LOAN_S = 30.0
 _LONGEST_LOAN_S = 600.0
-_WAIT_S = 5.0
-_FETCHING_WAIT_S = 0.5
-
+_LONG_POLL_S = 5.0
+_LONG_POLL_WHILE_FETCHING_S = 0.5
 
 log = logging.getLogger(__name__)
 
 
+@dataclass(eq=False, frozen=True)
+class Submission:
+    """A result of the right shape that awaits its replay. `prompts` has each turn's, in full."""
+
+    lease: Signed[Lease]
+    result: Result
+    grant: Grant
+    prompts: list[list[int]]
+    policy: Policy
+    terms: Terms
+
+    @property
+    def size(self) -> int:
+        return sum(turn.size for turn in self.grant.turns)
+
+
 class VerifierPool:
-    def __init__(
-        self, replayers: Sequence[VerifierClient], leases: Dispatcher, policies: Publisher, change: Change
-    ) -> None:
-        self._replayers = replayers
-        self._leases = leases
-        self._policies = policies
-        self._change = change
+    """Owns the results that await a replay. `changed` fires when there is another to take."""
+
+    def __init__(self, verifiers: Sequence[VerifierClient], nodes: Nodes, publisher: Publisher) -> None:
+        self.changed = Change()
+        self._verifiers = verifiers
+        self._nodes = nodes
+        self._publisher = publisher
+        self._waiting: dict[Cid, Submission] = {}  # by lease, in the order that they came
         self._taken_until: dict[Cid, float] = {}
-        self._replayed_elsewhere: asyncio.Queue[tuple[Batch, list[Replay]]] = asyncio.Queue()
+        self._replayed_elsewhere: asyncio.Queue[tuple[list[Submission], list[Replay]]] = asyncio.Queue()
         self._sound_checksums: OrderedDict[Cid, bytes] = OrderedDict()
         self._newcomers_lead = 0.0  # in tokens, over their share
 
-    async def run(self) -> None:
-        await run_together(*map(self._keep_busy, self._replayers), self._settle_from_elsewhere())
+    @property
+    def backlog(self) -> int:
+        return len(self._waiting)
 
-    def take(self, seconds: float = math.inf, suits: Callable[[OpenLease], bool] = lambda _: True) -> Batch:
-        """Results on one policy, which nobody else is given for `seconds`.
+    def submit(self, submission: Submission) -> None:
+        self._waiting[submission.lease.id] = submission
+        self.changed.notify()
+
+    def withdraw(self, lease: Cid) -> None:
+        """Forget the result of a lease that has ended."""
+        self._waiting.pop(lease, None)
+        self._taken_until.pop(lease, None)
+
+    async def run(self, settle: Settle) -> None:
+        """Keep the local verifiers busy, and call `settle` with each lease's final finding."""
+        local = (self._keep_busy(verifier, settle) for verifier in self._verifiers)
+        await run_together(*local, self._settle_from_elsewhere(settle))
+
+    def take(self, seconds: float = math.inf, suits: Callable[[Submission], bool] = lambda _: True) -> list[Submission]:
+        """Return a batch of results on one policy, which no other verifier is given for `seconds`.
 
         Keys are free, so newcomers get only their share of the tokens while established nodes wait.
         """
-        at, waiting = now(), self._leases.to_verify
-        self._taken_until = {cid: until for cid, until in self._taken_until.items() if cid in waiting and at < until}
-        if not (backlog := [lease for cid, lease in waiting.items() if cid not in self._taken_until and suits(lease)]):
+        at = now()
+        self._taken_until = {lease: until for lease, until in self._taken_until.items() if at < until}
+        free = [each for lease, each in self._waiting.items() if lease not in self._taken_until and suits(each)]
+        if not free:
             return []
         newcomers_turn = self._newcomers_lead <= 0
-        first = next((lease for lease in backlog if lease.by_newcomer == newcomers_turn), backlog[0])
-        alike = (lease for lease in backlog if lease.policy is first.policy and lease.by_newcomer == first.by_newcomer)
-        share = math.ceil(len(backlog) / len(self._replayers))
-        batch = list(islice(alike, min(share, _LEASES_PER_CALL)))
-        if first.by_newcomer == newcomers_turn:
+        first = next((each for each in free if each.grant.by_newcomer == newcomers_turn), free[0])
+        by_newcomer = first.grant.by_newcomer
+        alike = (each for each in free if each.policy is first.policy and each.grant.by_newcomer == by_newcomer)
+        batch = list(islice(alike, min(math.ceil(len(free) / len(self._verifiers)), _RESULTS_PER_CALL)))
+        if by_newcomer == newcomers_turn:
             self._charge(batch)
-        self._taken_until |= {lease.signed.id: at + seconds for lease in batch}
+        self._taken_until |= {each.lease.id: at + seconds for each in batch}
         return batch
 
-    def give_back(self, batch: Batch) -> None:
-        for lease in batch:
-            self._taken_until.pop(lease.signed.id, None)
-        self._change.notify()
+    def give_back(self, batch: list[Submission]) -> None:
+        """Let other verifiers take results that were not replayed."""
+        for each in batch:
+            self._taken_until.pop(each.lease.id, None)
+        self.changed.notify()
 
-    def hand_in(self, batch: Batch, replays: list[Replay]) -> None:
+    def hand_in(self, batch: list[Submission], replays: list[Replay]) -> None:
+        """Queue a remote verifier's replays to be judged."""
         self._replayed_elsewhere.put_nowait((batch, replays))
 
-    async def _keep_busy(self, replayer: VerifierClient) -> None:
+    async def _keep_busy(self, verifier: VerifierClient, settle: Settle) -> None:
         failures = 0
         while True:
             while not (batch := self.take()):
-                await self._change.wait(min(self._taken_until.values(), default=math.inf) - now())
-            findings = await self._replay(replayer, batch)
-            for lease, finding in zip(batch, findings, strict=True):
-                await self._settle(lease, finding, second_hand=replayer is not self._replayers[0])
+                await self.changed.wait(min(self._taken_until.values(), default=math.inf) - now())
+            findings = await self._replay(verifier, batch)
+            await self._settle(batch, findings, settle, second_hand=verifier is not self._verifiers[0])
             failures = failures + 1 if all(each.outcome is Outcome.UNCHECKED for each in findings) else 0
             if failures == _MAX_FAILURES_IN_A_ROW:
                 raise CommonweightError(f"Verification failed {failures} times in a row: {findings[0].reason}")
 
-    async def _settle_from_elsewhere(self) -> None:
+    async def _settle_from_elsewhere(self, settle: Settle) -> None:
         while True:
             batch, replays = await self._replayed_elsewhere.get()
-            for lease, finding in zip(batch, _findings(batch, replays), strict=True):
-                await self._settle(lease, finding, second_hand=True)
+            await self._settle(batch, _findings(batch, replays), settle, second_hand=True)
 
-    def _charge(self, batch: Batch) -> None:
-        tokens = sum(turn.size for lease in batch for turn in lease.grant.turns)
-        self._newcomers_lead += tokens * (batch[0].by_newcomer - _NEWCOMERS_SHARE)
+    async def _settle(self, batch: list[Submission], found: list[Finding], settle: Settle, second_hand: bool) -> None:
+        for submission, finding in zip(batch, found, strict=True):
+            if submission.lease.id not in self._waiting:
+                continue  # a ban, or another verifier, ended it while it was being replayed
+            node = submission.grant.node
+            outcome = self._nodes.assess(node, finding).outcome
+            if outcome is Outcome.REJECTED or (second_hand and outcome is not Outcome.ACCEPTED):
+                finding = await self._confirm(submission)
+            settle(submission.lease.id, self._nodes.assess(node, finding))
 
-    async def _settle(self, lease: OpenLease, finding: Finding, second_hand: bool) -> None:
-        standings, node = self._leases.standings, lease.grant.node
-        if lease.signed.id not in self._leases.open:
-            return  # a ban, or another verifier, ended it while it was being replayed
-        outcome = standings.assess(node, finding).outcome
-        if outcome is Outcome.REJECTED or (second_hand and outcome is not Outcome.ACCEPTED):
-            # A ban must not rest on one pass of our own hardware, on a damaged file, or on the rest of a batch.
-            await self._check_own_weights(lease.policy)
-            if lease.by_newcomer and any(not other.by_newcomer for other in self._leases.to_verify.values()):
-                self._charge([lease])
-            [finding] = await self._replay(self._replayers[0], [lease])
-        self._leases.settle(lease, standings.assess(node, finding))
+    async def _confirm(self, submission: Submission) -> Finding:
+        """Replay a result again, alone: a ban must not rest on one pass, a damaged file, or the rest of a batch."""
+        await self._check_own_weights(submission.policy)
+        if submission.grant.by_newcomer and any(not other.grant.by_newcomer for other in self._waiting.values()):
+            self._charge([submission])
+        [finding] = await self._replay(self._verifiers[0], [submission])
+        return finding
 
     async def _check_own_weights(self, policy: Policy) -> None:
-        """Hashing the shards is slow, so it is done only if the weights in memory aren't known to have come of that."""
-        replayer, known = self._replayers[0], self._sound_checksums.get(policy.id)
-        with self._policies.pinned(policy) as files:
-            if known and known == await replayer.checksum(files):
+        """Make sure that the first verifier holds the policy's true weights. Raises `DamageError` for a bad shard.
+
+        Hashing shards is slow, so it is skipped while the weights in memory have the checksum of a hashed load.
+        """
+        verifier, known = self._verifiers[0], self._sound_checksums.get(policy.id)
+        with self._publisher.pinned(policy) as files:
+            if known and known == await verifier.checksum(files):
                 return
             for path in files.shards:
                 if await asyncio.to_thread(file_id, path) != path.name:
                     raise DamageError(f"The shard {path} is damaged; check the disk. The same command writes it anew.")
-            await replayer.forget_policy()
-            self._sound_checksums[policy.id] = await replayer.checksum(files)
+            await verifier.forget_policy()
+            self._sound_checksums[policy.id] = await verifier.checksum(files)
         if len(self._sound_checksums) > MAX_POLICIES:
             self._sound_checksums.popitem(last=False)
 
-    async def _replay(self, replayer: VerifierClient, batch: Batch) -> list[Finding]:
+    async def _replay(self, verifier: VerifierClient, batch: list[Submission]) -> list[Finding]:
         try:
-            with self._policies.pinned(batch[0].policy) as files:
-                replays = await replayer.replay(files, *turns_of(batch))
+            with self._publisher.pinned(batch[0].policy) as files:
+                replays = await verifier.replay(files, *_turns_of(batch))
         except WorkerError as error:
             log.warning("%s Its results will be leased again.", error)
             return [Finding(Outcome.UNCHECKED, "the verifier crashed")] * len(batch)
         return _findings(batch, replays)
 
-
-def turns_of(batch: Batch) -> tuple[list[TurnRequest], list[list[int]]]:
-    """What was asked for, and the tokens that came back."""
-    requests = [
-        TurnRequest(prompt, turn.seed, lease.signed.message.temperature, turn.max_tokens, turn.stop)
-        for lease in batch
-        for prompt, turn in zip(lease.prompts, lease.signed.message.turns, strict=True)
-    ]
-    results = [lease.result.message for lease in batch if lease.result]
-    return requests, [unpack_tokens(turn.tokens) for result in results for turn in result.turns]
+    def _charge(self, batch: list[Submission]) -> None:
+        self._newcomers_lead += sum(each.size for each in batch) * (batch[0].grant.by_newcomer - _NEWCOMERS_SHARE)
 
 
-def _findings(batch: Batch, replays: list[Replay]) -> list[Finding]:
-    rest = iter(replays)
-    return [
-        check_replay(lease.result.message, list(islice(rest, len(lease.grant.turns))), lease.terms.thresholds)
-        for lease in batch
-        if lease.result
-    ]
+@dataclass(frozen=True)
+class _Loan:
+    number: int
+    batch: list[Submission]
+    lent_at: float
 
 
 class RemoteVerifiers:
-    def __init__(
-        self,
-        verifiers: Collection[PeerId],
-        verifying: VerifierPool,
-        leases: Dispatcher,
-        policies: Publisher,
-        change: Change,
-    ) -> None:
-        self.verifiers = verifiers
-        self.finished = False
-        self._verifying = verifying
-        self._leases = leases
-        self._policies = policies
-        self._change = change
-        self._lent: dict[PeerId, tuple[int, Batch, float]] = {}
+    """Lends results to the operator's verifiers on other machines. They do the asking, so they need no open port."""
+
+    def __init__(self, listed: Collection[PeerId], pool: VerifierPool, publisher: Publisher) -> None:
+        self.listed = listed
+        self._pool = pool
+        self._publisher = publisher
+        self._loans: dict[PeerId, _Loan] = {}
         self._loan_s: dict[PeerId, float] = {}
+        self._finished = False
+        self._changed = Change()
+
+    def finish(self) -> None:
+        """Tell every verifier that asks from now on that the run is over."""
+        self._finished = True
+        self._changed.notify()
 
     async def answer(self, verifier: PeerId, review: Review) -> Case | Refusal:
-        if verifier not in self.verifiers:
+        """Take in a verifier's replays, and lend it the next batch. Holds the request a while if there is none."""
+        if verifier not in self.listed:
             return Refusal(f"Its operator has not listed {verifier} in `verification.verifiers`.")
         if verifier not in self._loan_s:
             self._loan_s[verifier] = _SHORTEST_LOAN_S
             log.info("Verifier %s has joined", verifier)
         self._take_in(verifier, review)
 
-        def suits(lease: OpenLease) -> bool:
-            return lease.policy.id in review.policies and _size(lease) <= MAX_CASE_TOKENS
+        def suits(submission: Submission) -> bool:
+            return submission.policy.id in review.policies and submission.size <= MAX_CASE_TOKENS
 
-        deadline = now() + (_WAIT_S if review.latest in review.policies else _FETCHING_WAIT_S)
-        while not (batch := self._verifying.take(self._loan_s[verifier], suits)):
-            wanted = self._wanted()
-            if self.finished or next(iter(wanted), None) != review.latest or now() >= deadline:
-                return Case(wanted, finished=self.finished)
-            await self._change.wait(deadline - now())
+        deadline = now() + (_LONG_POLL_S if review.latest in review.policies else _LONG_POLL_WHILE_FETCHING_S)
+        while not (batch := self._pool.take(self._loan_s[verifier], suits)):
+            wanted = self._publisher.wanted_on_verifiers()
+            if self._finished or next(iter(wanted), None) != review.latest or now() >= deadline:
+                return Case(wanted, finished=self._finished)
+            await wait_for_any(self._pool.changed, self._publisher.changed, self._changed, timeout_s=deadline - now())
         return self._lend(verifier, batch)
 
-    def _lend(self, verifier: PeerId, batch: Batch) -> Case:
-        fitting = sum(total <= MAX_CASE_TOKENS for total in accumulate(map(_size, batch)))
+    def _lend(self, verifier: PeerId, batch: list[Submission]) -> Case:
+        fitting = sum(total <= MAX_CASE_TOKENS for total in accumulate(each.size for each in batch))
         batch, rest = batch[:fitting], batch[fitting:]
-        self._verifying.give_back(rest)
+        self._pool.give_back(rest)
         number = secrets.randbits(52)  # a count would start again with the coordinator, and match an old answer
-        self._lent[verifier] = number, batch, now()
+        self._loans[verifier] = _Loan(number, batch, now())
         exhibits = [
             Exhibit(pack_tokens(request.prompt), request.seed, request.temperature, pack_tokens(tokens))
-            for request, tokens in zip(*turns_of(batch), strict=True)
+            for request, tokens in zip(*_turns_of(batch), strict=True)
         ]
-        return Case(self._wanted(), number, batch[0].policy.id, exhibits)
+        return Case(self._publisher.wanted_on_verifiers(), number, batch[0].policy.id, exhibits)
 
     def _take_in(self, verifier: PeerId, review: Review) -> None:
-        if verifier not in self._lent:
+        loan = self._loans.pop(verifier, None)
+        if loan is None:
             return
-        number, batch, lent_at = self._lent.pop(verifier)
-        if review.case == number and list(map(len, review.found)) == [12 * len(turn) for turn in turns_of(batch)[1]]:
+        # Three float32 values for each token, whose id has four bytes too.
+        sizes = [3 * len(turn.tokens) for each in loan.batch for turn in each.result.turns]
+        if review.case == loan.number and list(map(len, review.found)) == sizes:
             rows = (np.frombuffer(found, "<f4").reshape(3, -1).tolist() for found in review.found)
-            self._verifying.hand_in(batch, [Replay(*row) for row in rows])
-            self._loan_s[verifier] = min(max(2 * (now() - lent_at), _SHORTEST_LOAN_S), _LONGEST_LOAN_S)
+            self._pool.hand_in(loan.batch, [Replay(*row) for row in rows])
+            self._loan_s[verifier] = min(max(2 * (now() - loan.lent_at), _SHORTEST_LOAN_S), _LONGEST_LOAN_S)
         else:
-            self._verifying.give_back(batch)
-
-    def _wanted(self) -> list[Cid]:
-        latest = self._policies.latest
-        return [latest.id, *sorted(self._leases.policies_in_use() - {latest.id})][:MAX_POLICIES] if latest else []
+            self._pool.give_back(loan.batch)
 
 
-def _size(lease: OpenLease) -> int:
-    return sum(turn.size for turn in lease.grant.turns)
+def _turns_of(batch: list[Submission]) -> tuple[list[TurnRequest], list[list[int]]]:
+    """Return what each turn asked for, and the tokens that came back."""
+    requests = [
+        TurnRequest(prompt, turn.seed, each.lease.message.temperature, turn.max_tokens, turn.stop)
+        for each in batch
+        for prompt, turn in zip(each.prompts, each.lease.message.turns, strict=True)
+    ]
+    return requests, [unpack_tokens(turn.tokens) for each in batch for turn in each.result.turns]
+
+
+def _findings(batch: list[Submission], replays: list[Replay]) -> list[Finding]:
+    rest = iter(replays)
+    return [check_replay(each.result, list(islice(rest, len(each.prompts))), each.terms.thresholds) for each in batch]

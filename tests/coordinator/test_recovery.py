@@ -20,7 +20,7 @@ from commonweight.coordinator.training import Checkpoints
 from commonweight.environments.chat import Chat
 from commonweight.errors import CommonweightError, DamageError, UnreachableError, UsageError
 from commonweight.protocol.envelope import sign, verify
-from commonweight.protocol.messages import Manifest, Offer, Received, Refusal
+from commonweight.protocol.messages import Manifest, Offer, Received, Refusal, Terms
 from commonweight.runtime.tasks import in_background
 from commonweight.weights.store import Store
 from tests.toy import toy_tokenizer
@@ -30,18 +30,18 @@ def fail_after_a_step(folder, fault, error, honest_results=float("inf")):
     """Gives the last step, and the nodes that were banned."""
 
     async def live(run):
-        identity, signer = seeded_identity(random.Random(1)), run.charter.signer
+        identity, signer = seeded_identity(random.Random(1)), run.identity.signer
 
         async def call(message):
-            raw = await run.pipeline.desk.answer(identity.peer_id, sign(identity, signer.run, message).raw)
+            raw = await run.orchestrator.server.answer(identity.peer_id, sign(identity, signer.run, message).raw)
             reply = verify(raw, signer.run, signer.identity.peer_id, Offer, Received, Refusal).message
             if isinstance(reply, Refusal):
                 raise UnreachableError(reply.reason)
             return reply
 
         node = Node(call, Character(tokens_per_second=100, groups=1, honest_results=honest_results))
-        async with in_background(run.pipeline.run(), node.run()):
-            while not run.pipeline.step:
+        async with in_background(run.orchestrator.run(), node.run()):
+            while not run.orchestrator.step:
                 await asyncio.sleep(1)
             fault(run)
             await asyncio.sleep(3600)
@@ -130,9 +130,9 @@ async def test_a_run_whose_checkpoints_are_all_damaged_does_not_quietly_start_ov
             await checkpoints.restore_latest(Saver())
 
 
-def test_a_pipeline_that_follows_a_dead_trainer_goes_on_from_the_last_terms(tmp_path):
+def test_an_orchestrator_that_follows_a_dead_trainer_goes_on_from_the_last_terms(tmp_path):
     with coordinator(tmp_path, random.Random(0), 1, 1, 1e6) as run:
-        renewed = run.charter.signer.sign(replace(run.charter.terms.message, number=7))
+        signer = run.identity.signer
+        renewed = signer.sign(replace(run.ledger.last_message(Terms).message, number=7))
         run.ledger.add_terms(renewed)
-        parts = SimpleNamespace(curriculum=None, replayers=[None])
-        assert Calibrator(None, parts, run.charter, None, None, run.ledger, None).terms == renewed
+        assert Calibrator(None, None, None, None, None, run.ledger, signer).terms == renewed

@@ -1,3 +1,4 @@
+from commonweight.coordinator.pace import Pace
 from commonweight.coordinator.scheduler import (
     FOR_DEPENDABLE_S,
     FOR_HOLDER_S,
@@ -12,17 +13,23 @@ HELD = {"old": 3, "new": 4}
 
 
 def want(scheduler, name, members=4, max_tokens=10, holder=None, **settings):
-    job = ActiveTask(name, 1.0, **settings)
+    task = ActiveTask(name, 1.0, **settings)
     for member in range(members):
-        scheduler.want(WantedTurn(job, member, 0, Context(None, b"abcd"), None, 10, max_tokens, [], holder), 0.0)
+        scheduler.want(WantedTurn(task, member, 0, Context(None, b"abcd"), None, 10, max_tokens, [], holder), 0.0)
 
 
-def grant(scheduler, node="a", held=HELD, turns=100, tokens=100_000, now=0.0, **applicant):
-    return scheduler.grant(NodeCapacity(node, held, turns, tokens, **applicant), now)
+def grant(scheduler, node="a", held=HELD, turns=100, tokens=100_000, now=0.0, pace=None, **capacity):
+    if pace:
+        capacity |= {
+            "load": pace.fair_load(node),
+            "tokens_per_second": pace.expected_speed(node),
+            "brisk": pace.is_brisk(node),
+        }
+    return scheduler.grant(NodeCapacity(node, held, turns, tokens, **capacity), now)
 
 
 def shape(grants):
-    return [(each.turns[0].job.name, len(each.turns), each.policy, each.attempt) for each in grants]
+    return [(each.task.name, len(each.turns), each.policy, each.attempt) for each in grants]
 
 
 def test_the_oldest_tasks_go_first_whole_and_on_the_newest_policy():
@@ -63,30 +70,30 @@ def test_a_node_gets_only_work_that_its_policies_suit():
 def test_time_grows_with_the_cap_and_with_a_nodes_slowness():
     def seconds(node, max_tokens):
         want(scheduler, "x", max_tokens=max_tokens)
-        return grant(scheduler, node)[0].seconds
+        return grant(scheduler, node, pace=pace)[0].seconds
 
-    scheduler = Scheduler()
+    scheduler, pace = Scheduler(), Pace()
     for node, took in (("fast", 50), ("slow", 100)):
-        scheduler.pace.record(node, 400, took)
+        pace.record(node, 400, took)
     assert seconds("fast", 100) < seconds("fast", 10_000) < seconds("slow", 10_000)
     assert seconds("slow", 100) > 100
 
 
 def test_a_node_far_slower_than_the_swarm_cannot_hold_a_task_for_hours():
-    scheduler = Scheduler()
+    scheduler, pace = Scheduler(), Pace()
     for node, took in (("a", 2), ("b", 2), ("wedged", 3000)):
-        scheduler.pace.record(node, 2000, took)
+        pace.record(node, 2000, took)
     want(scheduler, "x", max_tokens=500)
-    assert grant(scheduler, "wedged")[0].seconds < 300
+    assert grant(scheduler, "wedged", pace=pace)[0].seconds < 300
 
 
 def test_a_slow_node_takes_fewer_tasks_than_it_has_room_for():
-    scheduler = Scheduler()
+    scheduler, pace = Scheduler(), Pace()
     for node, tokens in (("fast", 30_000), ("slow", 1000)):
-        scheduler.pace.record(node, tokens, 10)
+        pace.record(node, tokens, 10)
     for number in range(20):
         want(scheduler, str(number), max_tokens=250)
-    assert [len(grant(scheduler, node)) for node in ("slow", "fast")] == [3, 17]
+    assert [len(grant(scheduler, node, pace=pace)) for node in ("slow", "fast")] == [3, 17]
 
 
 def test_the_next_turn_waits_a_moment_for_the_node_that_holds_its_prefix():
@@ -99,22 +106,44 @@ def test_the_next_turn_waits_a_moment_for_the_node_that_holds_its_prefix():
 
 
 def test_turns_that_came_back_are_kept_for_established_nodes_that_are_not_slow():
-    scheduler = Scheduler()
+    scheduler, pace = Scheduler(), Pace()
     for node, tokens in (("fast", 1000), ("slow", 100), ("new", 1000)):
-        scheduler.pace.record(node, tokens, 10)
+        pace.record(node, tokens, 10)
     want(scheduler, "x")
     want(scheduler, "y")
     for turn in [turn for each in grant(scheduler, "fast", established=True) for turn in each.turns]:
         scheduler.want(turn, 0.0)
-    assert grant(scheduler, "new") == grant(scheduler, "slow", established=True) == []
+    assert grant(scheduler, "new") == grant(scheduler, "slow", pace=pace, established=True) == []
     assert shape(grant(scheduler, "fast", turns=4, established=True)) == [("x", 4, "new", 1)]
     assert grant(scheduler, "fast", turns=0, now=FOR_DEPENDABLE_S, established=True) == []
     assert shape(grant(scheduler, "new", now=FOR_DEPENDABLE_S)) == [("y", 4, "new", 1)]
 
 
 def test_free_keys_have_no_say_in_what_speed_is_usual():
-    pace = Scheduler().pace
+    pace = Pace()
     pace.record("honest", 1000, 10)
     for key in range(100):
         pace.record(str(key), 1_000_000, 1, established=False)
     assert pace.is_brisk("honest")
+
+
+def test_newcomers_hold_turns_of_half_the_tasks_while_established_nodes_are_here():
+    def share(now):
+        return scheduler.room_for_newcomers(now), scheduler.tasks_at_risk(now)
+
+    scheduler = Scheduler()
+    for number in range(100):
+        want(scheduler, str(number))
+    held = grant(scheduler, "new", turns=80)
+    assert len(held) == 20 and share(0)[0] > 80 and share(0)[1] == 0
+    grant(scheduler, "established", turns=0, established=True)
+    assert share(1) == (30, 20)
+    held += grant(scheduler, "newer", turns=400, now=1)
+    assert len(held) == 50 and grant(scheduler, "newest", now=1) == []
+
+    for turn in list(scheduler.waiting()):
+        scheduler.withdraw(turn)
+    assert share(1) == (-25, 25)
+    for each in held:
+        scheduler.release(each)
+    assert share(1) == (1, 0) and share(1000)[0] > 80

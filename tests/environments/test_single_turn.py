@@ -76,7 +76,7 @@ def test_a_row_without_an_answer_is_named_before_the_run(tmp_path):
 
 
 async def test_a_forced_ending_is_in_no_sampled_turn_and_is_not_trained_on(tmp_path):
-    opening, job = chat(ROLES + "<think>"), ActiveTask("train/0", 1.0)
+    opening, active = chat(ROLES + "<think>"), ActiveTask("train/0", 1.0)
     environment = questions(tmp_path, budget=BudgetConfig(tokens=[4], force=True))
 
     async def request(wanted, prompt):
@@ -86,12 +86,14 @@ async def test_a_forced_ending_is_in_no_sampled_turn_and_is_not_trained_on(tmp_p
 
     async with environment:
         task = environment.make_task(environment.training_rows[2], 4, opening)
-        episodes, scored = await GroupRunner(request, 200).play(task, job, members=2)
+        episodes, scored = await GroupRunner(request, 200).run(task, active, members=2)
     assert [(each.reward, each.thinking_tokens, len(each.turns)) for each in scored] == [(1, 4, 2), (0, 4, 2)]
 
-    batcher = RolloutBuffer(TrainConfig(), 0, 1)
-    batcher.admit(job)
-    right, _ = batcher.episodes([QueuedGroup("id", Group("train/0", "", 4, scored, "queued"), job, episodes)])
+    buffer = RolloutBuffer(TrainConfig(), 1)
+    buffer.admit(active)
+    right, _ = buffer.batch_of(
+        [QueuedGroup("id", Group("train/0", "", 4, scored, "queued"), active, episodes)]
+    ).episodes
     assert opening.decode(right.tokens).endswith("<think>on a\n</think>\n\n3<eos>")
     trained = [(opening.decode(right.tokens[t.start :][: len(t.logprobs)]), t.advantage) for t in right.turns]
     assert trained == [("on a", 0.5), ("3<eos>", 0.5)]

@@ -9,7 +9,7 @@ import pytest
 from benchmarks.simulation.clock import VirtualLoop
 from benchmarks.simulation.coordinator import coordinator, seeded_identity
 from benchmarks.simulation.node import Character, Node
-from commonweight.coordinator.nodes import Pace
+from commonweight.coordinator.pace import Pace
 from commonweight.protocol.envelope import Signed, sign
 from commonweight.protocol.messages import Offer, Result
 from commonweight.runtime.tasks import in_background, now
@@ -40,20 +40,20 @@ def train(folder, kind, speeds):
         async def call(message):
             await asyncio.sleep(0.05)
             kept = isinstance(message, Result)
-            signed = sign(identity, run.charter.signer.run, message) if kept else Signed(message, "", b"")
-            if isinstance(reply := await run.pipeline.desk.reply(identity.peer_id, signed), Offer):
+            signed = sign(identity, run.identity.signer.run, message) if kept else Signed(message, "", b"")
+            if isinstance(reply := await run.orchestrator.server.reply(identity.peer_id, signed), Offer):
                 heard.append(reply)
             return reply
 
         await kind(call, Character(speed)).run()
 
     async def reach(step):
-        while run.pipeline.step < step:
+        while run.orchestrator.step < step:
             await asyncio.sleep(1)
         return now()
 
     async def watch():
-        async with in_background(run.pipeline.run(), *map(live, speeds, offers)):
+        async with in_background(run.orchestrator.run(), *map(live, speeds, offers)):
             started = await reach(FIRST_STEP)
             return await reach(LAST_STEP) - started
 

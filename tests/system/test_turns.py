@@ -1,7 +1,7 @@
 """From an environment's request through lease, engine, replay and verdict to a step, in one process."""
 
 import asyncio
-from contextlib import closing, nullcontext
+from contextlib import closing
 from types import SimpleNamespace
 
 import numpy as np
@@ -15,7 +15,9 @@ from commonweight.coordinator.dispatcher import Dispatcher
 from commonweight.coordinator.episodes import GroupRunner
 from commonweight.coordinator.folder import Signer
 from commonweight.coordinator.membership import load_standings
-from commonweight.coordinator.scheduler import FOR_HOLDER_S, ActiveTask
+from commonweight.coordinator.nodes import Nodes
+from commonweight.coordinator.publisher import Publisher
+from commonweight.coordinator.scheduler import FOR_HOLDER_S, ActiveTask, Scheduler
 from commonweight.coordinator.verifier_pool import RemoteVerifiers, VerifierPool
 from commonweight.environments.chat import Chat
 from commonweight.environments.interface import Score
@@ -32,12 +34,13 @@ from commonweight.protocol.reviews import Review
 from commonweight.protocol.tokens import fingerprint, pack_tokens, unpack_tokens
 from commonweight.rollout.interface import EngineSettings
 from commonweight.rollout.transformers_engine import TransformersEngine
-from commonweight.runtime.tasks import Change, in_background
+from commonweight.runtime.tasks import in_background
 from commonweight.trainer.config import TrainConfig
 from commonweight.trainer.trainer import Trainer
 from commonweight.verification.checks import THRESHOLDS, Finding, check_replay
 from commonweight.verification.replay import Replayer
 from commonweight.verification.standing import PROBATION_TOKENS, Standing, Standings
+from commonweight.weights.store import Store
 from tests.tiny import tiny_model
 from tests.toy import byte_tokenizer
 
@@ -46,6 +49,11 @@ TEMPLATE = "{% for m in messages %}<{{ m.role }}>{{ m.content }}{% endfor %}<ass
 ASK = Ask("test", "float32", 64, 10_000, [RUN], [], None, 0)
 TERMS = SimpleNamespace(id=RUN, message=SimpleNamespace(thresholds=THRESHOLDS["float32"]))
 CONFIG = TrainConfig(groups_per_step=1, learning_rate=1e-3, device="cpu")
+VETERAN, BIG_NEWCOMER = Identity.generate(), Identity.generate()
+STANDINGS = {
+    VETERAN.peer_id: Standing(accepted_tokens=PROBATION_TOKENS),
+    BIG_NEWCOMER.peer_id: Standing(quota=512, accepted_tokens=1),
+}
 
 
 class TwoTurns:
@@ -61,6 +69,23 @@ class TwoTurns:
         return Score(first[0] / 256, 0, len(first), False)
 
 
+class InProcess:
+    """Stands where the verifier's process would, and calls the real replayer."""
+
+    def __init__(self, bench):
+        self._bench, self.replays = bench, 0
+
+    async def replay(self, _files, requests, tokens):
+        self.replays += 1
+        return self._bench.replayer.replay(requests, tokens)
+
+    async def checksum(self, _files):
+        return self._bench.replayer.checksum()
+
+    async def forget_policy(self):
+        self._bench.replayer.load(self._bench.files)
+
+
 class Bench:
     def __init__(self, folder, architecture="llama", template=TEMPLATE):
         tiny_model(architecture, vocab_size=257).bfloat16().save_pretrained(folder / "model")
@@ -72,23 +97,33 @@ class Bench:
         self.chat = Chat(byte_tokenizer(template), GenerationConfig())
         self.ledger, self.now = Ledger(folder), 0.0
         signer = Signer(Identity.generate(), RUN, bytes(32))
-        self.leases = Dispatcher(self.ledger, signer, Change(), lambda: self.now)
-        self.policy = SimpleNamespace(id=RUN, message=SimpleNamespace(step=0, config=self.files.config))
-        self.job = ActiveTask("train/0", 0.8)
-        self.playing = asyncio.create_task(GroupRunner(self.leases.request, 512).play(TwoTurns(self.chat), self.job, 4))
+        Store(folder).create()
+        self.publisher = Publisher(Store(folder), self.ledger, signer, max_lag=1)
+        manifest = SimpleNamespace(step=0, version=0, config=self.files.config, shards=[], patches=[])
+        self.publisher.announce(SimpleNamespace(id=RUN, message=manifest))
+        self.nodes, self.scheduler, self.verifier = Nodes(Standings(STANDINGS)), Scheduler(), InProcess(self)
+        self.pool = VerifierPool([self.verifier], self.nodes, self.publisher)
+        self.remote = RemoteVerifiers(["ours"], self.pool, self.publisher)
+        self.dispatcher = Dispatcher(
+            self.scheduler, self.nodes, self.pool, self.publisher, self.ledger, signer, lambda: self.now
+        )
+        self.task = ActiveTask("train/0", 0.8)
+        self.group = asyncio.create_task(
+            GroupRunner(self.dispatcher.request, 512).run(TwoTurns(self.chat), self.task, 4)
+        )
 
     def close(self):
-        self.playing.cancel()
+        self.group.cancel()
         self.ledger.close()
 
     async def wanted(self):
-        while sum(1 for _ in self.leases.scheduler.waiting()) < 4:
+        while sum(1 for _ in self.scheduler.waiting()) < 4:
             await asyncio.sleep(0)
-        self.now += FOR_HOLDER_S if any(turn.holder for turn in self.leases.scheduler.waiting()) else 0
+        self.now += FOR_HOLDER_S if any(turn.holder for turn in self.scheduler.waiting()) else 0
 
     async def lease(self, node):
         await self.wanted()
-        return next(iter(self.leases.issue(node.peer_id, ASK, {RUN: self.policy}, TERMS)), None)
+        return next(iter(self.dispatcher.issue(node.peer_id, ASK, TERMS)), None)
 
     async def work(self, node, alter=lambda request: request):
         """A fresh node each time, which must ask for earlier contexts."""
@@ -103,11 +138,11 @@ class Bench:
         return requests, sign(node, RUN, Result(lease.id, turns))
 
     def deliver(self, requests, result):
-        assert self.leases.receive(result)
-        if lease := self.leases.open.get(result.message.lease):
-            assert lease.prompts == [request.prompt for request in requests]
+        assert self.dispatcher.receive(result)
+        for submission in self.pool.take():
+            assert submission.prompts == [request.prompt for request in requests]
             replays = self.replayer.replay(requests, [unpack_tokens(turn.tokens) for turn in result.message.turns])
-            self.leases.settle(lease, check_replay(result.message, replays, THRESHOLDS["float32"]))
+            self.dispatcher.settle(submission.lease.id, check_replay(result.message, replays, THRESHOLDS["float32"]))
         return self.ledger.verdict_on(result.message.lease).message
 
 
@@ -124,11 +159,11 @@ async def test_sampler_verifier_and_trainer_see_the_same_ids(tmp_path, architect
         for _ in range(2):
             requests, result = await bench.work(Identity.generate())
             assert bench.deliver(requests, result).outcome is Outcome.ACCEPTED
-        episodes, scored = await bench.playing
-    batcher = RolloutBuffer(CONFIG, 0, 1)
-    batcher.admit(bench.job)
-    batcher.enqueue(QueuedGroup(RUN, Group("train/0", "here", None, scored, "queued"), bench.job, episodes))
-    trained = batcher.episodes(batcher.take(0))
+        episodes, scored = await bench.group
+    buffer = RolloutBuffer(CONFIG, 1)
+    buffer.admit(bench.task)
+    buffer.add(QueuedGroup(RUN, Group("train/0", "here", None, scored, "queued"), bench.task, episodes))
+    trained = buffer.take(0).episodes
 
     on_the_node = [r.prompt + unpack_tokens(t.tokens) for r, t in zip(requests, result.message.turns, strict=True)]
     assert sorted(episode.tokens for episode in trained) == sorted(on_the_node)
@@ -167,7 +202,7 @@ async def test_a_cheat_is_banned_and_its_turns_go_to_another_node_with_new_seeds
 
 async def test_a_result_sent_twice_earns_once_and_under_another_key_not_at_all(bench):
     requests, result = await bench.work(Identity.generate())
-    assert not bench.leases.receive(sign(Identity.generate(), RUN, result.message))
+    assert not bench.dispatcher.receive(sign(Identity.generate(), RUN, result.message))
     credit = bench.deliver(requests, result).credit
     bench.deliver(requests, result)
     assert [node.credit for node in bench.ledger.nodes()] == [credit]
@@ -176,18 +211,17 @@ async def test_a_result_sent_twice_earns_once_and_under_another_key_not_at_all(b
 
 async def test_a_ban_needs_a_second_replay(bench):
     """The verifier's first pass goes wrong, as failing hardware might make it."""
-    verifying, _, replayer = verifying_for(bench)
-    sound = replayer.replay
+    sound = bench.verifier.replay
 
     async def wrong_once(files, requests, tokens):
-        replayer.replay = sound
+        bench.verifier.replay = sound
         return await sound(files, [replace(request, seed=bytes(32)) for request in requests], tokens)
 
-    replayer.replay = wrong_once
+    bench.verifier.replay = wrong_once
     _, result = await bench.work(Identity.generate())
-    bench.leases.receive(result)
-    assert await outcome_of(bench, result, verifying.run()) is Outcome.ACCEPTED
-    assert replayer.replays == 2
+    bench.dispatcher.receive(result)
+    assert await outcome_of(bench, result) is Outcome.ACCEPTED
+    assert bench.verifier.replays == 2
 
 
 async def test_standing_and_bans_survive_a_restart(bench):
@@ -195,18 +229,16 @@ async def test_standing_and_bans_survive_a_restart(bench):
     bench.deliver(*await bench.work(honest))
     bench.deliver(*await bench.work(cheat, lambda request: replace(request, max_tokens=1)))
     restored = load_standings(bench.ledger)
-    assert restored.of(honest.peer_id) == bench.leases.standings.of(honest.peer_id)
+    assert restored.of(honest.peer_id) == bench.nodes.standing(honest.peer_id)
     assert restored.of(honest.peer_id).accepted_tokens > 0 and list(restored.bans) == [cheat.peer_id]
 
 
 async def test_newcomers_share_a_part_of_the_tasks_while_an_established_node_is_here(bench):
-    veteran = Identity.generate()
-    bench.leases.standings = Standings({veteran.peer_id: Standing(accepted_tokens=PROBATION_TOKENS)})
     await bench.wanted()
-    assert bench.leases.issue(veteran.peer_id, ASK, {}, TERMS) == []  # it holds no policy yet
-    assert bench.leases.issue(Identity.generate().peer_id, replace(ASK, turns=1), {RUN: bench.policy}, TERMS)
-    assert bench.leases.issue(Identity.generate().peer_id, ASK, {RUN: bench.policy}, TERMS) == []
-    [lease] = bench.leases.issue(veteran.peer_id, ASK, {RUN: bench.policy}, TERMS)
+    assert bench.dispatcher.issue(VETERAN.peer_id, replace(ASK, policies=[]), TERMS) == []  # it holds no policy yet
+    assert bench.dispatcher.issue(Identity.generate().peer_id, replace(ASK, turns=1), TERMS)
+    assert bench.dispatcher.issue(Identity.generate().peer_id, ASK, TERMS) == []
+    [lease] = bench.dispatcher.issue(VETERAN.peer_id, ASK, TERMS)
     assert len(lease.message.turns) == 3
 
 
@@ -217,43 +249,42 @@ async def test_a_node_that_keeps_holding_back_results_waits_longer_for_each_redr
         while not (lease := await bench.lease(node)):
             bench.now += 0.25
         waits.append(bench.now - asked_at)
-        bench.leases.settle(bench.leases.open[lease.id], Finding(Outcome.LOST, "declined"), blameless=True)
+        bench.dispatcher.settle(lease.id, Finding(Outcome.LOST, "declined"), blameless=True)
     assert waits == [0, 0, 0, 0, 0, 0.5, 1, 1.5, 2, 2.5, 3, 3.5]
     assert await bench.lease(Identity.generate())
 
 
 async def test_one_outage_shrinks_a_quota_once(bench):
-    node = Identity.generate()
-    bench.leases.standings = Standings({node.peer_id: Standing(quota=512, accepted_tokens=1)})
-    bench.leases.settle(bench.leases.open[(await bench.lease(Identity.generate())).id], Finding(Outcome.LOST, ""))
-    other = GroupRunner(bench.leases.request, 512).play(TwoTurns(bench.chat), ActiveTask("train/1", 0.8), 4)
+    node = BIG_NEWCOMER
+    bench.dispatcher.settle((await bench.lease(Identity.generate())).id, Finding(Outcome.LOST, ""))
+    other = GroupRunner(bench.dispatcher.request, 512).run(TwoTurns(bench.chat), ActiveTask("train/1", 0.8), 4)
     async with in_background(other):
-        while bench.leases.scheduler.waiting_tasks < 2:
+        while bench.scheduler.waiting_tasks < 2:
             await asyncio.sleep(0)
-        assert len(bench.leases.issue(node.peer_id, ASK, {RUN: bench.policy}, TERMS)) == 2
+        assert len(bench.dispatcher.issue(node.peer_id, ASK, TERMS)) == 2
         bench.now = 1
-        bench.leases.expire()
-    assert bench.leases.standings.quota(node.peer_id) == 256
+        bench.dispatcher.expire()
+    assert bench.nodes.standing(node.peer_id).quota == 256
 
 
 async def test_a_padded_result_is_not_kept(bench):
     node = Identity.generate()
     lease = await bench.lease(node)
     with pytest.raises(ProtocolError, match="larger than its lease"):
-        bench.leases.receive(sign(node, RUN, Result(lease.id, [TurnResult(bytes(10_000), b"")])))
+        bench.dispatcher.receive(sign(node, RUN, Result(lease.id, [TurnResult(bytes(10_000), b"")])))
     assert bench.ledger.open_leases() == [(lease.id, node.peer_id, None)]
 
 
 @pytest.mark.parametrize(("present", "outcome"), [(True, Outcome.LATE), (False, Outcome.LOST)])
 async def test_a_lease_that_ran_out_keeps_its_one_outcome_and_is_leased_again(bench, present, outcome):
     requests, result = await bench.work(Identity.generate())
-    bench.leases.roster.enter(result.signer, ASK, bench.now)
-    bench.leases.expire()
-    assert bench.leases.open
+    bench.nodes.enter(result.signer, ASK, bench.now)
+    bench.dispatcher.expire()
+    assert bench.dispatcher.open_leases
     bench.now = 1e6
     if present:
-        bench.leases.roster.hear(result.signer, bench.now)
-    bench.leases.expire()
+        bench.nodes.hear(result.signer, bench.now)
+    bench.dispatcher.expire()
     verdict = bench.deliver(requests, result)
     assert (verdict.outcome, verdict.credit) == (outcome, 0)
     assert (await bench.lease(Identity.generate())).message.attempt == 1
@@ -261,7 +292,7 @@ async def test_a_lease_that_ran_out_keeps_its_one_outcome_and_is_leased_again(be
 
 async def test_a_prompt_too_long_for_the_model_is_an_error_and_is_never_cut(bench):
     with pytest.raises(UsageError, match="context of 30"):
-        await GroupRunner(bench.leases.request, 30).play(TwoTurns(bench.chat), bench.job, 1)
+        await GroupRunner(bench.dispatcher.request, 30).run(TwoTurns(bench.chat), bench.task, 1)
 
 
 def test_seeds_differ_by_run_task_member_turn_and_attempt():
@@ -285,84 +316,57 @@ def test_episodes_dropped_for_lag_are_reported_by_length(tmp_path):
     assert run_status(tmp_path).stale_by_length == {4: 1, 64: 2, 128: 1}
 
 
-class InProcess:
-    """Stands where the verifier's process would, and calls the real replayer."""
-
-    def __init__(self, bench):
-        self._bench, self.replays = bench, 0
-
-    async def replay(self, _files, requests, tokens):
-        self.replays += 1
-        return self._bench.replayer.replay(requests, tokens)
-
-    async def checksum(self, _files):
-        return self._bench.replayer.checksum()
-
-    async def forget_policy(self):
-        self._bench.replayer.load(self._bench.files)
-
-
-def verifying_for(bench):
-    policies = SimpleNamespace(pinned=lambda _: nullcontext(SimpleNamespace(shards=[])), latest=bench.policy)
-    verifying = VerifierPool([replayer := InProcess(bench)], bench.leases, policies, Change())
-    return verifying, RemoteVerifiers(["ours"], verifying, bench.leases, policies, Change()), replayer
-
-
-async def outcome_of(bench, result, work):
-    async with in_background(work):
-        while result.message.lease in bench.leases.open:
+async def outcome_of(bench, result):
+    async with in_background(bench.pool.run(bench.dispatcher.settle)):
+        while result.message.lease in bench.dispatcher.open_leases:
             await asyncio.sleep(0)
     return bench.ledger.verdict_on(result.message.lease).message.outcome
 
 
 async def test_weights_that_go_bad_in_memory_after_they_were_checked_ban_nobody(bench):
-    verifying, _, _ = verifying_for(bench)
     _, forged = await bench.work(Identity.generate(), lambda request: replace(request, seed=bytes(32)))
-    bench.leases.receive(forged)
-    assert await outcome_of(bench, forged, verifying.run()) is Outcome.REJECTED
+    bench.dispatcher.receive(forged)
+    assert await outcome_of(bench, forged) is Outcome.REJECTED
     bench.replayer._policy.model.model.norm.weight.data.neg_()
     _, honest = await bench.work(Identity.generate())
-    bench.leases.receive(honest)
-    assert await outcome_of(bench, honest, verifying.run()) is Outcome.ACCEPTED
+    bench.dispatcher.receive(honest)
+    assert await outcome_of(bench, honest) is Outcome.ACCEPTED
 
 
 @pytest.mark.parametrize(("margin", "own_replays"), [(0.0, 0), (50.0, 1)])
 async def test_another_machines_verifier_can_accept_but_not_ban(bench, margin, own_replays):
-    verifying, reviews, replayer = verifying_for(bench)
     requests, result = await bench.work(Identity.generate())
-    bench.leases.receive(result)
-    assert isinstance(await reviews.answer("a stranger", Review([RUN], RUN)), Refusal)
-    lost = await reviews.answer("ours", Review([RUN], RUN))
-    assert verifying.take() == []
-    case = await reviews.answer("ours", Review([RUN], RUN, lost.number, [b"too short"]))
+    bench.dispatcher.receive(result)
+    assert isinstance(await bench.remote.answer("a stranger", Review([RUN], RUN)), Refusal)
+    lost = await bench.remote.answer("ours", Review([RUN], RUN))
+    assert bench.pool.take() == []
+    case = await bench.remote.answer("ours", Review([RUN], RUN, lost.number, [b"too short"]))
     assert case.exhibits == lost.exhibits and [unpack_tokens(e.prompt) for e in case.exhibits] == [
         r.prompt for r in requests
     ]
 
     replays = bench.replayer.replay(requests, [unpack_tokens(each.tokens) for each in case.exhibits])
     found = [np.array([np.add(r.margins, margin), r.logprobs, r.raw_logprobs], "<f4").tobytes() for r in replays]
-    await reviews.answer("ours", Review([RUN], None, case.number, found))
-    assert await outcome_of(bench, result, verifying.run()) is Outcome.ACCEPTED
-    assert replayer.replays == own_replays
+    await bench.remote.answer("ours", Review([RUN], None, case.number, found))
+    assert await outcome_of(bench, result) is Outcome.ACCEPTED
+    assert bench.verifier.replays == own_replays
 
 
 async def test_results_that_a_verifier_holds_too_long_are_offered_again(bench):
-    verifying, _, _ = verifying_for(bench)
     _, result = await bench.work(Identity.generate())
-    bench.leases.receive(result)
-    assert verifying.take(seconds=0) == verifying.take() != []
+    bench.dispatcher.receive(result)
+    assert bench.pool.take(seconds=0) == bench.pool.take() != []
 
 
 async def test_a_slow_verifier_is_given_twice_as_long_as_it_last_took(bench, monkeypatch):
-    verifying, reviews, _ = verifying_for(bench)
     monkeypatch.setattr("commonweight.coordinator.verifier_pool.now", lambda: bench.now)
     _, result = await bench.work(Identity.generate())
-    bench.leases.receive(result)
-    case = await reviews.answer("ours", Review([RUN], RUN))
+    bench.dispatcher.receive(result)
+    case = await bench.remote.answer("ours", Review([RUN], RUN))
     bench.now += 100
     found = [bytes(12 * len(unpack_tokens(each.tokens))) for each in case.exhibits]
-    assert (await reviews.answer("ours", Review([RUN], RUN, case.number, found))).exhibits
+    assert (await bench.remote.answer("ours", Review([RUN], RUN, case.number, found))).exhibits
     bench.now += 199
-    assert not verifying.take()
+    assert not bench.pool.take()
     bench.now += 2
-    assert verifying.take()
+    assert bench.pool.take()

@@ -2,7 +2,7 @@ from dataclasses import replace
 
 import pytest
 
-from commonweight.coordinator.orchestrator import Snapshot, diagnose
+from commonweight.coordinator.orchestrator import Snapshot, waiting_for
 
 HEALTHY = Snapshot("training", False, 2, True, False, 0, generating=3, to_verify=0, queued=1, needed=4, flat_in_a_row=0)
 
@@ -19,4 +19,4 @@ HEALTHY = Snapshot("training", False, 2, True, False, 0, generating=3, to_verify
     ],
 )
 def test_a_run_that_goes_nowhere_says_why(changes, named):
-    assert named in diagnose(replace(HEALTHY, **changes))
+    assert named in waiting_for(replace(HEALTHY, **changes))

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from commonweight.coordinator.buffer import RolloutBuffer
+from commonweight.coordinator.scheduler import Scheduler
 from commonweight.coordinator.tasks import TaskRunner, TaskSampler
 from commonweight.environments.config import BudgetConfig, SamplingConfig
 from commonweight.environments.curriculum import Curriculum
@@ -13,9 +14,8 @@ from commonweight.errors import RewardError
 from commonweight.ledger.records import Failure, Group, ScoredEpisode
 from commonweight.ledger.writer import Ledger
 from commonweight.protocol.ids import content_id
-from commonweight.runtime.tasks import Change, in_background
+from commonweight.runtime.tasks import in_background
 from commonweight.trainer.config import TrainConfig
-from commonweight.verification.standing import Standings
 from tests.sources import Source
 
 
@@ -25,8 +25,8 @@ class Swarm:
     def __init__(self, rewards):
         self._rewards = rewards
 
-    async def play(self, task, job, members):
-        if (rewards := self._rewards(task, int(job.name.rpartition("/")[2]))) is None:
+    async def run(self, task, active, members):
+        if (rewards := self._rewards(task, int(active.name.rpartition("/")[2]))) is None:
             raise RewardError("It broke.")
         for _ in range(50):  # a failure is far quicker than a rollout
             await asyncio.sleep(0)
@@ -35,25 +35,22 @@ class Swarm:
 
 
 async def collect(ledger, sources, rewards, groups):
-    batcher, curriculum = (
-        RolloutBuffer(TrainConfig(groups_per_step=groups, max_lag=0), 0, 10),
-        Curriculum(sources, None, 0),
-    )
-    collecting = TaskRunner(curriculum, SamplingConfig(), Swarm(rewards), batcher, Standings({}), ledger, Change())
-    async with asyncio.timeout(120), in_background(collecting.run()):
-        while batcher.queued < groups:
+    buffer = RolloutBuffer(TrainConfig(groups_per_step=groups, max_lag=0), 10)
+    tasks = TaskRunner(Curriculum(sources, None, 0), SamplingConfig(), Swarm(rewards), buffer, Scheduler(), ledger)
+    async with asyncio.timeout(120), in_background(tasks.run()):
+        while buffer.queued < groups:
             await asyncio.sleep(0)
 
 
 def draw(ledger, sources, count, accuracy=None, seed=0, **sampling):
     """One launch, in which every task is settled. Returns the tasks."""
-    drawing, tasks = TaskSampler(Curriculum(sources, None, seed), SamplingConfig(**sampling), ledger.draws), []
+    sampler, tasks = TaskSampler(Curriculum(sources, None, seed), SamplingConfig(**sampling), ledger.draws), []
     for _ in range(count):
-        drawn = drawing.draw()
+        drawn = sampler.draw()
         tasks.append(drawn.deck.task(drawn.number))
         ledger.add_group(Group(drawn.name, "", None, [], "flat"))
         if accuracy:
-            drawing.record(drawn, [accuracy(tasks[-1])] * 8)
+            sampler.record(drawn, [accuracy(tasks[-1])] * 8)
     return tasks
 
 

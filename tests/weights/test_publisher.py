@@ -1,11 +1,11 @@
 """The operator prunes shards, but none that is pinned, being read, or the start of the chain."""
 
-from contextlib import closing
+from contextlib import ExitStack, closing
 
 import pytest
 from safetensors.numpy import save_file
 
-from commonweight.coordinator import publisher as policies_module
+from commonweight.coordinator import publisher as publisher_module
 from commonweight.coordinator.folder import Signer
 from commonweight.coordinator.publisher import Publisher
 from commonweight.ledger.writer import Ledger
@@ -22,7 +22,7 @@ class Operator:
         self.launch()
 
     def launch(self):
-        self.policies = Publisher(self.store, self.ledger, Signer(OPERATOR, RUN, b""), max_lag=1)
+        self.publisher = Publisher(self.store, self.ledger, Signer(OPERATOR, RUN, b""), max_lag=1)
 
     async def write_policy(self, folder):
         self.weights["a"][::5000] += 1
@@ -33,10 +33,13 @@ class Operator:
 
     async def step(self, count=1, leased=()):
         for _ in range(count):
-            self.published.append(policy := await self.policies.prepare(self, len(self.published), None))
+            self.published.append(policy := await self.publisher.prepare(self, len(self.published), None))
             self.ledger.add_starting_policy(policy, None)
-            self.policies.announce(policy)
-            self.policies.prune([self.published[step].id for step in leased])
+            self.publisher.announce(policy)
+            with ExitStack() as leases:
+                for step in leased:
+                    leases.enter_context(self.publisher.pinned(self.published[step]))
+                self.publisher.prune()
 
     def steps_held(self):
         return [step for step, policy in enumerate(self.published) if holds(self.store, policy)]
@@ -50,12 +53,12 @@ def operator(origin, store, tmp_path):
 
 async def test_o3_a_lease_a_replay_and_a_slow_download_each_keep_their_policy(operator, monkeypatch):
     await operator.step(3)
-    with operator.policies.pinned(operator.published[2]):
+    with operator.publisher.pinned(operator.published[2]):
         await operator.step(leased=[1])
-        assert operator.policies.read_block(operator.published[3].message.shards[0].id, 1)
+        assert operator.publisher.read_block(operator.published[3].message.shards[0].id, 1)
         await operator.step(4, leased=[1])
         assert operator.steps_held() == [0, 1, 2, 3, 6, 7]
-    monkeypatch.setattr(policies_module, "_DOWNLOAD_GRACE_S", 0)
+    monkeypatch.setattr(publisher_module, "_DOWNLOAD_GRACE_S", 0)
     await operator.step()
     assert operator.steps_held() == [0, 7, 8]
 
