@@ -10,7 +10,7 @@ from msgspec import inspect
 from commonweight.coordinator.config import choices_of, settings
 
 PAGE = Path(__file__).with_name("configuration.md")
-_HEADER = "| key | default | meaning |\n|---|---|---|\n"
+_HEADER = "| key | default | limits | meaning |\n|---|---|---|---|\n"
 
 
 def page() -> str:
@@ -24,7 +24,7 @@ def _rows() -> Iterator[str]:
         meaning = field.type.extra_json_schema["description"]
         if choices := choices_of(field.type):
             meaning += f" One of {', '.join(f'`{value}`' for value in choices)}."
-        yield f"| `{name}` | {_default(field)} | {meaning} |\n"
+        yield f"| `{name}` | {_default(field)} | {_limits(field.type)} | {meaning} |\n"
 
 
 def _default(field: inspect.Field) -> str:
@@ -32,6 +32,27 @@ def _default(field: inspect.Field) -> str:
         return "required"
     value = field.default_factory() if callable(field.default_factory) else field.default
     return "" if value is None else f"`{json.dumps(msgspec.to_builtins(value))}`"
+
+
+def _limits(kind: inspect.Type) -> str:
+    match kind:
+        case inspect.Metadata(type=inner):
+            return _limits(inner)
+        case inspect.UnionType(types=types):
+            return "; or ".join(filter(None, map(_limits, types)))
+        case inspect.IntType() | inspect.FloatType():
+            bounds = {">": kind.gt, "≥": kind.ge, "<": kind.lt, "≤": kind.le}
+            return ", ".join(f"{sign} {_number(bound)}" for sign, bound in bounds.items() if bound is not None)
+        case inspect.StrType(max_length=int(most)):
+            return f"{most:,} characters"
+        case inspect.ListType() | inspect.DictType():
+            each = _limits(kind.item_type if isinstance(kind, inspect.ListType) else kind.value_type)
+            return ", ".join(filter(None, [kind.max_length and f"{kind.max_length:,} items", each and f"each {each}"]))
+    return ""
+
+
+def _number(value: float) -> str:
+    return f"{int(value):,}" if value == int(value) and abs(value) < 1e12 else f"{value:g}"
 
 
 if __name__ == "__main__":

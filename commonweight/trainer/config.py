@@ -1,6 +1,5 @@
 """The `[train]` and `[warmup]` sections of run.toml. Importing this does not import torch."""
 
-import sys
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -8,7 +7,9 @@ from msgspec import Meta, Struct
 
 from commonweight.protocol.limits import MAX_LORA_RANK
 
-_FINITE = sys.float_info.max  # TOML can spell inf and nan, and an upper bound refuses both
+# Every number has an upper bound, which also refuses TOML's inf and nan.
+_MAX_TASKS_IN_FLIGHT = 2**17
+_MAX_WARMUP_TRACES = 10**7
 
 TrainPrecision = Literal["auto", "float32", "bfloat16"]
 
@@ -17,16 +18,23 @@ class LoraConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     rank: Annotated[int, Meta(ge=1, le=MAX_LORA_RANK, description="The adapter's rank.")] = 16
     alpha: Annotated[int, Meta(ge=1, le=1 << 20, description="The adapter is scaled by alpha / rank.")] = 32
     targets: Annotated[
-        list[str],
+        list[Annotated[str, Meta(max_length=256)]],
         Meta(max_length=64, description="Linear layers to adapt, such as q_proj; none means all but the head."),
     ] = []
 
 
 class TrainConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    groups_per_step: Annotated[int, Meta(ge=1, description="Groups of episodes in each optimizer step.")] = 4
+    groups_per_step: Annotated[
+        int,
+        Meta(
+            ge=1,
+            le=16384,
+            description=f"Groups of episodes in each step. Times (max_lag + 1), at most {_MAX_TASKS_IN_FLIGHT:,}.",
+        ),
+    ] = 4
     learning_rate: Annotated[float, Meta(gt=0, le=1, description="AdamW's learning rate.")] = 1e-6
     max_lag: Annotated[
-        int, Meta(ge=0, description="How many steps old a policy may be for its turns to be trained on.")
+        int, Meta(ge=0, le=1024, description="How many steps old a policy may be for its turns to be trained on.")
     ] = 2
     clip_epsilon: Annotated[
         float, Meta(gt=0, lt=1, description="A token stops being pushed once its probability has moved by this share.")
@@ -39,21 +47,24 @@ class TrainConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True)
         float, Meta(ge=0, le=100, description="The weight (λ) of turn rewards beside the outcome; 0 ignores them.")
     ] = 1.0
     kl_weight: Annotated[
-        float, Meta(ge=0, le=_FINITE, description="The penalty on KL divergence from the starting policy.")
+        float, Meta(ge=0, le=1000, description="The penalty on KL divergence from the starting policy.")
     ] = 0.0
-    entropy_weight: Annotated[float, Meta(ge=0, le=_FINITE, description="The bonus for entropy.")] = 0.0
-    max_grad_norm: Annotated[float, Meta(gt=0, le=_FINITE, description="Gradients are clipped to this norm.")] = 1.0
+    entropy_weight: Annotated[float, Meta(ge=0, le=1000, description="The bonus for entropy.")] = 0.0
+    max_grad_norm: Annotated[float, Meta(gt=0, le=1e30, description="Gradients are clipped to this norm.")] = 1.0
     micro_batch_tokens: Annotated[
-        int, Meta(ge=1, description="Tokens in one forward and backward pass. It sets memory use, not the result.")
+        int,
+        Meta(
+            ge=1, le=10**9, description="Tokens in one forward and backward pass. It sets memory use, not the result."
+        ),
     ] = 448
     precision: Annotated[
         TrainPrecision,
         Meta(description="What the trainer computes in; auto is bfloat16 on a GPU that has it. Weights stay float32."),
     ] = "auto"
     lora: LoraConfig | None = None
-    checkpoint_every: Annotated[int, Meta(ge=1, description="Steps between checkpoints.")] = 10
-    keep_checkpoints: Annotated[int, Meta(ge=1, description="How many checkpoints are kept.")] = 2
-    device: Annotated[str, Meta(min_length=1, description="auto, cpu, mps, cuda or cuda:N.")] = "auto"
+    checkpoint_every: Annotated[int, Meta(ge=1, le=10**9, description="Steps between checkpoints.")] = 10
+    keep_checkpoints: Annotated[int, Meta(ge=1, le=10**9, description="How many checkpoints are kept.")] = 2
+    device: Annotated[str, Meta(min_length=1, max_length=64, description="auto, cpu, mps, cuda or cuda:N.")] = "auto"
     threads: Annotated[
         Annotated[int, Meta(ge=1, le=1024)] | None, Meta(description="CPU threads; PyTorch chooses if left out.")
     ] = None
@@ -61,10 +72,24 @@ class TrainConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True)
     def __post_init__(self) -> None:
         if self.clip_delta <= 1 + self.clip_epsilon:
             raise ValueError("`clip_delta` must be above 1 + `clip_epsilon`")
+        if (tasks := self.groups_per_step * (self.max_lag + 1)) > _MAX_TASKS_IN_FLIGHT:
+            raise ValueError(
+                f"`groups_per_step` times (`max_lag` + 1) makes {tasks:,} tasks in flight, and the limit is "
+                f"{_MAX_TASKS_IN_FLIGHT:,}; lower one of them"
+            )
 
 
 class WarmupConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     data: Annotated[Path, Meta(description="JSON lines of traces to imitate before reinforcement learning.")]
-    steps: Annotated[int, Meta(ge=1, description="Supervised optimizer steps.")] = 10
-    batch_size: Annotated[int, Meta(ge=1, description="Traces in each step.")] = 8
+    steps: Annotated[int, Meta(ge=1, le=10**6, description="Supervised optimizer steps.")] = 10
+    batch_size: Annotated[
+        int, Meta(ge=1, le=65536, description=f"Traces in each step; at most {_MAX_WARMUP_TRACES:,} over all steps.")
+    ] = 8
     learning_rate: Annotated[float, Meta(gt=0, le=1, description="AdamW's learning rate for the warm-up.")] = 1e-5
+
+    def __post_init__(self) -> None:
+        if (traces := self.steps * self.batch_size) > _MAX_WARMUP_TRACES:  # they are all drawn before the first step
+            raise ValueError(
+                f"`steps` times `batch_size` makes {traces:,} traces, and the limit is {_MAX_WARMUP_TRACES:,}; "
+                "lower one of them"
+            )

@@ -10,12 +10,14 @@ from commonweight.protocol.precision import Precision
 
 class VerificationConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     precision: Annotated[Precision, Meta(description="The lowest that a node may compute in.")] = "float16"
-    calibrate_every: Annotated[int, Meta(ge=1, description="Steps between calibrations of the thresholds.")] = 25
+    calibrate_every: Annotated[
+        int, Meta(ge=1, le=10**9, description="Steps between calibrations of the thresholds.")
+    ] = 25
     invite_only: Annotated[bool, Meta(description="Admit only the nodes named with `peers allow`.")] = False
     verifiers: Annotated[
         list[PeerId], Meta(max_length=1000, description="The ids of your own `commonweight verifier` machines.")
     ] = []
-    device: Annotated[str, Meta(min_length=1, description="auto, cpu, mps, cuda or cuda:N.")] = "auto"
+    device: Annotated[str, Meta(min_length=1, max_length=64, description="auto, cpu, mps, cuda or cuda:N.")] = "auto"
     threads: Annotated[
         Annotated[int, Meta(ge=1, le=1024)] | None, Meta(description="CPU threads; PyTorch chooses if left out.")
     ] = None

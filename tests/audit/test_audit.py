@@ -7,11 +7,11 @@ import pytest
 from msgspec.structs import replace
 
 from commonweight.ledger.reader import read_ledger
-from commonweight.ledger.records import Assignment, Drop, Failure, Group, Rewind, ScoredEpisode, Step
+from commonweight.ledger.records import Assignment, Drop, Failure, Group, Launch, Opening, Rewind, ScoredEpisode, Step
 from commonweight.protocol.envelope import sign
 from commonweight.protocol.ids import content_id
 from commonweight.protocol.invite import Invite
-from commonweight.protocol.messages import Lease, Manifest, Outcome, Result, Terms
+from commonweight.protocol.messages import Delegation, Lease, Manifest, Outcome, Result, Terms
 from commonweight.weights.store import Store
 
 
@@ -35,6 +35,15 @@ def test_an_honest_run_passes_through_a_ban_a_crash_and_a_rewind(toy, cli):
     assert banned["id"] == toy.forger.peer_id and banned["steps_touched"] is not None
     with read_ledger(toy.run) as ledger:
         assert ledger.last_record(Rewind) == Rewind(toy.rewound_to)
+
+
+def test_a_run_whose_config_is_beyond_todays_limits_still_opens(toy, cli, copy, ledger, tmp_path):
+    launch = ledger.last_record(Launch)
+    launch.config["train"] |= {"groups_per_step": 10**9, "max_lag": 10**9, "kl_weight": 1e300}
+    ledger.add_launch(ledger.last_record(Opening), launch, ledger.last_message(Delegation), ledger.last_message(Terms))
+    ledger.seal(toy.signer.sign)
+    for command in (["audit", copy], ["status", copy], ["export", copy, tmp_path / "model"]):
+        assert cli(*command)[0] == 0
 
 
 def test_a_live_or_killed_run_passes(toy):

@@ -1,23 +1,66 @@
 import math
+import re
 
-import msgspec
 import pytest
+from msgspec import inspect
 
-from commonweight.trainer.config import TrainConfig
+from commonweight.coordinator.config import load_config, settings
+from commonweight.errors import UsageError
 
-_FLOATS = [field.name for field in msgspec.structs.fields(TrainConfig) if isinstance(field.default, float)]
+MINIMAL = (
+    'model = "some/model"\n[[environment]]\nkind = "math"\ndata = "train.jsonl"\n[warmup]\ndata = "traces.jsonl"\n'
+)
+
+
+def keys_of(wanted):
+    """The keys of the trainer's and the verifier's sections that take a value of that type."""
+
+    def takes(kind):
+        if isinstance(kind, inspect.Metadata):
+            return takes(kind.type)
+        return any(map(takes, kind.types)) if isinstance(kind, inspect.UnionType) else isinstance(kind, wanted)
+
+    sections = ("train.", "warmup.", "verification.")
+    return [name for name, field in settings() if name.startswith(sections) and takes(field.type)]
+
+
+@pytest.fixture
+def load(tmp_path):
+    (tmp_path / "run.toml").write_text(MINIMAL)
+    return lambda *overrides: load_config(tmp_path / "run.toml", overrides)
 
 
 @pytest.mark.parametrize(
-    "settings",
+    ("key", "value"),
     [
-        *({name: value} for name in _FLOATS for value in (math.nan, math.inf, -1.0)),
-        {"clip_delta": 1.1},
-        {"threads": 0},
-        {"learning_rat": 1e-6},
+        *((key, value) for key in keys_of(inspect.IntType) for value in (-1, 2_000_000_000)),
+        *((key, value) for key in keys_of(inspect.FloatType) for value in (-1.0, 1e300, math.inf, math.nan)),
+        *((key, "x" * 1000) for key in keys_of(inspect.StrType)),
+        *((key, ["12D3KooW" + "x" * 44] * 2000) for key in keys_of(inspect.ListType)),
+        ("train.groups_per_step", 1_000_000_000),
+        ("train.lora.targets", ["x" * 1000]),
+        ("train.threads", 0),
     ],
-    ids=str,
+    ids=lambda value: str(value)[:30],
 )
-def test_a_bad_setting_is_refused_by_name(settings):
-    with pytest.raises(msgspec.ValidationError, match=next(iter(settings))):
-        msgspec.convert(settings, TrainConfig)
+def test_a_value_beyond_its_limit_is_refused_with_the_key_and_the_limit(load, key, value):
+    with pytest.raises(UsageError, match=rf"in `{re.escape(key)}.*`, expected .* [<>]=? \d"):
+        load(f"{key}={value}")
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        (["train.clip_delta=1.1"], "`clip_delta` must be above 1 + `clip_epsilon`"),
+        (["train.groups_per_step=10000", "train.max_lag=1000"], "10,010,000 tasks in flight"),
+        (["warmup.steps=1000000", "warmup.batch_size=1000"], "1,000,000,000 traces"),
+    ],
+)
+def test_values_that_do_not_go_together_are_refused(load, overrides, message):
+    with pytest.raises(UsageError, match=re.escape(message)):
+        load(*overrides)
+
+
+def test_a_very_large_run_is_within_the_limits(load):
+    train = ["groups_per_step=4096", "max_lag=16", "max_grad_norm=1e9", "checkpoint_every=1000000"]
+    load(*(f"train.{each}" for each in train), "warmup.steps=10000", "warmup.batch_size=512")
