@@ -18,6 +18,8 @@ _PEER_EXAMPLE = "/ip4/203.0.113.7/tcp/4001/p2p/12D3KooW..."
 _TCP = re.compile(r"/(ip4|ip6|dns|dns4|dns6)/([^/,%\s]+)/tcp/([0-9]{1,5})(/.*)?")
 _PEER = re.compile(r"(?:/p2p/(\w+)/p2p-circuit)?/p2p/(\w+)")
 _CACHED_PEERS = 8192
+_MAX_CONFIGURED = 256
+_MAX_CONFIGURED_CHARACTERS = 512  # as in an invite
 
 HOST_PATTERN = r"[A-Za-z0-9_.-]{1,253}|\[[0-9A-Fa-f:.]{2,45}]"
 
@@ -60,6 +62,21 @@ def split_host_port(text: str) -> tuple[str, int]:
     if not found or int(found[2]) >= 1 << 16:
         raise ValueError(f"{text!r} is not HOST:PORT; write it like 127.0.0.1:7470")
     return found[1], int(found[2])
+
+
+def check_addresses(listen: Sequence[str], announce: Sequence[str], entry_peers: Sequence[str]) -> None:
+    """Raise `UsageError` unless the user's addresses are all well formed, and within the limits."""
+    for name, addresses, check in (
+        ("listen", listen, check_listen_address),
+        ("announce", announce, check_announce_address),
+        ("entry_peers", entry_peers, route_of),
+    ):
+        if len(addresses) > _MAX_CONFIGURED:
+            raise UsageError(f"`{name}` has {len(addresses)} addresses; give at most {_MAX_CONFIGURED}.")
+        for address in addresses:
+            if len(address) > _MAX_CONFIGURED_CHARACTERS:
+                raise UsageError(f"An address in `{name}` is longer than {_MAX_CONFIGURED_CHARACTERS} characters.")
+            check(address)
 
 
 def check_listen_address(text: str) -> None:

@@ -5,7 +5,7 @@ from typing import Annotated
 import msgspec
 from msgspec import Meta
 
-from commonweight.swarm.addresses import check_announce_address, check_listen_address, peer_of
+from commonweight.swarm.addresses import check_addresses
 
 
 class SwarmConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -20,9 +20,4 @@ class SwarmConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fiel
     ] = []
 
     def __post_init__(self) -> None:
-        for address in self.listen:
-            check_listen_address(address)
-        for address in self.announce:
-            check_announce_address(address)
-        for address in self.entry_peers:
-            peer_of(address)
+        check_addresses(self.listen, self.announce, self.entry_peers)

@@ -15,14 +15,7 @@ from commonweight.errors import CrashError, ProtocolError, UnreachableError, Wor
 from commonweight.protocol.ids import Cid, Identity, PeerId
 from commonweight.runtime.workers import despite_crashes
 from commonweight.swarm import discovery, nat
-from commonweight.swarm.addresses import (
-    AddressFilter,
-    check_announce_address,
-    check_listen_address,
-    endpoint_of,
-    peer_from_bytes,
-    route_of,
-)
+from commonweight.swarm.addresses import AddressFilter, check_addresses, endpoint_of, peer_from_bytes, route_of
 from commonweight.swarm.control import Control
 from commonweight.swarm.daemon import Supervisor, pick_ports
 from commonweight.swarm.dialer import CONNECT_TIMEOUT_S, Dialer, cancel, reaching
@@ -53,10 +46,7 @@ class Swarm:
         relay: bool = False,
         bandwidth: Bandwidth | None = None,
     ) -> None:
-        for address in listen:
-            check_listen_address(address)
-        for address in announce:
-            check_announce_address(address)
+        check_addresses(listen, announce, entry_peers)
         self.peer_id: PeerId = identity.peer_id
         self.listening = list(listen)
         self._identity = identity

@@ -84,3 +84,13 @@ def test_unreadable_ports_are_refused(tmp_path, text, cause):
     (tmp_path / "ports.json").write_text(text)
     with pytest.raises(UsageError, match=cause):
         kept_listen_addresses(tmp_path, [])
+
+
+@pytest.mark.parametrize("key", ["listen", "announce", "entry_peers"])
+def test_the_number_and_length_of_addresses_are_limited(key):
+    end = f"/tcp/4001/p2p/{PEER}" if key == "entry_peers" else "/tcp/4001"
+    msgspec.convert({key: [f"/ip4/127.0.0.1{end}"] * 256}, SwarmConfig)
+    with pytest.raises(UsageError, match="at most 256"):
+        msgspec.convert({key: [f"/ip4/127.0.0.1{end}"] * 257}, SwarmConfig)
+    with pytest.raises(UsageError, match="longer than 512"):
+        msgspec.convert({key: [f"/dns4/{'a.' * 300}example{end}"]}, SwarmConfig)

@@ -56,8 +56,14 @@ def path(text: str) -> Path:
 
 def at_least(least: int, most: int = 1_000_000_000) -> Callable[[str], int]:
     def whole_number(text: str) -> int:
-        if not text.isdecimal() or not least <= int(text[:20]) <= most:
+        if not text.isdecimal() or len(text) > 100 or not least <= int(text) <= most:
             raise argparse.ArgumentTypeError(f"expected a whole number from {least} to {most}, not {text!r}")
         return int(text)
 
     return whole_number
+
+
+def fraction(text: str) -> float:
+    if not 0 <= (value := float(text)) <= 1:  # NaN fails too
+        raise argparse.ArgumentTypeError(f"expected a number from 0 to 1, not {text!r}")
+    return value

@@ -1,6 +1,6 @@
 """Commands for before a run, and after it."""
 
-from commonweight.cli.parser.options import Commands, at_least, command, config_argument, path
+from commonweight.cli.parser.options import Commands, at_least, command, config_argument, fraction, path
 
 
 def add_commands(commands: Commands) -> None:
@@ -16,7 +16,7 @@ def add_commands(commands: Commands) -> None:
     check.add_argument("--filter", type=path, metavar="FILE", help="write the rows that are worth training on")
     check.add_argument(
         "--pass-rate",
-        type=float,
+        type=fraction,
         nargs=2,
         metavar=("LOWEST", "HIGHEST"),
         help="the rows that --filter keeps (default: those solved sometimes, but not always)",

@@ -4,16 +4,19 @@ import math
 import re
 from argparse import ArgumentTypeError
 
-_AMOUNT = r"\s*([0-9]{1,12}(?:\.[0-9]{0,12})?|\.[0-9]{1,12})\s*([kmgt])(i?)"
+_AMOUNT = r"\s*([0-9]{1,15}(?:\.[0-9]{0,12})?|\.[0-9]{1,12})\s*([kmgt])(i?)"
 _SIZE = re.compile(_AMOUNT + r"(?:b|bytes?)?\s*", re.IGNORECASE | re.ASCII)
 _RATE = re.compile(_AMOUNT + r"(bits?(?:/s)?|bps|b/s|bytes?/s)\s*", re.IGNORECASE | re.ASCII)
-_LEAST_BYTES_PER_S = 12_500
+_MIN_BYTES_PER_S, _MAX_BYTES_PER_S = 12_500, 10**12
+_MAX_BYTES = 10**15
 
 
 def size(text: str) -> int:
     """In bytes."""
     if not (match := _SIZE.fullmatch(text)) or _number(match) < 1:
         raise ArgumentTypeError(f"expected a size with its unit, such as 8GB, 500MB or 6GiB, not {text!r}")
+    if _number(match) > _MAX_BYTES:
+        raise ArgumentTypeError(f"expected at most 1000TB, not {text!r}; for no cap, leave the flag out")
     return round(_number(match))
 
 
@@ -26,8 +29,10 @@ def rate(text: str) -> float:
         raise ArgumentTypeError(f"{text!r} could be bits or bytes; write it like 20Mbit/s or 2.5MB/s")
     in_bytes = unit.lower().startswith("byte") or unit in ("B/s", "B/S", "Bps")
     bytes_per_s = _number(match) / (1 if in_bytes else 8)
-    if bytes_per_s < _LEAST_BYTES_PER_S:
+    if bytes_per_s < _MIN_BYTES_PER_S:
         raise ArgumentTypeError(f"a node needs at least 100kbit/s, not {text!r}")
+    if bytes_per_s > _MAX_BYTES_PER_S:
+        raise ArgumentTypeError(f"expected at most 1TB/s, not {text!r}; for no cap, leave the flag out")
     return bytes_per_s
 
 
