@@ -19,7 +19,7 @@ from commonweight.protocol.envelope import sign
 from commonweight.protocol.ids import Identity, content_id
 from commonweight.protocol.messages import FULL_WEIGHTS, File, Manifest
 from commonweight.weights.history import patch_from
-from commonweight.weights.patches import apply_patch
+from commonweight.weights.patches import apply_chain
 from commonweight.weights.safetensors_header import read_header
 from commonweight.weights.store import Store, total_size
 
@@ -86,7 +86,7 @@ def _make(store: Store, base: list[File], new: list[Path]) -> tuple[list[File], 
 def _apply(store: Store, base: list[File], patch: list[File], shards: list[File]) -> None:
     """All that a node does: apply the patch, check each result's id, and flush it to disk."""
     for old, difference, new in zip(base, patch, shards, strict=True):
-        apply_patch(store.path(old.id), store.path(difference.id), store.unfinished_path(new.id))
+        apply_chain(store.path(old.id), [store.path(difference.id)], store.unfinished_path(new.id))
         if not store.admit(new.id):
             raise AssertionError("The patch did not give the shard's id.")
 

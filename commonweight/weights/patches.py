@@ -55,11 +55,6 @@ def _write(output: BinaryIO, records: Iterable[bytes], shard_bytes: int) -> None
     output.write(json.dumps(entries, separators=(",", ":")).encode().ljust(_HEADER_BYTES))
 
 
-def apply_patch(old: Path, patch: Path, new: Path) -> None:
-    """Raises `ProtocolError`, and leaves `new` as it was, if the patch is malformed."""
-    apply_chain(old, [patch], new)
-
-
 def apply_chain(old: Path, patches: Sequence[Path], new: Path, holes: Container[int] = ()) -> None:
     """Applies the patches in order, reading and writing the shard once. The blocks in `holes` stay holes."""
     while len(patches) > MAX_AT_ONCE:

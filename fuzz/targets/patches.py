@@ -12,7 +12,7 @@ import zstandard
 from msgspec.msgpack import encode
 
 from commonweight.weights import patch_codec
-from commonweight.weights.patches import apply_patch, make_patch
+from commonweight.weights.patches import apply_chain, make_patch
 from fuzz.targets.harness import Target, unpack
 
 _RECORD = struct.Struct("<BII")
@@ -25,7 +25,7 @@ def _check_patch_file(data: bytes) -> None:
         old, patch, new = (Path(folder, name) for name in ("old", "patch", "new"))
         safetensors.numpy.save_file({"weight": _OLD}, old)
         patch.write_bytes(data)
-        apply_patch(old, patch, new)
+        apply_chain(old, [patch], new)
         assert new.stat().st_size == old.stat().st_size
 
 

@@ -98,7 +98,7 @@ def test_a_safetensors_header_that_we_accept_is_one_that_the_library_accepts(fol
     text = json.dumps({"a": {"dtype": "BF16", "shape": [2], "data_offsets": [0, 4]} | changes} | metadata).encode()
     (path := folder / "shard").write_bytes(len(text).to_bytes(8, "little") + text + bytes(4))
     with path.open("rb") as file, suppress(ProtocolError):
-        assert read_header(file, "The shard").data_bytes == 4
+        assert read_header(file, "The shard").raw == path.read_bytes()[:-4]
         assert [name for name, _ in safetensors.deserialize(path.read_bytes())] == ["a"]
 
 

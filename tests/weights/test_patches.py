@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from commonweight.errors import ProtocolError, VersionError
 from commonweight.protocol.limits import BLOCK_BYTES
-from commonweight.weights.patches import MAX_AT_ONCE, apply_chain, apply_patch, make_patch
+from commonweight.weights.patches import MAX_AT_ONCE, apply_chain, make_patch
 from commonweight.weights.safetensors_header import read_header
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=150)
@@ -43,7 +43,7 @@ class Files:
         self.old.write_bytes(old)
         self.new.write_bytes(new)
         make_patch(self.old, self.new, self.patch)
-        apply_patch(self.old, self.patch, self.result)
+        apply_chain(self.old, [self.patch], self.result)
         assert self.result.read_bytes() == new
         self.result.unlink()
         return self.patch.read_bytes()
@@ -56,7 +56,7 @@ class Files:
                 "records": tensor("U8", [len(records)], 0, len(records)),
             }
         self.patch.write_bytes(container(entries, records))
-        apply_patch(self.old, self.patch, self.result)
+        apply_chain(self.old, [self.patch], self.result)
         return self.result.read_bytes()
 
 
@@ -117,7 +117,7 @@ def test_memory_does_not_grow_with_the_shard(files):
         path.write_bytes(shard(np.tile(values, 16)))
     tracemalloc.start()
     make_patch(files.old, files.new, files.patch)
-    apply_patch(files.old, files.patch, files.result)
+    apply_chain(files.old, [files.patch], files.result)
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert peak < files.old.stat().st_size / 2
@@ -209,6 +209,8 @@ def test_a_patch_for_something_else_is_refused(files, key, error, message):
         container({"w": tensor("BF16", [2**40], 0, 2**41)}, bytes(2)),
         container({"w": tensor("BF16", [2**40], 0, 2)}, bytes(2)),
         container({"w": tensor("BF16", [-1, -1], 0, 2)}, bytes(2)),
+        container({"w": tensor("BF16", [1] * 17, 0, 2)}, bytes(2)),
+        container({"w": tensor("BF16", [2**63, 2**63], 0, 0)}, b""),
         container({"w": tensor("BF17", [1], 0, 2)}, bytes(2)),
         container({"w": tensor("BF16", [1], 0, 2)}, bytes(4)),
         container({"v": tensor("BF16", [1], 0, 2), "w": tensor("BF16", [1], 0, 2)}, bytes(2)),
@@ -219,7 +221,7 @@ def test_a_lying_header_is_refused(files, data):
     files.round_trip(shard([1]), shard([2]))
     files.new.write_bytes(data)
     with pytest.raises(ProtocolError, match="header"):
-        apply_patch(files.old, files.new, files.result)
+        apply_chain(files.old, [files.new], files.result)
     with files.new.open("rb") as file, pytest.raises(ProtocolError, match="header"):
         read_header(file, "The shard")
 
