@@ -9,6 +9,7 @@ from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Self
 
+from commonweight.runtime.tasks import cancel_all
 from commonweight.runtime.terminal import LABEL_VARIABLE
 from commonweight.runtime.workers import exit_with_parent
 
@@ -70,9 +71,7 @@ class Children:
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        for task in self._keepers:
-            task.cancel()
-        await asyncio.gather(*self._keepers, return_exceptions=True)
+        await cancel_all(self._keepers)
         await asyncio.gather(*map(_stop, self._processes))
 
     async def start(self, label: str, module: str, *arguments: str) -> asyncio.subprocess.Process:

@@ -5,15 +5,16 @@ Each request has its own connection, so cancelling one disturbs no other. Every 
 
 import asyncio
 import functools
-import importlib.util
 import math
+import runpy
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from importlib.metadata import distribution
 from pathlib import Path
-from types import ModuleType
+from types import SimpleNamespace
 from typing import Any
 
-from commonweight.errors import CommonweightError, UnreachableError
+from commonweight.errors import UnreachableError
 from commonweight.protocol.ids import Cid, PeerId, cid_bytes
 from commonweight.swarm.addresses import Route, peer_bytes, peer_from_bytes
 from commonweight.swarm.wire import delimited, pack_address, read_delimited, unpack_address, varint
@@ -25,19 +26,12 @@ _MAX_MESSAGE_BYTES = 64 << 20
 
 def hivemind_file(name: str) -> Path:
     """Found without importing hivemind, which takes seconds and brings in torch."""
-    spec = importlib.util.find_spec("hivemind")
-    if not spec or not spec.origin or not (path := Path(spec.origin).parent / name).exists():
-        raise CommonweightError(f"hivemind's {name} is missing; reinstall Commonweight with its dependencies.")
-    return path
+    return Path(str(distribution("hivemind").locate_file(f"hivemind/{name}")))
 
 
 @functools.cache
-def _messages() -> ModuleType:
-    spec = importlib.util.spec_from_file_location("p2pd_pb2", hivemind_file("proto/p2pd_pb2.py"))
-    assert spec and spec.loader
-    module = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
+def _messages() -> SimpleNamespace:
+    return SimpleNamespace(**runpy.run_path(str(hivemind_file("proto/p2pd_pb2.py"))))
 
 
 class Control:

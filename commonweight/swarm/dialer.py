@@ -13,10 +13,10 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequen
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, suppress
 from itertools import islice
-from typing import TypeVar
 
 from commonweight.errors import UnreachableError, UsageError
 from commonweight.protocol.ids import PeerId
+from commonweight.runtime.tasks import cancel_all
 from commonweight.swarm.addresses import AddressFilter, Endpoint, Route, peer_bytes, route_of
 from commonweight.swarm.control import Control
 from commonweight.swarm.wire import MAX_ADDRESS_CHARACTERS
@@ -26,7 +26,6 @@ PROBE_TIMEOUT_S = 5
 MAX_ADDRESSES = 8
 MAX_INTRODUCED = 1024
 
-T = TypeVar("T")
 Meet = Callable[[PeerId, PeerId], Awaitable[bool]]
 
 _FRESH_S = 1.0
@@ -99,11 +98,11 @@ class Dialer:
                     except UnreachableError as error:
                         failure = error
             finally:
-                await cancel(probes)
+                await cancel_all(probes)
         raise failure
 
     async def close(self) -> None:
-        await cancel(list(self._dialing.values()))
+        await cancel_all(self._dialing.values())
 
     async def _dial_known(self, peer: PeerId) -> None:
         await self.dial(self.introduced(peer), [route for route in self._entry_routes if route.peer == peer])
@@ -171,9 +170,3 @@ async def reaching(whom: str, timeout_s: float) -> AsyncIterator[asyncio.Timeout
         raise UnreachableError(f"No answer came from {whom} within {timeout_s:g} s.") from None
     except UnreachableError as error:
         raise UnreachableError(f"No answer came from {whom}: {str(error).rstrip('.')}.") from None
-
-
-async def cancel(tasks: Sequence[asyncio.Task[T]]) -> None:
-    for task in tasks:
-        task.cancel()
-    await asyncio.gather(*tasks, return_exceptions=True)

@@ -13,12 +13,13 @@ from typing import Self
 
 from commonweight.errors import CrashError, ProtocolError, UnreachableError, WorkerError
 from commonweight.protocol.ids import Cid, Identity, PeerId
+from commonweight.runtime.tasks import cancel_all
 from commonweight.runtime.workers import despite_crashes
 from commonweight.swarm import discovery, nat
 from commonweight.swarm.addresses import AddressFilter, check_addresses, endpoint_of, peer_from_bytes, route_of
 from commonweight.swarm.control import Control
 from commonweight.swarm.daemon import Supervisor, pick_ports
-from commonweight.swarm.dialer import CONNECT_TIMEOUT_S, Dialer, cancel, reaching
+from commonweight.swarm.dialer import CONNECT_TIMEOUT_S, Dialer, reaching
 from commonweight.swarm.discovery import Discovery
 from commonweight.swarm.inbound import Handler, Inbound
 from commonweight.swarm.limits import Bandwidth
@@ -76,7 +77,7 @@ class Swarm:
             stack.push_async_callback(self._daemon.stop)
             stack.push_async_callback(self._dialer.close)
             stack.push_async_callback(self._inbound.close)  # before p2pd stops, which carries the last replies
-            stack.push_async_callback(cancel, self._tasks)
+            stack.push_async_callback(cancel_all, self._tasks)
             await despite_crashes(self._start_daemon)
             if self._is_entry_peer:
                 # An announced address may lead through a proxy, behind which every stranger seems to be local.
@@ -143,11 +144,6 @@ class Swarm:
     def addresses_of(self, peer: PeerId) -> list[str]:
         """Those that it was last introduced with."""
         return [str(route) for route in self._dialer.introduced(peer)]
-
-    async def connect(self, address: str) -> None:
-        """For an address from the user, which may be anywhere."""
-        async with reaching(address, 2 * CONNECT_TIMEOUT_S):
-            await self._dialer.dial([], trusted=[route_of(address)])
 
     async def connected(self) -> list[PeerId]:
         with suppress(UnreachableError):

@@ -15,7 +15,7 @@ from typing import cast
 
 from commonweight.errors import ProtocolError
 from commonweight.protocol.ids import PeerId
-from commonweight.runtime.tasks import Change
+from commonweight.runtime.tasks import Change, cancel_all
 from commonweight.swarm import limits
 from commonweight.swarm.control import take_caller
 from commonweight.swarm.limits import Bandwidth, Pool, RateLimit
@@ -68,9 +68,7 @@ class Inbound:
             tasks = [stream.task for stream in self.streams if stream.task]
             for stream in list(self.streams):
                 stream.drop()
-            for task in tasks:
-                task.cancel()
-            await asyncio.gather(*tasks, return_exceptions=True)
+            await cancel_all(tasks)
 
     async def _wait_while(self, condition: Callable[[], bool], timeout_s: float) -> None:
         deadline = time.monotonic() + timeout_s

@@ -65,7 +65,6 @@ _MAX_MESSAGE_BYTES = 4096
 _LEAST_USEFUL_BYTES = 1 << 30
 
 _LOOPBACK_OF = {"0.0.0.0": "127.0.0.1", "::": "::1"}
-_TIMEOUT_S = 15
 
 
 class Call(Protocol):
@@ -191,7 +190,7 @@ def _decode(data: bytes, kind: type[T]) -> T:
 
 async def reserve(control: Control, relay: PeerId) -> bool:
     """Ask for a slot, which lasts an hour or until we disconnect. False if refused, or if circuits would be small."""
-    async with control.stream(relay, RELAY_PROTOCOL, _TIMEOUT_S) as (reader, writer):
+    async with control.stream(relay, RELAY_PROTOCOL, CONNECT_TIMEOUT_S) as (reader, writer):
         writer.write(delimited(field(_TYPE, _RESERVE)))
         answer = await read_delimited(reader, _MAX_MESSAGE_BYTES)
     sizes = [size for limit in read_fields(answer, _LIMIT, bytes) for size in read_fields(limit, _DATA, int)]
@@ -200,7 +199,6 @@ async def reserve(control: Control, relay: PeerId) -> bool:
 
 async def has_our_limits(stranger: Control, relay: PeerId, listen_address: str) -> bool:
     endpoint = endpoint_of(listen_address)
-    await stranger.connect(
-        Route(endpoint._replace(host=_LOOPBACK_OF.get(endpoint.host, endpoint.host)), relay), _TIMEOUT_S
-    )
+    local = endpoint._replace(host=_LOOPBACK_OF.get(endpoint.host, endpoint.host))
+    await stranger.connect(Route(local, relay), CONNECT_TIMEOUT_S)
     return await reserve(stranger, relay)

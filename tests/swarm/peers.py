@@ -6,6 +6,7 @@ from contextlib import suppress
 import psutil
 
 from commonweight.errors import UnreachableError
+from commonweight.swarm.addresses import route_of
 
 LOOPBACK = ["/ip4/127.0.0.1/tcp/0"]
 ECHO = "/test/echo/1"
@@ -18,6 +19,11 @@ async def echo(peer, request):
 
 async def call(client, server, request=b"hello", protocol=ECHO, max_reply_bytes=MIB, timeout_s=30):
     return await client.call(server.peer_id, protocol, request, max_reply_bytes=max_reply_bytes, timeout_s=timeout_s)
+
+
+async def connect(swarm, address):
+    """Dials `address`, whether or not the swarm's filter permits it."""
+    await swarm._dialer.dial([], trusted=[route_of(address)])
 
 
 async def until(condition):

@@ -21,7 +21,7 @@ from commonweight.swarm.daemon import pick_ports
 from commonweight.swarm.host import Swarm
 from commonweight.swarm.nat import CALLBACK_PROTOCOL, ENTRY_PROTOCOL, Callback, CheckIn, reserve
 from tests.commands import wait_until
-from tests.swarm.peers import ECHO, LOOPBACK, MIB, call, daemon_of, echo, has_ended, until
+from tests.swarm.peers import ECHO, LOOPBACK, MIB, call, connect, daemon_of, echo, has_ended, until
 
 KEY = content_id(b"a run")
 
@@ -107,7 +107,7 @@ async def test_a_provider_is_found_through_an_entry_peer_that_starts_late_and_re
         seeker = await start(entry_peers=entry_peers)
         assert await seeker.providers(KEY) == []
         with pytest.raises(UnreachableError, match="nothing answers"):
-            await seeker.connect(entry_peers[0])
+            await connect(seeker, entry_peers[0])
         async with Swarm(identity, listen=listen, relay=True):
             await until(lambda: seeker.providers(KEY))  # noqa: B023
             assert await seeker.providers(KEY) == [provider.peer_id]
@@ -119,7 +119,7 @@ async def test_a_provider_is_found_through_an_entry_peer_that_starts_late_and_re
 async def test_an_entry_peer_with_another_key_is_refused(pair, start):
     server, _ = pair
     with pytest.raises(UnreachableError, match="peer id mismatch"):
-        await (await start()).connect(f"{server.listening[0]}/p2p/{Identity.generate().peer_id}")
+        await connect(await start(), f"{server.listening[0]}/p2p/{Identity.generate().peer_id}")
 
 
 async def test_a_killed_daemon_comes_back_as_it_was(start):
@@ -134,7 +134,7 @@ async def test_a_killed_daemon_comes_back_as_it_was(start):
     await until(server.connected)
     client = await start(entry_peers=await entry.addresses())
     await until(lambda: client.providers(KEY))
-    await client.connect(addresses[0])
+    await connect(client, addresses[0])
     assert await call(client, server) == b"hello"
 
 
@@ -189,11 +189,11 @@ async def test_only_a_relay_relays_and_it_carries_whole_blocks(start):
     relay, ordinary = await start(listen=LOOPBACK, relay=True), await start(listen=LOOPBACK)
     hidden, client = await start(), await start()
     for swarm in (relay, ordinary):
-        await hidden.connect((await swarm.addresses())[0])
+        await connect(hidden, (await swarm.addresses())[0])
     with pytest.raises(UnreachableError):
         await reserve(hidden._control, ordinary.peer_id)
     assert await reserve(hidden._control, relay.peer_id)
-    await client.connect(f"{(await relay.addresses())[0]}/p2p-circuit/p2p/{hidden.peer_id}")
+    await connect(client, f"{(await relay.addresses())[0]}/p2p-circuit/p2p/{hidden.peer_id}")
     block = os.urandom(MIB)
     assert await call(client, hidden, block) == block
 
@@ -204,7 +204,7 @@ async def test_a_bootstrap_peer_keeps_its_address_and_locks_its_home(tmp_path, s
         serving = asyncio.create_task(bootstrap.serve(tmp_path, LOOPBACK, [], ready.put_nowait))
         try:
             seen.append(await asyncio.wait_for(ready.get(), 300))
-            await (await start()).connect(seen[0][0])
+            await connect(await start(), seen[0][0])
             if len(seen) == 2:
                 with pytest.raises(UsageError, match="Another process"):
                     await bootstrap.serve(tmp_path, LOOPBACK, [], ready.put_nowait)
@@ -298,7 +298,7 @@ async def test_a_malformed_visit_closes_only_its_stream(pair):
 @pytest.mark.parametrize("announce", [[], ["/ip4/203.0.113.7/tcp/4001"]])
 async def test_an_entry_peer_behind_a_proxy_tries_no_local_port_for_a_caller(start, announce):
     server, client = await start(listen=LOOPBACK, announce=announce), await start()
-    await client.connect(f"{server.listening[0]}/p2p/{server.peer_id}")
+    await connect(client, f"{server.listening[0]}/p2p/{server.peer_id}")
     check_in = msgspec.msgpack.encode(CheckIn([endpoint_of(server.listening[0]).port]))
     seen = msgspec.msgpack.decode(await call(client, server, check_in, ENTRY_PROTOCOL))
     assert seen["open_at"] == (None if announce else server.listening[0])

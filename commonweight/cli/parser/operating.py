@@ -9,6 +9,7 @@ from commonweight.cli.parser.options import (
     device,
     home_option,
     path,
+    run_command,
 )
 
 
@@ -38,20 +39,16 @@ def add_commands(commands: Commands) -> None:
     status = command(commands, "status", "status:status", "where a run or a node stands", reports=True)
     status.add_argument("folder", type=path, metavar="RUN_OR_HOME")
 
-    page = command(commands, "dashboard", "dashboard:dashboard", "serve a run's web page, live or stopped")
-    page.add_argument("run", type=path, metavar="RUN")
+    page = run_command(commands, "dashboard", "dashboard:dashboard", "serve a run's web page, live or stopped")
     page.add_argument("--listen", metavar="HOST:PORT", help="default: loopback")
     page.add_argument("--host", action="append", default=[], metavar="NAME", help="a name that visitors reach it by")
 
     peers = command_group(commands, "peers", "who takes part")
-    members = command(peers, "list", "peers:list_all", "every node, with its standing", reports=True)
-    members.add_argument("run", type=path, metavar="RUN")
+    run_command(peers, "list", "peers:list_all", "every node, with its standing", reports=True)
     for name, summary in (("ban", "shut a node out"), ("unban", "lift a ban"), ("allow", "admit a node by name")):
-        decision = command(peers, name, f"peers:{name}", summary)
-        decision.add_argument("run", type=path, metavar="RUN")
+        decision = run_command(peers, name, f"peers:{name}", summary)
         decision.add_argument("peer", metavar="PEER", help="the node's id")
 
-    export = command(commands, "export", "export:export", "write the model as a folder that transformers loads")
-    export.add_argument("run", type=path, metavar="RUN")
+    export = run_command(commands, "export", "export:export", "write the model as a folder that transformers loads")
     export.add_argument("folder", type=path, metavar="FOLDER")
     export.add_argument("--step", type=at_least(0), metavar="N", help="default: the latest")

@@ -31,6 +31,13 @@ def command(commands: Commands, name: str, handler: str, summary: str, reports: 
     return parser
 
 
+def run_command(commands: Commands, name: str, handler: str, summary: str, reports: bool = False) -> Parser:
+    """Add a command whose first argument is a run's folder."""
+    parser = command(commands, name, handler, summary, reports)
+    parser.add_argument("run", type=path, metavar="RUN")
+    return parser
+
+
 def command_group(commands: Commands, name: str, summary: str) -> Commands:
     return commands.add_parser(name, help=summary).add_subparsers(metavar="COMMAND", required=True)
 
