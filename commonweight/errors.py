@@ -42,5 +42,6 @@ class RewardError(CommonweightError):
 
 
 def missing_extra(what: str, extra: str) -> UsageError:
+    """Return the error for a feature, `what`, whose optional dependency is not installed."""
     # By path: the package is not on PyPI, where its name could be a stranger's.
     return UsageError(f"{what} needs the {extra} extra; in Commonweight's checkout, run `pip install '.[{extra}]'`.")

@@ -64,6 +64,7 @@ def new_folder(target: Path) -> Iterator[Path]:
 
 
 def write_atomically(path: Path, data: bytes, mode: int = 0o644) -> None:
+    """Write `data` so that after a crash the file is either whole or as it was."""
     descriptor, partial = tempfile.mkstemp(dir=path.parent, prefix=".partial-")
     try:
         with os.fdopen(descriptor, "wb") as file:
@@ -111,6 +112,7 @@ def lock_folder(folder: Path, advice: str) -> Iterator[None]:
 
 
 def is_locked(folder: Path) -> bool:
+    """Return whether some process holds `lock_folder` on `folder`."""
     try:
         with (folder / _LOCK_NAME).open() as file:
             return not _try_lock(file.fileno(), fcntl.LOCK_SH)
@@ -127,7 +129,7 @@ def _try_lock(descriptor: int, kind: int) -> bool:
 
 
 def read_text(path: Path, max_bytes: int) -> str:
-    """In UTF-8 or UTF-16, with or without a byte-order mark, and with any kind of line end."""
+    """Read a user's text file: UTF-8 or UTF-16, with or without a byte-order mark, with any line ends."""
     try:
         with path.open("rb") as file:
             data = file.read(max_bytes + 1)

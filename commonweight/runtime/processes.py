@@ -1,4 +1,4 @@
-"""Other commands of ours, run as children that can't outlive us."""
+"""Stops a command on a signal, and runs other commands of ours as children that can't outlive it."""
 
 import asyncio
 import logging
@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 
 
 class Shutdown:
-    """The first signal goes to whoever asked to stop gracefully. Otherwise it cancels the main task."""
+    """Handles stop signals. The first goes to a graceful handler if there is one; any other cancels the main task."""
 
     def __init__(self, main: asyncio.Task[object]) -> None:
         self._main = main
@@ -29,7 +29,7 @@ class Shutdown:
 
     @contextmanager
     def gracefully(self, handler: Callable[[], bool]) -> Iterator[None]:
-        """`handler` returns whether it has set a stop going."""
+        """Send the first signal within the block to `handler`, which returns whether it has begun a stop."""
         self._handler = handler
         try:
             yield
@@ -43,7 +43,7 @@ class Shutdown:
 
 
 def run_until_stopped(main: Callable[[Shutdown], Awaitable[None]]) -> bool:
-    """Whether `main` ran to its end."""
+    """Run `main` until it ends or SIGINT, SIGTERM or SIGHUP stops it. Returns whether it ran to its end."""
 
     async def supervise() -> bool:
         task = asyncio.current_task()
@@ -63,6 +63,8 @@ def run_until_stopped(main: Callable[[Shutdown], Awaitable[None]]) -> bool:
 
 
 class Children:
+    """Starts child commands, and stops them when the block ends."""
+
     def __init__(self) -> None:
         self._processes: list[asyncio.subprocess.Process] = []
         self._keepers: list[asyncio.Task[int]] = []
@@ -87,7 +89,7 @@ class Children:
         return process
 
     async def keep_running(self, label: str, module: str, *arguments: str) -> asyncio.Task[int]:
-        """As `start`, and again whenever a signal kills it. The task gives the status of one that exits by itself."""
+        """Start a child, and another whenever a signal kills it. The task returns the status of one that exits."""
 
         async def keep(process: asyncio.subprocess.Process) -> int:
             while (status := await process.wait()) < 0:
@@ -102,6 +104,7 @@ class Children:
 
 
 def stop_with_parent_if_child() -> None:
+    """If `Children` started this process, send it SIGTERM when its parent ends."""
     if LABEL_VARIABLE in os.environ:
         exit_with_parent(lambda: os.kill(os.getpid(), signal.SIGTERM))
 

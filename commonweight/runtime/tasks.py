@@ -11,13 +11,13 @@ Spawn = Callable[[Coroutine[Any, Any, object]], None]
 
 
 def now() -> float:
-    """The event loop's clock, which a simulation can drive."""
+    """Return the event loop's time, which a simulation can drive."""
     return asyncio.get_running_loop().time()
 
 
 @asynccontextmanager
 async def task_group() -> AsyncIterator[asyncio.TaskGroup]:
-    """A `TaskGroup` that raises its first failure, not a group of them."""
+    """Open a `TaskGroup` that raises its first failure, not a group of them."""
     try:
         async with asyncio.TaskGroup() as group:
             yield group
@@ -27,6 +27,7 @@ async def task_group() -> AsyncIterator[asyncio.TaskGroup]:
 
 
 async def run_together(*coroutines: Coroutine[Any, Any, T]) -> list[T]:
+    """Return the coroutines' results in order. The first failure cancels the rest, and is raised."""
     async with task_group() as group:
         tasks = [group.create_task(coroutine) for coroutine in coroutines]
     return [task.result() for task in tasks]

@@ -12,7 +12,7 @@ log = logging.getLogger(__name__)
 
 
 def printable(text: str) -> str:
-    """`text` on one line, with control characters spelled out."""
+    """Return `text` on one line, with control characters spelled out."""
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
@@ -51,7 +51,7 @@ def set_up_process() -> None:
 
 
 def expect_free_cores() -> None:
-    """For a lone engine, whose operations are short: its threads spin across the gaps between them, and don't sleep."""
+    """Let OpenMP's threads spin between operations. That suits a lone engine, whose operations are short."""
     os.environ.setdefault("GOMP_SPINCOUNT", "10000")
 
 

@@ -41,12 +41,16 @@ class _Call(msgspec.Struct):
 
 
 class Reply(msgspec.Struct):
+    """A call's encoded result, or the name and message of its error."""
+
     value: msgspec.Raw = msgspec.field(default_factory=lambda: _encode(None))
     error: tuple[str, str] | None = None
 
 
 class Worker:
-    """`target` names a class as "module:Class"; `arguments` go to its constructor.
+    """Calls the methods of an object in a child process, one at a time.
+
+    `target` names its class as "module:Class", and `arguments` go to its constructor.
 
     Cancelling a call, as a time-out does, ends the process. Only `start` replaces one that has ended, because a new
     process has lost its predecessor's state.
@@ -67,12 +71,17 @@ class Worker:
         await self.stop()
 
     async def start(self) -> None:
+        """Start a process, unless one is running."""
         async with self._one_at_a_time:
             if self._process is None or self._process.returncode is not None:
                 await despite_crashes(self._spawn)
 
     async def call(self, method: str, *arguments: object, returns: type[T] = object) -> T:  # type: ignore[assignment]
-        """Raises the method's own `CommonweightError`, `CrashError`, or `WorkerError` for any other exception."""
+        """Call `method`, and decode its result as `returns`.
+
+        Raises the method's own `CommonweightError`, `CrashError` if the process ends, or `WorkerError` for anything
+        else.
+        """
         async with self._one_at_a_time:
             return _decode(await self._exchange(method, arguments), returns)
 
@@ -140,7 +149,7 @@ class Worker:
 
 
 async def despite_crashes(attempt: Callable[[], Awaitable[T]]) -> T:
-    """For work that can be done again from the start by a new process."""
+    """Run `attempt`, and again if its process crashes, up to three times. It must be safe to repeat."""
     for _ in range(_ATTEMPTS - 1):
         try:
             return await attempt()
@@ -150,13 +159,13 @@ async def despite_crashes(attempt: Callable[[], Awaitable[T]]) -> T:
 
 
 def raise_if_interrupted() -> None:
-    """For a worker's long methods to call wherever they can stop without harm."""
+    """Raise if the parent has called `interrupt`. A long method calls this wherever it can stop without harm."""
     if _interrupted.is_set():
         raise InterruptedCallError("Interrupted.")
 
 
 def exit_with_parent(on_exit: Callable[[], object] = lambda: os._exit(0)) -> None:
-    """Our parent holds the other end of stdin, which closes when it ends, even by SIGKILL."""
+    """Call `on_exit` when our parent ends, even by SIGKILL, which closes its end of our stdin."""
 
     def watch() -> None:
         while os.read(0, 1):
@@ -175,7 +184,7 @@ def _decode(data: bytes | msgspec.Raw, kind: type[T]) -> T:
 
 
 class Service:
-    """The worker's side. The first call constructs `target`, with `extras` beside the caller's arguments."""
+    """Answers calls in the worker. The first constructs `target`, with `extras` beside the caller's arguments."""
 
     def __init__(self, target: str, **extras: object) -> None:
         self._target = target

@@ -1,4 +1,7 @@
-"""The multiaddrs that people give us: TCP over IPv4, IPv6 or a DNS name, directly or through a relay."""
+"""Parses and checks addresses, and decides which of them may be dialled.
+
+A multiaddr here is TCP over IPv4, IPv6 or a DNS name, directly or through a relay.
+"""
 
 import functools
 import re
@@ -25,6 +28,8 @@ HOST_PATTERN = r"[A-Za-z0-9_.-]{1,253}|\[[0-9A-Fa-f:.]{2,45}]"
 
 
 class Endpoint(NamedTuple):
+    """A host and a TCP port. `kind` is the multiaddr's: ip4, ip6, dns, dns4 or dns6."""
+
     kind: str
     host: str
     port: int
@@ -42,7 +47,7 @@ class Endpoint(NamedTuple):
 
 
 class Route(NamedTuple):
-    """A way to `peer`. With a `relay`, the endpoint is the relay's."""
+    """An address of `peer`. With a `relay`, the endpoint is the relay's."""
 
     endpoint: Endpoint
     peer: PeerId
@@ -80,18 +85,20 @@ def check_addresses(listen: Sequence[str], announce: Sequence[str], entry_peers:
 
 
 def check_listen_address(text: str) -> None:
-    """For listen and announce addresses alike."""
+    """Raise `UsageError` unless `text` is a host and a TCP port, with nothing after it."""
     if _split(text, _LISTEN_EXAMPLE)[1]:
         raise _bad_address(text, "must end at its port", _LISTEN_EXAMPLE)
 
 
 def check_announce_address(text: str) -> None:
+    """Raise `UsageError` unless `text` is a listen address that others could dial."""
     check_listen_address(text)
     _check_dialable(text, _PEER_EXAMPLE.partition("/p2p/")[0])
 
 
 @functools.lru_cache(_CACHED_PEERS)
 def route_of(address: str) -> Route:
+    """Parse an address that ends in a peer id, or raise `UsageError`."""
     endpoint, rest = _split(address, _PEER_EXAMPLE)
     if not (match := _PEER.fullmatch(rest)):
         raise _bad_address(address, "does not end in /p2p/ and a peer id", _PEER_EXAMPLE)
@@ -106,12 +113,12 @@ def peer_of(address: str) -> PeerId:
 
 
 def endpoint_of(address: str) -> Endpoint:
-    """Where the TCP connection goes: for a relayed address, to the relay."""
+    """Return where the TCP connection goes, which for a relayed address is the relay."""
     return _split(address, _PEER_EXAMPLE)[0]
 
 
 def reachability(addresses: Sequence[str]) -> str:
-    """How others get to the peer that has these addresses."""
+    """Say how others reach the peer with these addresses: direct, relayed or outbound-only."""
     if not addresses:
         return "outbound-only"
     return "relayed" if all(route_of(address).relay for address in addresses) else "direct"
@@ -123,7 +130,7 @@ def peer_bytes(peer: PeerId) -> bytes:
 
 
 def peer_from_bytes(binary_id: bytes) -> PeerId | None:
-    """None for libp2p's other kinds of key, which can't sign our messages."""
+    """Decode a binary peer id. Returns None for a key other than Ed25519, which can't sign our messages."""
     peer = _peer_with_key(binary_id[-32:])
     return peer if len(binary_id) == 38 and peer_bytes(peer) == binary_id else None
 
@@ -165,6 +172,8 @@ def _bad_address(text: str, fault: str, example: str) -> UsageError:
 
 
 class Zone(Enum):
+    """The part of the network that an IP address belongs to."""
+
     LOOPBACK = auto()
     PRIVATE = auto()
     PUBLIC = auto()
@@ -196,13 +205,17 @@ def is_loopback(endpoint: Endpoint) -> bool:
 
 
 class AddressFilter:
-    """Follows from the hosts that the user named, as in an invite. One public host among them makes it public."""
+    """Decides which hosts we may dial, so that a peer can't point us at a private network.
+
+    The rule follows from the hosts that the user named, as in an invite. If one of them is public, only public hosts
+    are permitted.
+    """
 
     def __init__(self, named: Iterable[Endpoint]) -> None:
         self._named = {zone_of(endpoint.host) for endpoint in named if not endpoint.is_named}
 
     def add(self, host: str) -> None:
-        """For a DNS name of the user's, each time that it is resolved."""
+        """Count `host` as named by the user, since one of the user's DNS names has resolved to it."""
         self._named.add(zone_of(host))
 
     def permits(self, host: str) -> bool:

@@ -1,4 +1,4 @@
-"""An entry peer: a fixed address at which others ask the DHT, and a relay. It need know nothing of any run."""
+"""Runs a bootstrap peer: a DHT server and relay at a fixed address. It need know nothing of any run."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
@@ -20,7 +20,7 @@ async def serve(
     entry_peers: Sequence[str] = (),
     side_job: Callable[[Swarm, Identity], Awaitable[None]] | None = None,
 ) -> None:
-    """Runs until cancelled. `on_ready` gets the addresses to hand out, which stay the same across restarts."""
+    """Serve until cancelled. `on_ready` gets the addresses to hand out, which stay the same across restarts."""
     with lock_folder(home, "stop it, or give this bootstrap peer another home"):
         identity, kept = load_identity(home / KEY_NAME), kept_listen_addresses(home, listen)
         async with Swarm(identity, listen=kept, announce=announce, entry_peers=entry_peers, relay=True) as swarm:

@@ -1,4 +1,4 @@
-"""The swarm's section of the config."""
+"""The `[swarm]` section of run.toml."""
 
 from typing import Annotated
 

@@ -25,7 +25,7 @@ _MAX_MESSAGE_BYTES = 64 << 20
 
 
 def hivemind_file(name: str) -> Path:
-    """Found without importing hivemind, which takes seconds and brings in torch."""
+    """Locate one of hivemind's files without importing it, which takes seconds and brings in torch."""
     return Path(str(distribution("hivemind").locate_file(f"hivemind/{name}")))
 
 
@@ -35,12 +35,14 @@ def _messages() -> SimpleNamespace:
 
 
 class Control:
+    """Sends requests to the p2pd that listens at `socket_path`."""
+
     def __init__(self, socket_path: Path) -> None:
         self.socket_path = socket_path
 
     @asynccontextmanager
     async def lifeline(self) -> AsyncIterator[None]:
-        """p2pd exits when this connection closes, which the kernel sees to even if we are killed."""
+        """Hold the connection that keeps p2pd alive. The kernel closes it even if we are killed."""
         async with self._request("PERSISTENT_CONN_UPGRADE"):
             yield
 
@@ -54,7 +56,7 @@ class Control:
             pass
 
     async def connected(self) -> set[bytes]:
-        """Binary ids, as there may be thousands."""
+        """Return the connected peers' ids, left in binary because there may be thousands."""
         async with self._request("LIST_PEERS") as (response, _):
             return {info.id for info in response.peers}
 
@@ -79,7 +81,7 @@ class Control:
             yield stream
 
     async def providers(self, key: Cid, count: int, timeout_s: int) -> list[bytes]:
-        """Encoded `PeerInfo` messages, from a p2pd that is a server of the DHT."""
+        """Return the providers of `key` as encoded `PeerInfo` messages. Only a DHT server has any."""
         query = {"type": "FIND_PROVIDERS", "cid": cid_bytes(key), "count": count, "timeout": timeout_s}
         found = []
         async with self._request("DHT", dht=query) as (_, (reader, _)):
@@ -107,7 +109,10 @@ class Control:
 
 
 def take_caller(buffer: bytearray) -> tuple[PeerId | None, bytes] | None:
-    """p2pd starts each inbound stream with the peer that it authenticated and its address. None until they are here."""
+    """Remove and return the authenticated peer and its address, with which p2pd starts each inbound stream.
+
+    Returns None until they have arrived whole.
+    """
     if len(buffer) < 2:
         return None
     start, length = (1, buffer[0]) if buffer[0] < 0x80 else (2, buffer[0] & 0x7F | buffer[1] << 7)
@@ -128,6 +133,6 @@ def _unix_address(path: Path) -> bytes:
 
 
 def _summary(message: str | bytes) -> str:
-    """Go nests its errors, one line for each address tried, and puts the cause last. Peers can write parts of them."""
+    """Return the last line of a Go error, which has the cause, cut short because peers can write parts of it."""
     text = message if isinstance(message, str) else message.decode(errors="replace")
     return text.strip().rpartition("\n")[2].strip(" *")[-300:]

@@ -1,4 +1,4 @@
-"""Starts p2pd, go-libp2p's daemon, so that it never outlives us.
+"""Starts and restarts p2pd, go-libp2p's daemon, so that it never outlives us.
 
 It exits when its lifeline closes. If we die before that is open, its first line of output meets a closed pipe, or
 failing that its idle timer ends it. Left to its defaults it maps no ports and contacts nobody.
@@ -25,14 +25,12 @@ from commonweight.swarm.nat import RELAY_ENVIRONMENT, RELAY_FLAGS, RELAY_PROTOCO
 
 START_TIMEOUT_S = 60
 MAX_CONNECTIONS = 8192
+MAX_RESIDENT_BYTES = 2 * 10**9  # p2pd bounds neither the streams that name no protocol nor its DHT store
 
 _ENVIRONMENT = {
     "LIBP2P_TCP_REUSEPORT": "false",  # or two daemons could share a port, and each get half of the other's callers
     "GOGC": "20",  # by default Go lets garbage double the heap
 }
-
-MAX_RESIDENT_BYTES = 2 * 10**9  # p2pd bounds neither the streams that name no protocol nor its DHT store
-
 _WATCH_S = 1.0
 _FIRST_RETRY_S = 0.25
 _MAX_RETRY_S = 5.0
@@ -42,7 +40,10 @@ log = logging.getLogger(__name__)
 
 
 def pick_ports(listen: Sequence[str]) -> list[str]:
-    """`listen` with port 0 replaced. p2pd would say nothing of an unusable address while another one works."""
+    """Return `listen` with each port 0 replaced by a free one, or raise `UsageError` if one can't be bound.
+
+    p2pd would say nothing of an unusable address while another one works.
+    """
     picked = []
     with ExitStack() as sockets:
         for address in listen:
@@ -64,7 +65,7 @@ def pick_ports(listen: Sequence[str]) -> list[str]:
 
 
 def daemon_flags(listen: Sequence[str], announce: Sequence[str]) -> list[str]:
-    """Without the DHT, AutoNAT, AutoRelay and hole punching, each of which dials whatever address it is told."""
+    """Return p2pd's flags. The DHT, AutoNAT, AutoRelay and hole punching stay off, as each dials any address."""
     flags = ["-natPortMap=0", "-autoRelay=0", "-relayDiscovery=0", "-relayService=0"]
     flags += ["-connManager", f"-connHi={MAX_CONNECTIONS}", f"-connLo={MAX_CONNECTIONS * 3 // 4}"]
     flags.append(f"-hostAddrs={','.join(listen)}" if listen else "-noListenAddrs")
@@ -77,6 +78,7 @@ def daemon_flags(listen: Sequence[str], announce: Sequence[str]) -> list[str]:
 async def running_daemon(
     control: Control, identity: Identity, flags: Sequence[str], environment: Mapping[str, str]
 ) -> AsyncIterator[asyncio.subprocess.Process]:
+    """Run p2pd for the length of the block, which begins once it answers on `control`."""
     control.socket_path.unlink(missing_ok=True)
     try:
         process = await asyncio.create_subprocess_exec(
@@ -128,7 +130,7 @@ async def _drain(pipe: asyncio.StreamReader, last_chunks: deque[bytes]) -> None:
 
 
 class Supervisor:
-    """A `bootstrap` peer's p2pd is also a relay and a server of the DHT."""
+    """Keeps one p2pd running, with our handlers. A `bootstrap` peer's is also a relay and a DHT server."""
 
     def __init__(
         self, control: Control, identity: Identity, listen: Sequence[str], announce: Sequence[str], bootstrap: bool
@@ -159,8 +161,9 @@ class Supervisor:
             await self._control.add_handler(protocol, socket_path)
 
     async def keep_running(self) -> None:
+        """Restart p2pd whenever it ends or outgrows its memory, until cancelled."""
         while True:
-            log.warning("The network process (p2pd) %s; restarting it.", await self._failure())
+            log.warning("The network process (p2pd) %s; restarting it.", await self._wait_for_failure())
             delay_s = _FIRST_RETRY_S
             while True:
                 await self.stop()
@@ -173,7 +176,7 @@ class Supervisor:
                     log.warning("%s Trying again.", error)
                     delay_s = min(2 * delay_s, _MAX_RETRY_S)
 
-    async def _failure(self) -> str:
+    async def _wait_for_failure(self) -> str:
         while True:
             with suppress(TimeoutError):
                 async with asyncio.timeout(_WATCH_S):
@@ -188,12 +191,16 @@ class Supervisor:
         self._process = await self._running.enter_async_context(daemon)
 
     async def _start_relay(self) -> None:
-        stranger = Control(self._control.socket_path.with_name("stranger"))
-        async with running_daemon(stranger, Identity.generate(), daemon_flags((), ()), {}):
+        """Start p2pd until a probe finds our limits on its relay.
+
+        p2pd starts two relays, one with small default limits, and the last to start wins.
+        """
+        probe = Control(self._control.socket_path.with_name("probe"))
+        async with running_daemon(probe, Identity.generate(), daemon_flags((), ()), {}):
             for _ in range(_RELAY_STARTS):
                 await self._spawn()
                 with suppress(UnreachableError):
                     async with reaching("our relay", START_TIMEOUT_S):
-                        if await has_our_limits(stranger, self._identity.peer_id, self._listen[0]):
+                        if await has_our_limits(probe, self._identity.peer_id, self._listen[0]):
                             return
         log.warning("This relay did not start with its limits, so peers will not use it; restart it if they need to.")

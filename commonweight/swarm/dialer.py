@@ -1,7 +1,7 @@
-"""Gets a connection to a peer: a direct one if any address answers or the peer can dial us, else through a relay.
+"""Connects to a peer: directly if any address answers or the peer can dial us, and otherwise through a relay.
 
-p2pd is handed only IP addresses that the scope permits. It shuns an address for up to five minutes after failed
-dials, so it also gets only those that have just answered.
+p2pd is handed only IP addresses that the `AddressFilter` permits. It shuns an address for up to five minutes after
+failed dials, so it also gets only those that have just answered.
 """
 
 import asyncio
@@ -28,17 +28,22 @@ MAX_INTRODUCED = 1024
 
 Meet = Callable[[PeerId, PeerId], Awaitable[bool]]
 
-_FRESH_S = 1.0
+_CONNECTIONS_TTL_S = 1.0
 _FAMILIES = {"dns": socket.AF_UNSPEC, "dns4": socket.AF_INET, "dns6": socket.AF_INET6}
-_STRANGERS_NAMES = ThreadPoolExecutor(2)  # a name that is slow to resolve must not hold up the default threads
+_UNTRUSTED_RESOLVER = ThreadPoolExecutor(2)  # a name that is slow to resolve must not hold up the default threads
 
 
 class Dialer:
-    """`meet(relay, peer)` has the relay ask `peer` to dial us, and says whether `peer` is there at all."""
+    """Remembers peers' addresses, and opens connections to them.
 
-    def __init__(self, control: Control, entry_routes: Sequence[Route], scope: AddressFilter, meet: Meet) -> None:
+    `meet(relay, peer)` has the relay ask `peer` to dial us, and returns whether `peer` is connected to it at all.
+    """
+
+    def __init__(
+        self, control: Control, entry_routes: Sequence[Route], address_filter: AddressFilter, meet: Meet
+    ) -> None:
         self._control = control
-        self._filter = scope
+        self._filter = address_filter
         self._meet = meet
         self._entry_routes = entry_routes
         self._introduced: dict[PeerId, list[Route]] = {}
@@ -48,6 +53,7 @@ class Dialer:
         self.entry_dials: Counter[PeerId] = Counter()  # those that succeeded
 
     def introduce(self, peer: PeerId, addresses: Iterable[str]) -> None:
+        """Remember those of `addresses` that are `peer`'s and may be dialled, in place of any earlier ones."""
         usable = (route for address in addresses if (route := self.usable_route(address)) and route.peer == peer)
         if routes := list(dict.fromkeys(islice(usable, MAX_ADDRESSES))):
             self._introduced.pop(peer, None)
@@ -56,7 +62,7 @@ class Dialer:
                 del self._introduced[next(iter(self._introduced))]
 
     def usable_route(self, address: str) -> Route | None:
-        """A DNS name is checked only when it is resolved."""
+        """Parse a peer's address, or return None if we may not dial it. A DNS name is checked when it is resolved."""
         with suppress(UsageError, ValueError):
             if len(address) <= MAX_ADDRESS_CHARACTERS:
                 route = route_of(address)
@@ -67,24 +73,28 @@ class Dialer:
         return self._introduced.get(peer, [])
 
     async def is_connected(self, peer: PeerId) -> bool:
-        """A yes may be a second old."""
-        if peer_bytes(peer) not in self._connected or time.monotonic() - self._listed_at > _FRESH_S:
+        """Return whether p2pd has a connection to `peer`. A yes may be a second old."""
+        if peer_bytes(peer) not in self._connected or time.monotonic() - self._listed_at > _CONNECTIONS_TTL_S:
             self._connected, self._listed_at = await self._control.connected(), time.monotonic()
         return peer_bytes(peer) in self._connected
 
-    def doubt(self, peer: PeerId) -> None:
+    def forget_connection(self, peer: PeerId) -> None:
+        """Make the next `is_connected` ask p2pd again."""
         self._connected.discard(peer_bytes(peer))
 
     async def reach(self, peer: PeerId) -> None:
-        """Callers share one attempt, which goes on if they give up."""
+        """Connect to `peer` unless we are connected. Callers share one attempt, which goes on if they give up."""
         if not await self.is_connected(peer):
             if peer not in self._dialing:
                 self._dialing[peer] = asyncio.create_task(self._dial_known(peer))
-                self._dialing[peer].add_done_callback(lambda task: self._forget(peer, task))
+                self._dialing[peer].add_done_callback(lambda task: self._on_dial_done(peer, task))
             await asyncio.shield(self._dialing[peer])
 
     async def dial(self, routes: Sequence[Route], trusted: Sequence[Route] = ()) -> None:
-        """`trusted` routes come from the user, so the scope doesn't apply to them."""
+        """Connect by the first route that works, direct ones first.
+
+        `trusted` ones are the user's, and skip the filter.
+        """
         failure = UnreachableError("we know of no address for it that we may dial")
         direct = [route for route in (*trusted, *routes) if not route.relay]
         relayed = [route for route in (*trusted, *routes) if route.relay]
@@ -107,13 +117,13 @@ class Dialer:
     async def _dial_known(self, peer: PeerId) -> None:
         await self.dial(self.introduced(peer), [route for route in self._entry_routes if route.peer == peer])
 
-    def _forget(self, peer: PeerId, task: asyncio.Task[None]) -> None:
+    def _on_dial_done(self, peer: PeerId, task: asyncio.Task[None]) -> None:
         del self._dialing[peer]
         if not task.cancelled():
             task.exception()  # or asyncio logs it, if every caller has left
 
     async def _probe(self, route: Route, trusted: bool) -> Route:
-        """`route`, by an IP address at which something answers."""
+        """Return `route` with its host resolved to an IP address at which something answers."""
         endpoints = await self._resolve(route.endpoint, trusted)
         if not trusted and not (endpoints := [each for each in endpoints if self._filter.permits(each.host)]):
             raise UnreachableError(f"{route.endpoint} is not an address that we may dial")
@@ -128,7 +138,7 @@ class Dialer:
         if not endpoint.is_named:
             return [endpoint]
         query = (endpoint.host, None, _FAMILIES[endpoint.kind], socket.SOCK_STREAM)
-        threads = None if trusted else _STRANGERS_NAMES
+        threads = None if trusted else _UNTRUSTED_RESOLVER
         try:
             async with asyncio.timeout(CONNECT_TIMEOUT_S):
                 found = await asyncio.get_running_loop().run_in_executor(threads, socket.getaddrinfo, *query)
@@ -152,6 +162,7 @@ class Dialer:
 
 
 async def answers(endpoint: Endpoint, timeout_s: float) -> bool:
+    """Return whether a TCP connection to `endpoint` is accepted in time."""
     try:
         async with asyncio.timeout(timeout_s):
             _, writer = await asyncio.open_connection(endpoint.host, endpoint.port)
@@ -163,6 +174,7 @@ async def answers(endpoint: Endpoint, timeout_s: float) -> bool:
 
 @asynccontextmanager
 async def reaching(whom: str, timeout_s: float) -> AsyncIterator[asyncio.Timeout]:
+    """Limit the block to `timeout_s`, and name `whom` in the `UnreachableError` of a time-out or a failure."""
     try:
         async with asyncio.timeout(timeout_s) as timeout:
             yield timeout

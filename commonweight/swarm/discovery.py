@@ -1,4 +1,4 @@
-"""A peer's standing with its entry peers: connected to each, checked in, relayed if need be, and in their DHT."""
+"""Keeps a peer findable through its entry peers, and speaks the two Kademlia queries that we need."""
 
 import asyncio
 import logging
@@ -40,8 +40,8 @@ log = logging.getLogger(__name__)
 
 
 @dataclass
-class _Visit:
-    """All that an entry peer knows of us ends with the connection."""
+class _EntryState:
+    """What one entry peer knows of us, all of which ends with the connection."""
 
     is_bootstrap: bool = False
     open_at: Endpoint | None = None
@@ -52,7 +52,10 @@ class _Visit:
 
 
 class Discovery:
-    """`assumed` are our addresses until an entry peer has tried them; `certain` ones need no trying."""
+    """Stays connected to each entry peer, checks in, holds a relay slot if need be, and keeps our DHT records.
+
+    `assumed` are our addresses until an entry peer has tried them. `certain` ones need no trying.
+    """
 
     def __init__(
         self,
@@ -67,7 +70,7 @@ class Discovery:
         self._control = control
         self._dialer = dialer
         self._check_in = check_in
-        self._visits: dict[PeerId, _Visit] = {}
+        self._entries: dict[PeerId, _EntryState] = {}
         self._keys: set[Cid] = set()
         self._is_callable = False
         self._change = Change()
@@ -76,21 +79,23 @@ class Discovery:
 
     @property
     def dht_servers(self) -> list[PeerId]:
-        return [peer for peer, visit in self._visits.items() if visit.is_bootstrap]
+        return [peer for peer, state in self._entries.items() if state.is_bootstrap]
 
     def addresses(self) -> list[str]:
+        """Return where others can dial us now, direct addresses first."""
         if self.certain:
             return self.certain
-        visits = self._visits
-        direct = [str(Route(visit.open_at, self._peer)) for visit in visits.values() if visit.open_at]
+        entries = self._entries
+        direct = [str(Route(state.open_at, self._peer)) for state in entries.values() if state.open_at]
         relayed = [
             str(Route(entry.endpoint, self._peer, entry.peer))
             for entry in self._entry_routes
-            if entry.peer in visits and visits[entry.peer].relayed and not entry.relay
+            if entry.peer in entries and entries[entry.peer].relayed and not entry.relay
         ]
-        return list(dict.fromkeys(direct + relayed))[:MAX_ADDRESSES] if visits else self.assumed[:MAX_ADDRESSES]
+        return list(dict.fromkeys(direct + relayed))[:MAX_ADDRESSES] if entries else self.assumed[:MAX_ADDRESSES]
 
     def become_callable(self) -> None:
+        """Note that we serve a protocol, which makes a relay slot worth holding."""
         self._is_callable = True
         self._change.notify()
 
@@ -99,65 +104,68 @@ class Discovery:
         self._change.notify()
 
     async def keep(self, entry: PeerId) -> None:
+        """Stay in touch with one entry peer until cancelled, and dial it again with backoff when that fails."""
         delay_s = FIRST_RETRY_S
         while True:
             began = time.monotonic()
             try:
                 await self._dialer.reach(entry)
-                await self._attend(entry)
+                await self._maintain(entry)
             except (UnreachableError, ProtocolError) as error:
                 log.debug("Entry peer %s: %s", entry, error)
-            has_lasted = self._visits.pop(entry, None) and time.monotonic() - began > MAX_RETRY_S
+            has_lasted = self._entries.pop(entry, None) and time.monotonic() - began > MAX_RETRY_S
             delay_s = FIRST_RETRY_S if has_lasted else min(1.5 * delay_s, MAX_RETRY_S)
             await asyncio.sleep(delay_s)
 
-    async def _attend(self, entry: PeerId) -> None:
-        visit, dials = _Visit(), self._dialer.entry_dials[entry]
+    async def _maintain(self, entry: PeerId) -> None:
+        state, dials = _EntryState(), self._dialer.entry_dials[entry]
         while await self._dialer.is_connected(entry) and dials == self._dialer.entry_dials[entry]:
             now = time.monotonic()
-            if now >= visit.check_in_at:
+            if now >= state.check_in_at:
                 seen = await self._check_in(entry)
-                visit.is_bootstrap, visit.open_at = seen.bootstrap, ip_endpoint(seen.open_at)
-                visit.check_in_at, visit.provided = now + CHECK_IN_S, None
-                self._visits[entry] = visit
-            if visit.is_bootstrap:
+                state.is_bootstrap, state.open_at = seen.bootstrap, ip_endpoint(seen.open_at)
+                state.check_in_at, state.provided = now + CHECK_IN_S, None
+                self._entries[entry] = state
+            if state.is_bootstrap:
                 async with reaching(entry, CONNECT_TIMEOUT_S):
-                    await self._keep_slot(entry, visit, now)
-                    await self._keep_records(entry, visit)
+                    await self._keep_slot(entry, state, now)
+                    await self._keep_records(entry, state)
             await self._change.wait(WATCH_S)
 
-    async def _keep_slot(self, entry: PeerId, visit: _Visit, now: float) -> None:
-        if visit.open_at or self.certain or not self._is_callable:
-            visit.relayed, visit.reserve_at = False, 0.0
-        elif now >= visit.reserve_at:
-            visit.relayed = await reserve(self._control, entry)
-            visit.reserve_at = now + (RENEW_S if visit.relayed else CHECK_IN_S)
+    async def _keep_slot(self, entry: PeerId, state: _EntryState, now: float) -> None:
+        if state.open_at or self.certain or not self._is_callable:
+            state.relayed, state.reserve_at = False, 0.0
+        elif now >= state.reserve_at:
+            state.relayed = await reserve(self._control, entry)
+            state.reserve_at = now + (RENEW_S if state.relayed else CHECK_IN_S)
 
-    async def _keep_records(self, entry: PeerId, visit: _Visit) -> None:
+    async def _keep_records(self, entry: PeerId, state: _EntryState) -> None:
         keys, addresses = self._keys, self.addresses()
-        if addresses and visit.provided != (keys, addresses):
+        if addresses and state.provided != (keys, addresses):
             for key in keys:
                 await add_provider(self._control, entry, key, self._peer, addresses)
-            visit.provided = keys, addresses
+            state.provided = keys, addresses
 
 
 async def add_provider(control: Control, server: PeerId, key: Cid, peer: PeerId, addresses: Sequence[str]) -> None:
+    """Tell one DHT server that `peer` provides `key` at `addresses`."""
     locations = (field(_ADDRESSES, pack_address(route_of(address).location)) for address in addresses)
     provider = field(_PROVIDERS, field(_ID, peer_bytes(peer)) + b"".join(locations))
     async with control.stream(server, DHT_PROTOCOL, TIMEOUT_S) as (reader, writer):
         # A record gets no answer, so the one to a ping shows that it has been read.
-        writer.write(delimited(_about(key, _ADD_PROVIDER) + provider) + delimited(field(_TYPE, _PING)))
+        writer.write(delimited(_query(key, _ADD_PROVIDER) + provider) + delimited(field(_TYPE, _PING)))
         await read_delimited(reader, _MAX_MESSAGE_BYTES)
 
 
 async def get_providers(control: Control, server: PeerId, key: Cid) -> Providers:
+    """Ask one DHT server for the providers of `key`. No referral is followed."""
     async with control.stream(server, DHT_PROTOCOL, TIMEOUT_S) as (reader, writer):
-        writer.write(delimited(_about(key, _GET_PROVIDERS)))
+        writer.write(delimited(_query(key, _GET_PROVIDERS)))
         return read_providers(read_fields(await read_delimited(reader, _MAX_MESSAGE_BYTES), _PROVIDERS, bytes))
 
 
 def read_providers(records: list[bytes]) -> Providers:
-    """A new sample each time, so that false providers can delay finding the true one but not hide it."""
+    """Decode a random sample of provider records, so that false ones can delay the true one but not hide it."""
     providers = {}
     for record in random.sample(records, min(len(records), MAX_PROVIDERS)):
         with suppress(ProtocolError):
@@ -168,6 +176,6 @@ def read_providers(records: list[bytes]) -> Providers:
     return providers
 
 
-def _about(key: Cid, kind: int) -> bytes:
+def _query(key: Cid, kind: int) -> bytes:
     multihash = cid_bytes(key)[2:]
     return field(_TYPE, kind) + field(_KEY, multihash)

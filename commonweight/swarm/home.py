@@ -1,4 +1,4 @@
-"""What a peer keeps on disk: its key and its ports, so that its address stays the same, and where its run is."""
+"""Stores a peer's key and ports, so that its address stays the same, and its coordinator's addresses."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -32,7 +32,7 @@ class _Peers(_Versioned):
 
 
 def load_identity(path: Path) -> Identity:
-    """The key at `path`, which is made if absent."""
+    """Load the key at `path`, after creating it if there is none."""
     try:
         if not path.exists():
             path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -47,7 +47,7 @@ def load_identity(path: Path) -> Identity:
 
 
 def kept_listen_addresses(folder: Path, configured: Sequence[str]) -> list[str]:
-    """`configured` with the ports picked last time, unless it has changed since."""
+    """Return `configured` with the ports that were picked last time, unless it has changed since."""
     path = folder / _PORTS_NAME
     try:
         data = path.read_bytes()
@@ -69,7 +69,7 @@ def keep_listen_addresses(folder: Path, configured: Sequence[str], listening: Se
 
 
 def remembered_coordinator(folder: Path, run: Cid) -> list[str]:
-    """Its addresses. They are only a hint, so a file that can't be used counts as none."""
+    """Return the coordinator's stored addresses. They are only a hint, so an unusable file counts as none."""
     with suppress(OSError, msgspec.DecodeError, UnicodeDecodeError, UsageError):
         kept = msgspec.json.decode((folder / _PEERS_NAME).read_bytes(), type=_Peers)
         if (kept.format, kept.run) == (_PEERS_FORMAT, run) and len(set(map(peer_of, kept.coordinator))) == 1:

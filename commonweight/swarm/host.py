@@ -32,9 +32,9 @@ log = logging.getLogger(__name__)
 
 
 class Swarm:
-    """With nothing to `listen` on it opens no port, and can be called through a relay or by those whom it has dialled.
+    """A libp2p peer that makes and answers calls. With `relay`, it is a bootstrap peer.
 
-    With `relay` it is a bootstrap peer.
+    With nothing to `listen` on it opens no port, and can be called through a relay or by peers that it has dialled.
     """
 
     def __init__(
@@ -66,13 +66,13 @@ class Swarm:
 
     async def __aenter__(self) -> Self:
         self.listening = pick_ports(self.listening)
-        visitor = EntryClient(self.call, self._entry_routes, list(map(endpoint_of, self.listening)))
+        entry_client = EntryClient(self.call, self._entry_routes, list(map(endpoint_of, self.listening)))
         async with AsyncExitStack() as stack:
             parent = None if len(os.fsencode(tempfile.gettempdir())) <= _MAX_TEMP_PATH_BYTES else "/tmp"
             self._folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="commonweight-", dir=parent)))
             self._control = control = Control(self._folder / "control")
-            self._dialer = Dialer(control, self._entry_routes, self._filter, visitor.meet)
-            self._discovery = Discovery(self.peer_id, self._entry_routes, control, self._dialer, visitor.check_in)
+            self._dialer = Dialer(control, self._entry_routes, self._filter, entry_client.meet)
+            self._discovery = Discovery(self.peer_id, self._entry_routes, control, self._dialer, entry_client.check_in)
             self._daemon = Supervisor(control, self._identity, self.listening, self._announce, self._relay)
             stack.push_async_callback(self._daemon.stop)
             stack.push_async_callback(self._dialer.close)
@@ -81,10 +81,11 @@ class Swarm:
             await despite_crashes(self._start_daemon)
             if self._is_entry_peer:
                 # An announced address may lead through a proxy, behind which every stranger seems to be local.
-                reception = EntryService(self.call, self._dialer, self._relay, self._filter if self._announce else None)
-                await self._serve(ENTRY_PROTOCOL, reception.answer, nat.MAX_MESSAGE_BYTES)
+                service = EntryService(self.call, self._dialer, self._relay, self._filter if self._announce else None)
+                await self._serve(ENTRY_PROTOCOL, service.answer, nat.MAX_MESSAGE_BYTES)
             else:
-                await self._serve(CALLBACK_PROTOCOL, partial(visitor.call_back, self._dialer), nat.MAX_MESSAGE_BYTES)
+                call_back = partial(entry_client.call_back, self._dialer)
+                await self._serve(CALLBACK_PROTOCOL, call_back, nat.MAX_MESSAGE_BYTES)
             self._spawn(self._daemon.keep_running())
             for peer in self.entry_peers:
                 self._spawn(self._discovery.keep(peer))
@@ -95,16 +96,16 @@ class Swarm:
         await self._stack.aclose()
 
     async def addresses(self) -> list[str]:
-        """Where others can dial us now, directly or through a relay."""
+        """Return where others can dial us now, directly or through a relay."""
         return self._discovery.addresses()
 
     async def serve(self, protocol: str, handler: Handler, *, max_request_bytes: int) -> None:
-        """Replaces an earlier handler of `protocol`."""
+        """Answer requests of `protocol` with `handler`, in place of any earlier one."""
         await self._serve(protocol, handler, max_request_bytes)
         self._discovery.become_callable()
 
     def favour(self, is_established: Callable[[PeerId], bool]) -> None:
-        """Keep room for these peers that no flood of others can take. It is asked for each stream."""
+        """Reserve streams for established peers, which no flood of others can take. It is asked for each stream."""
         self._inbound.is_established = is_established
 
     async def call(
@@ -117,9 +118,11 @@ class Swarm:
         timeout_s: float,
         expected_bytes: int = 0,
     ) -> bytes:
-        """Raises `UnreachableError` if no whole reply comes in time, and `ProtocolError` if it is too large.
+        """Send one request, and return the reply.
 
-        Give `expected_bytes` for a large reply, to keep it within a cap. Waiting for our own caps takes no time-out.
+        Raises `UnreachableError` if no whole reply comes in time, and `ProtocolError` if it is too large. Give
+        `expected_bytes` for a large reply, to keep it within the download cap. Time spent waiting for our own caps does
+        not count towards `timeout_s`.
         """
         try:
             async with reaching(peer, timeout_s) as timeout:
@@ -132,17 +135,17 @@ class Swarm:
                         await self._bandwidth.send(writer.transport, frame(request))
                     reply = await read_frame(reader, max_reply_bytes)
         except UnreachableError:
-            self._dialer.doubt(peer)
+            self._dialer.forget_connection(peer)
             raise
         await self._bandwidth.received(len(reply), expected_bytes)
         return reply
 
     def introduce(self, peer: PeerId, addresses: Sequence[str]) -> None:
-        """Note where `peer` is said to be, for `call`. Addresses that are malformed or out of scope are left out."""
+        """Note where `peer` is said to be, for `call`. Addresses that are malformed or filtered are left out."""
         self._dialer.introduce(peer, addresses)
 
     def addresses_of(self, peer: PeerId) -> list[str]:
-        """Those that it was last introduced with."""
+        """Return the addresses that `peer` was last introduced with."""
         return [str(route) for route in self._dialer.introduced(peer)]
 
     async def connected(self) -> list[PeerId]:
@@ -155,7 +158,7 @@ class Swarm:
         self._discovery.provide(key)
 
     async def providers(self, key: Cid) -> list[PeerId]:
-        """Other peers that have announced `key`, ready to be called. Anyone may, and they may have left since."""
+        """Return other peers that have announced `key`, ready to be called. Anyone may, and they may have left."""
         found: discovery.Providers = {}
         servers = self._discovery.dht_servers + ([self.peer_id] if self._relay else [])
         for providers in await asyncio.gather(*(self._providers_at(server, key) for server in servers)):
@@ -208,6 +211,7 @@ class Swarm:
 
 @contextmanager
 def _paused(timeout: asyncio.Timeout) -> Iterator[None]:
+    """Stop `timeout`'s clock for the length of the block."""
     clock = asyncio.get_running_loop().time
     left_s = (timeout.when() or 0.0) - clock()
     timeout.reschedule(None)

@@ -35,6 +35,8 @@ log = logging.getLogger(__name__)
 
 
 class Inbound:
+    """Accepts p2pd's inbound streams, and admits each to the established peers' pool or the strangers'."""
+
     def __init__(self, bandwidth: Bandwidth) -> None:
         files = _raise_open_files_limit()
         self.is_established: Callable[[PeerId], bool] = lambda _: False
@@ -49,7 +51,7 @@ class Inbound:
         self._services: dict[Path, tuple[Handler, int]] = {}
 
     async def listen(self, socket_path: Path, handler: Handler, max_request_bytes: int) -> None:
-        """A second call for one path replaces its handler."""
+        """Answer the streams that arrive at `socket_path`. A second call for one path replaces its handler."""
         is_new = socket_path not in self._services
         self._services[socket_path] = handler, max_request_bytes
         if is_new:
@@ -59,6 +61,7 @@ class Inbound:
             self._servers.append(server)
 
     async def close(self) -> None:
+        """Stop accepting streams, give the last replies a few seconds, and drop the rest."""
         for server in self._servers:
             server.close()
         try:
@@ -77,7 +80,7 @@ class Inbound:
 
 
 class _Stream(asyncio.Protocol):
-    """Keeps its place in a pool until both its connection and its handler have ended."""
+    """One request and its reply. It keeps its place in a pool until its connection and its handler have ended."""
 
     peer: PeerId
 
@@ -111,7 +114,7 @@ class _Stream(asyncio.Protocol):
         self._transport.abort()
 
     def _read(self) -> bool:
-        """Whether the stream may go on."""
+        """Consume what has arrived, and answer once the request is whole. Returns whether the stream may go on."""
         now, inbound = time.monotonic(), self._inbound
         if self._pool is None:
             if not (caller := take_caller(self._buffer)):
@@ -169,7 +172,10 @@ class _Stream(asyncio.Protocol):
 
 
 def _raise_open_files_limit() -> int:
-    """How many files we may have open, up to `OPEN_FILES`. Each stream is one, and the usual limit is 1,024."""
+    """Raise the limit on open files towards `OPEN_FILES`, and return it.
+
+    Each stream is a file, and the usual limit is 1,024.
+    """
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     wanted = OPEN_FILES if hard == resource.RLIM_INFINITY else min(OPEN_FILES, hard)
     while soft != resource.RLIM_INFINITY and wanted > soft:

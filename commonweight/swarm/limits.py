@@ -1,8 +1,4 @@
-"""How many streams, and how many bytes in them, peers may have us hold. No I/O: the time is handed in.
-
-Keys are free, so strangers share one pool and established peers another. A full pool first drops the streams that
-have kept it waiting too long, and then refuses.
-"""
+"""Limits what peers can cost us: streams, buffered bytes, requests a second and bandwidth."""
 
 import asyncio
 import math
@@ -38,7 +34,7 @@ _CATCH_UP_S = 0.1  # sleeps overshoot
 _ACKNOWLEDGEMENT_LEAD_S = 0.5  # so that a busy direction doesn't halve the other
 
 
-class Held(Protocol):
+class PooledStream(Protocol):
     peer: PeerId
     waiting_since: float | None  # for the peer to send or to read; None while we are the ones at work
 
@@ -46,9 +42,15 @@ class Held(Protocol):
 
 
 class Pool:
+    """Bounds the number of inbound streams and their bytes, in all and for each peer.
+
+    Keys are free, so strangers share one pool and established peers another. A full pool first drops the streams that
+    have kept it waiting too long, and then refuses.
+    """
+
     def __init__(self, max_streams: int) -> None:
         self._max_streams = max_streams
-        self._sizes: dict[Held, int] = {}
+        self._sizes: dict[PooledStream, int] = {}
         self._streams_of: Counter[PeerId] = Counter()
         self._bytes_of: Counter[PeerId] = Counter()
         self._swept_at = 0.0
@@ -57,7 +59,8 @@ class Pool:
     def __len__(self) -> int:
         return len(self._sizes)
 
-    def admit(self, stream: Held, now: float) -> bool:
+    def admit(self, stream: PooledStream, now: float) -> bool:
+        """Add `stream` if there is room for it, and return whether there was."""
         if len(self) >= self._max_streams:
             self._sweep(now, sparing=stream)
         share = STREAMS_PER_PEER_WHEN_CROWDED if 2 * len(self) >= self._max_streams else STREAMS_PER_PEER
@@ -67,8 +70,8 @@ class Pool:
         self._streams_of[stream.peer] += 1
         return True
 
-    def resize(self, stream: Held, size: int, now: float) -> bool:
-        """Whether `stream` may hold `size` bytes from now on."""
+    def resize(self, stream: PooledStream, size: int, now: float) -> bool:
+        """Let `stream` hold `size` bytes from now on if there is room, and return whether there was."""
         growth = max(size - FREE_BYTES, 0) - self._sizes[stream]
         if self._bytes_of[stream.peer] + growth > BYTES_PER_PEER:
             return False
@@ -79,7 +82,7 @@ class Pool:
         self._grow(stream, growth)
         return True
 
-    def release(self, stream: Held) -> None:
+    def release(self, stream: PooledStream) -> None:
         if stream in self._sizes:
             self._grow(stream, -self._sizes[stream])
             del self._sizes[stream]
@@ -87,12 +90,12 @@ class Pool:
             if not self._streams_of[stream.peer]:
                 del self._streams_of[stream.peer], self._bytes_of[stream.peer]
 
-    def _grow(self, stream: Held, growth: int) -> None:
+    def _grow(self, stream: PooledStream, growth: int) -> None:
         self._sizes[stream] += growth
         self._bytes_of[stream.peer] += growth
         self.bytes += growth
 
-    def _sweep(self, now: float, sparing: Held) -> None:
+    def _sweep(self, now: float, sparing: PooledStream) -> None:
         if now - self._swept_at < _SWEEP_INTERVAL_S:
             return
         self._swept_at = now
@@ -113,7 +116,7 @@ class RateLimit:
         self._swept_at = 0.0
 
     def delay_s(self, peer: PeerId, now: float) -> float:
-        """Take a token, and say how long to wait for it."""
+        """Take a token, and return how long to wait for it."""
         if now - self._swept_at > self._burst_s:
             self._full_at = {other: full_at for other, full_at in self._full_at.items() if full_at > now}
             self._swept_at = now
@@ -122,7 +125,7 @@ class RateLimit:
 
 
 class Meter:
-    """One direction's cap, kept as the time by which all that was booked has been paid for."""
+    """Paces the bytes in one direction, by keeping the time at which all that were booked will have passed."""
 
     def __init__(self, bytes_per_s: float | None) -> None:
         self._bytes_per_s = bytes_per_s or math.inf
@@ -130,12 +133,14 @@ class Meter:
         self.chunk_bytes = math.ceil(min(self._bytes_per_s * _CHUNK_S, _MAX_CHUNK_BYTES))
 
     def book(self, count: float, now: float) -> float:
-        """How long to wait before `count` more bytes."""
+        """Book `count` bytes, and return how long to wait before they pass."""
         self._paid_at = max(self._paid_at, now - _CATCH_UP_S) + count / self._bytes_per_s
         return self._paid_at - now
 
 
 class Bandwidth:
+    """Holds traffic to a volunteer's caps, as measured on the wire with headers and acknowledgements."""
+
     def __init__(self, upload_bytes_per_s: float | None = None, download_bytes_per_s: float | None = None) -> None:
         self._is_capped = bool(upload_bytes_per_s or download_bytes_per_s)
         self._up, self._down = Meter(upload_bytes_per_s), Meter(download_bytes_per_s)
@@ -143,7 +148,7 @@ class Bandwidth:
         self._credit_bytes = 0
 
     async def send(self, transport: asyncio.WriteTransport, data: bytes, is_reply: bool = False) -> None:
-        """Large replies go one at a time, which leaves at least half of the cap to our own requests."""
+        """Write `data` within the cap. Large replies go one at a time, which leaves half of it to our own requests."""
         if not self._is_capped:
             transport.write(data)
             return
@@ -165,7 +170,7 @@ class Bandwidth:
                 await self._pay_for_download(count - covered)
 
     async def received(self, count: int, expected: int = 0) -> None:
-        """What was paid for and did not come goes towards the next reply."""
+        """Pay for a message that has arrived. What was `expected` and did not come goes towards the next reply."""
         if self._is_capped:
             self._credit_bytes = max(self._credit_bytes, expected - count)
             await self._pay_for_download(max(count - expected, 0) + _MESSAGE_BYTES)

@@ -1,7 +1,8 @@
-"""Both ends of the entry protocol, by which a peer learns whether it can be dialled, and spares the relay if so.
+"""Reaches peers behind NAT: both ends of the entry protocol, and slots on a circuit relay.
 
-Before a caller goes through the relay it asks for a meeting. If it can be dialled, the other peer is asked to do that.
-An entry peer dials, and passes on, only an IP address that it has itself seen the connection come from.
+By the entry protocol a peer learns whether it can be dialled. Before a caller goes through the relay it asks for a
+meeting, and if the caller can be dialled, the other peer is asked to do that. An entry peer dials, and passes on, only
+an IP address that it has itself seen the connection come from.
 """
 
 import asyncio
@@ -31,13 +32,9 @@ ENTRY_PROTOCOL = "/commonweight/entry"
 CALLBACK_PROTOCOL = "/commonweight/callback"
 MAX_MESSAGE_BYTES = 1 << 10
 MAX_PORTS = 4
-MAX_VISITORS = 16384
+MAX_DIALABLE_PEERS = 16384
 DIAL_BACK_TIMEOUT_S = 3
 CALLBACK_TIMEOUT_S = 8
-
-T = TypeVar("T")
-Ports = Annotated[list[Annotated[int, Meta(ge=1, le=65535)]], Meta(max_length=MAX_PORTS)]
-Location = Annotated[str, Meta(max_length=MAX_ADDRESS_CHARACTERS)]
 
 RELAY_PROTOCOL = "/libp2p/circuit/relay/0.2.0/hop"
 
@@ -61,49 +58,55 @@ RELAY_ENVIRONMENT = {"GOMAXPROCS": "1"}  # on one thread, ours usually starts la
 # Fields of libp2p's HopMessage, and of its Limit.
 _TYPE, _LIMIT, _STATUS, _DATA = 1, 4, 5, 2
 _RESERVE, _OK = 0, 100
-_MAX_MESSAGE_BYTES = 4096
-_LEAST_USEFUL_BYTES = 1 << 30
+_MAX_HOP_MESSAGE_BYTES = 4096
+_MIN_CIRCUIT_BYTES = 1 << 30
 
 _LOOPBACK_OF = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
+T = TypeVar("T")
+Ports = Annotated[list[Annotated[int, Meta(ge=1, le=65535)]], Meta(max_length=MAX_PORTS)]
+Location = Annotated[str, Meta(max_length=MAX_ADDRESS_CHARACTERS)]
+
 
 class Call(Protocol):
+    """The signature of `Swarm.call`."""
+
     async def __call__(
         self, peer: PeerId, protocol: str, request: bytes, *, max_reply_bytes: int, timeout_s: float
     ) -> bytes: ...
 
 
 class CheckIn(Struct, frozen=True, tag=True):
-    """Answered with `Seen`. `ports` are those that the peer listens on."""
+    """Asks an entry peer to try the `ports` that we listen on. Answered with `Seen`."""
 
     ports: Ports
 
 
 class Seen(Struct, frozen=True):
-    """`open_at` is where the peer could be dialled. A `bootstrap` peer is also a relay and a server of the DHT."""
+    """Says where the peer could be dialled, and whether the entry peer is a relay and a DHT server."""
 
     open_at: Location | None
     bootstrap: bool
 
 
 class Meet(Struct, frozen=True, tag=True):
-    """Answered with whether `peer` is connected to the entry peer."""
+    """Asks a relay to have `peer` dial us. Answered with whether `peer` is connected to it."""
 
     peer: PeerId
 
 
 class Callback(Struct, frozen=True):
-    """From an entry peer: `peer` wants a connection, and can be dialled. Answered with nil, after trying."""
+    """Asks us to dial `peer`, which wants a connection. Sent by an entry peer, and answered with nil."""
 
     peer: PeerId
     open_at: Location
 
 
 class EntryService:
-    """The entry peer's end. With a `scope` it dials back only within that."""
+    """Answers `CheckIn` and `Meet`. With an `address_filter`, it dials back only what that permits."""
 
-    def __init__(self, call: Call, dialer: Dialer, bootstrap: bool, scope: AddressFilter | None) -> None:
-        self._filter = scope
+    def __init__(self, call: Call, dialer: Dialer, bootstrap: bool, address_filter: AddressFilter | None) -> None:
+        self._filter = address_filter
         self._call = call
         self._dialer = dialer
         self._bootstrap = bootstrap
@@ -124,7 +127,7 @@ class EntryService:
         self._open_at.pop(peer, None)
         if any(answered):
             self._open_at[peer] = str(candidates[answered.index(True)])
-            if len(self._open_at) > MAX_VISITORS:
+            if len(self._open_at) > MAX_DIALABLE_PEERS:
                 del self._open_at[next(iter(self._open_at))]
         return self._open_at.get(peer)
 
@@ -138,7 +141,7 @@ class EntryService:
 
 
 class EntryClient:
-    """The other end."""
+    """Sends `CheckIn` and `Meet` to entry peers, and answers their `Callback`."""
 
     def __init__(self, call: Call, entry_routes: Sequence[Route], listening: Sequence[Endpoint]) -> None:
         self._call = call
@@ -168,7 +171,7 @@ class EntryClient:
 
 
 def ip_endpoint(location: str | None) -> Endpoint | None:
-    """None unless `location` is exactly an IP address and a port, which that of a relayed connection is not."""
+    """Parse a dialable IP address and port. Returns None for anything else, such as a relayed address."""
     with suppress(UsageError):
         endpoint = endpoint_of(location or "")
         if str(endpoint) == location and endpoint.is_dialable and not endpoint.is_named:
@@ -189,16 +192,20 @@ def _decode(data: bytes, kind: type[T]) -> T:
 
 
 async def reserve(control: Control, relay: PeerId) -> bool:
-    """Ask for a slot, which lasts an hour or until we disconnect. False if refused, or if circuits would be small."""
+    """Ask `relay` for a slot, which lasts an hour or until we disconnect.
+
+    Returns False if it refuses, or if its circuits would be too small for weights.
+    """
     async with control.stream(relay, RELAY_PROTOCOL, CONNECT_TIMEOUT_S) as (reader, writer):
         writer.write(delimited(field(_TYPE, _RESERVE)))
-        answer = await read_delimited(reader, _MAX_MESSAGE_BYTES)
+        answer = await read_delimited(reader, _MAX_HOP_MESSAGE_BYTES)
     sizes = [size for limit in read_fields(answer, _LIMIT, bytes) for size in read_fields(limit, _DATA, int)]
-    return read_fields(answer, _STATUS, int) == [_OK] and all(size >= _LEAST_USEFUL_BYTES for size in sizes)
+    return read_fields(answer, _STATUS, int) == [_OK] and all(size >= _MIN_CIRCUIT_BYTES for size in sizes)
 
 
-async def has_our_limits(stranger: Control, relay: PeerId, listen_address: str) -> bool:
+async def has_our_limits(probe: Control, relay: PeerId, listen_address: str) -> bool:
+    """Return whether our own relay grants a second p2pd, the `probe`, a slot with large circuits."""
     endpoint = endpoint_of(listen_address)
     local = endpoint._replace(host=_LOOPBACK_OF.get(endpoint.host, endpoint.host))
-    await stranger.connect(Route(local, relay), CONNECT_TIMEOUT_S)
-    return await reserve(stranger, relay)
+    await probe.connect(Route(local, relay), CONNECT_TIMEOUT_S)
+    return await reserve(probe, relay)

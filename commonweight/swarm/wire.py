@@ -1,4 +1,4 @@
-"""As much of protobuf and of binary multiaddrs as p2pd, its relay and its DHT need."""
+"""Encodes our frames, and as much of protobuf and of binary multiaddrs as p2pd, its relay and its DHT need."""
 
 import asyncio
 import struct
@@ -14,8 +14,7 @@ from commonweight.errors import ProtocolError
 T = TypeVar("T", int, bytes)
 
 MAX_ADDRESS_CHARACTERS = 400
-
-LENGTH = struct.Struct(">I")
+LENGTH = struct.Struct(">I")  # of a frame
 
 
 def varint(number: int) -> bytes:
@@ -37,11 +36,12 @@ async def read_delimited(reader: asyncio.StreamReader, max_bytes: int) -> bytes:
 
 
 def field(number: int, value: int | bytes) -> bytes:
-    """One field of a protobuf message, which is its fields joined."""
+    """Encode one field of a protobuf message. A message is its fields joined."""
     return varint(number << 3) + varint(value) if isinstance(value, int) else varint(number << 3 | 2) + delimited(value)
 
 
 def read_fields(message: bytes, number: int, kind: type[T]) -> list[T]:
+    """Return the values of field `number` in a protobuf message, leaving out any that are not of `kind`."""
     try:
         fields = UnknownFieldSet(Empty.FromString(message))
     except DecodeError:
@@ -56,7 +56,7 @@ def pack_address(text: str) -> bytes:
 
 
 def unpack_address(packed: bytes) -> str:
-    """Empty if it is not a multiaddr."""
+    """Decode a binary multiaddr. Returns an empty string if it is malformed or too long."""
     try:
         return str(Multiaddr(packed)) if len(packed) <= MAX_ADDRESS_CHARACTERS else ""
     except Exception:  # its codecs raise many types

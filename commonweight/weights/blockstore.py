@@ -1,4 +1,4 @@
-"""The blocks that a node holds. One counts as held, and is passed on, only once this process has checked it."""
+"""Tracks which blocks of which files a node holds, and checks each against its hash."""
 
 import asyncio
 import hashlib
@@ -11,7 +11,7 @@ from commonweight.protocol.ids import Cid, content_id
 from commonweight.protocol.limits import BLOCK_BYTES
 from commonweight.protocol.messages import File
 from commonweight.runtime.tasks import Change
-from commonweight.weights.bundle import HASH_BYTES, Bitfield, block_count, block_size, list_of, set_of, span
+from commonweight.weights.bundle import HASH_BYTES, Bitfield, bitfield_of, block_count, block_size, hash_list, span
 from commonweight.weights.patches import apply_chain
 from commonweight.weights.store import Store, file_id, read_block
 
@@ -19,6 +19,8 @@ log = logging.getLogger(__name__)
 
 
 class BlockStore:
+    """A `Store` seen block by block. A block counts as held, and is served, only once this process checked it."""
+
     def __init__(self, store: Store) -> None:
         self.change = Change()
         self._store = store
@@ -33,24 +35,25 @@ class BlockStore:
         return span(0, block_count(file)) & ~self.held(file)
 
     def has_place_for(self, file: File) -> bool:
+        """Return whether the file is on disk, whole or unfinished."""
         return self._store.holds([file]) or self._store.unfinished_path(file.id).exists()
 
     def bytes_on_disk(self, file: File) -> int:
-        """An estimate, which reads nothing."""
+        """Estimate how much of the file has arrived, without reading it."""
         if self._store.holds([file]):
             return file.size
         path = self._store.unfinished_path(file.id)
         return min(512 * path.stat().st_blocks, file.size) if path.exists() else 0
 
     def read(self, file: File, index: int) -> bytes:
-        """Empty if the block is not held."""
+        """Return a block, or no bytes if it is not held."""
         if not self.held(file) >> index & 1:
             return b""
         # In this order, since another thread may be moving the file into the store.
         return read_block(self._store.unfinished_path(file.id), index) or self._store.read_block(file.id, index)
 
     async def is_whole(self, file: File) -> bool:
-        """A file from before this process is hashed once. If it is damaged, it becomes an unfinished one."""
+        """Return whether the file is whole. One from before this process is hashed, and if damaged is unfinished."""
         path = self._store.path(file.id)
         if not path.exists():
             self._whole.discard(file.id)
@@ -63,7 +66,7 @@ class BlockStore:
         return file.id in self._whole
 
     async def begin(self, file: File) -> None:
-        """Make a place for the file, or find which blocks of an earlier attempt are good. Its list must be whole."""
+        """Make a place for the file, or find the good blocks of an earlier attempt. Its hash list must be whole."""
         if file.id in self._unfinished:
             return
         path = self._store.unfinished_path(file.id)
@@ -74,7 +77,7 @@ class BlockStore:
         self.change.notify()
 
     def add(self, file: File, index: int, block: bytes) -> bool:
-        """False, and nothing is kept, if it is not that block."""
+        """Write a block if it has the right hash, and return whether it had."""
         if not self._is_right(file, index, block):
             return False
         with self._store.unfinished_path(file.id).open("r+b") as output:
@@ -85,6 +88,7 @@ class BlockStore:
         return True
 
     async def finish(self, file: File) -> None:
+        """Move a file whose blocks have all arrived into the store. Raises `ProtocolError` if its id is wrong."""
         if file.id not in self._whole and not await self._admit(file):
             del self._unfinished[file.id]  # so that a second attempt looks at the disk again
             raise ProtocolError(f"The blocks of {file.id} don't add up to that id.")
@@ -96,7 +100,7 @@ class BlockStore:
             await asyncio.to_thread(apply_chain, store.path(old.id), store.paths(patches), target)
             if not await self._admit(new):
                 raise ProtocolError("A patch gave a shard with the wrong id.")
-        elif self.has_place_for(old) and (not (hashes := list_of(old)) or await self.is_whole(hashes)):
+        elif self.has_place_for(old) and (not (hashes := hash_list(old)) or await self.is_whole(hashes)):
             await self.begin(old)
             held, source = self._unfinished.pop(old.id), store.unfinished_path(old.id)
             holes = {index for index in range(block_count(old)) if not held >> index & 1}
@@ -120,12 +124,12 @@ class BlockStore:
 
     def _good_blocks(self, file: File) -> Bitfield:
         path = self._store.unfinished_path(file.id)
-        return set_of(i for i in range(block_count(file)) if self._is_right(file, i, read_block(path, i)))
+        return bitfield_of(i for i in range(block_count(file)) if self._is_right(file, i, read_block(path, i)))
 
     def _is_right(self, file: File, index: int, block: bytes) -> bool:
         if len(block) != block_size(file, index):
             return False
-        if not list_of(file):
+        if not hash_list(file):
             return content_id(block) == file.id
         with self._store.path(file.blocks).open("rb") as hashes:
             return hashlib.sha256(block).digest() == os.pread(hashes.fileno(), HASH_BYTES, index * HASH_BYTES)

@@ -1,4 +1,4 @@
-"""A node's requests for blocks, to the origin and to its peers, and its answers to theirs."""
+"""Downloads blocks from the origin (the coordinator) and from peers, and serves them to peers."""
 
 import asyncio
 import logging
@@ -36,14 +36,15 @@ NEWS_TIMEOUT_S = 20.0
 BLOCK_TIMEOUT_S = 120.0  # a source may be slow by its owner's choice, and a late request is repeated long before this
 
 _RELIST_S = 60.0
-_NO_NEED = Need()
-
 _STUCK_S = 300.0
+_NO_NEED = Need()
 
 log = logging.getLogger(__name__)
 
 
 class Transport(Protocol):
+    """The part of `Swarm` that a download uses."""
+
     async def call(
         self,
         peer: PeerId,
@@ -65,7 +66,7 @@ class Transport(Protocol):
 
 
 class RunSigner(Protocol):
-    """One key's signer in one run."""
+    """Signs messages with one key, for one run."""
 
     @property
     def run(self) -> Cid: ...
@@ -74,6 +75,8 @@ class RunSigner(Protocol):
 
 
 class RunClient(RunSigner, Protocol):
+    """A signer that has found its run's coordinator."""
+
     @property
     def swarm(self) -> Transport: ...
 
@@ -86,16 +89,18 @@ class GoneError(UnreachableError):
 
 
 class Exchange:
-    def __init__(self, line: RunClient, blocks: BlockStore) -> None:
+    """Sends a node's `Seek`, `Fetch` and `Pull` requests, and answers its peers' pulls."""
+
+    def __init__(self, client: RunClient, blocks: BlockStore) -> None:
         self.neighbours = Neighbours()
         self.offered: dict[BundleId, Bundle] = {}
-        self._line = line
+        self._client = client
         self._blocks = blocks
         self._ticket: Signed[Ticket] | None = None
 
     async def serve(self) -> None:
-        """Pass on what is offered, and stay on the tracker's list, until cancelled."""
-        await self._line.swarm.serve(PEERS_PROTOCOL, self._answer, max_request_bytes=MAX_PULL_BYTES)
+        """Serve the offered bundles, and stay on the tracker's list, until cancelled."""
+        await self._client.swarm.serve(PEERS_PROTOCOL, self._answer, max_request_bytes=MAX_PULL_BYTES)
         while True:
             await asyncio.sleep(_RELIST_S)
             with suppress(ProtocolError, UnreachableError):
@@ -109,29 +114,30 @@ class Exchange:
         return self._ticket is not None and bundle.version <= self._ticket.message.version
 
     async def seek(self, bundle: Bundle | None = None, need: Need = _NO_NEED) -> Leads:
-        line = self._line
-        own = await line.swarm.addresses()
+        """Ask the tracker for peers, a fresh ticket, and leave to fetch some of the blocks in `need`."""
+        client = self._client
+        own = await client.swarm.addresses()
         addresses = [each for each in own if each.isascii() and len(each) <= MAX_ADDRESS_CHARACTERS]
         wanted = to_bitmap(need.wanted, need.wanted.bit_length())
         seek = Seek(addresses[:MAX_ADDRESSES], bundle.id if bundle else None, wanted, need.starved)
-        raw = await self._call(line.coordinator, TRACKER_PROTOCOL, seek, MAX_LEADS_BYTES)
-        reply: Message = verify(raw, line.run, line.coordinator, Leads, Refusal).message
+        raw = await self._call(client.coordinator, TRACKER_PROTOCOL, seek, MAX_LEADS_BYTES)
+        reply: Message = verify(raw, client.run, client.coordinator, Leads, Refusal).message
         if isinstance(reply, Refusal):
             raise ProtocolError(f"The coordinator refused: {reply.reason}")
         assert isinstance(reply, Leads)
-        self._ticket = verify(reply.ticket, line.run, line.coordinator, Ticket)
+        self._ticket = verify(reply.ticket, client.run, client.coordinator, Ticket)
         for contact in reply.peers:
-            line.swarm.introduce(contact.peer, contact.addresses)
+            client.swarm.introduce(contact.peer, contact.addresses)
         return reply
 
     async def fetch(self, file: Cid, index: int, size: int = 0) -> bytes:
-        """From the origin, and unchecked."""
-        if block := await self._call(self._line.coordinator, BLOCKS_PROTOCOL, Fetch(file, index), BLOCK_BYTES, size):
+        """Return a block from the origin, unchecked."""
+        if block := await self._call(self._client.coordinator, BLOCKS_PROTOCOL, Fetch(file, index), BLOCK_BYTES, size):
             return block
         raise GoneError(f"The coordinator no longer holds {file}, or does not admit this peer.")
 
     async def pull(self, peer: PeerId, bundle: Bundle, block: int | None, seen: int) -> tuple[Bitfield, bytes]:
-        """What the peer says that it holds, and the block, unchecked, if it sent one."""
+        """Return the blocks that `peer` says that it holds, and `block`, unchecked, if it sent that."""
         assert self._ticket
         split, size = bitmap_bytes(bundle.blocks), 0 if block is None else block_size(*bundle.locate(block))
         pull = Pull(self._ticket.raw, bundle.id, block, seen)
@@ -139,21 +145,22 @@ class Exchange:
         return from_bitmap(reply[:split]) & span(0, bundle.blocks), reply[split:]
 
     async def _call(self, peer: PeerId, protocol: str, request: Message, max_bytes: int, size: int = 0) -> bytes:
-        return await self._line.swarm.call(
+        return await self._client.swarm.call(
             peer,
             protocol,
-            self._line.sign(request).raw,
+            self._client.sign(request).raw,
             max_reply_bytes=max_bytes,
             timeout_s=BLOCK_TIMEOUT_S if size else NEWS_TIMEOUT_S,
             expected_bytes=size,
         )
 
     async def _answer(self, peer: PeerId, request: bytes) -> bytes:
-        pull = verify(request, self._line.run, peer, Pull).message
-        ticket = verify(pull.ticket, self._line.run, self._line.coordinator, Ticket).message
+        """Answer a `Pull`. One that names no block is a long poll, which waits for our blocks to change."""
+        pull = verify(request, self._client.run, peer, Pull).message
+        ticket = verify(pull.ticket, self._client.run, self._client.coordinator, Ticket).message
         if ticket.node != peer:
             raise ProtocolError("The ticket is another node's.")
-        self.neighbours.greet(peer, now())
+        self.neighbours.add_caller(peer, now())
         deadline = now() + NEWS_WAIT_S
         while True:
             bundle = self.offered.get(pull.bundle)
@@ -182,7 +189,7 @@ def never() -> bool:
 async def download(
     bundle: Bundle, exchange: Exchange, blocks: BlockStore, is_outdated: Callable[[], bool] = never
 ) -> None:
-    """Return once the bundle's files are in the store. What has arrived is kept however this ends."""
+    """Download the bundle's files into the store. What has arrived is kept however this ends."""
     exchange.offer(bundle)
     for stage in (bundle.lists, bundle.files):
         files = [file for file in stage if not await blocks.is_whole(file)]
@@ -194,6 +201,8 @@ async def download(
 
 
 class _Download:
+    """Sends the requests that a `BlockPicker` plans, and reports back to it, until no block is missing."""
+
     def __init__(self, bundle: Bundle, files: set[File], exchange: Exchange, blocks: BlockStore) -> None:
         missing = bundle.gather(lambda file: blocks.lacking(file) if file in files else 0)
         self._bundle = bundle
@@ -214,19 +223,19 @@ class _Download:
                 if now() - self._progressed_at > _STUCK_S:
                     raise UnreachableError(f"No block of policy {self._bundle.version} came for {_STUCK_S:g} s.")
                 for request in picker.plan(now()):
-                    self._tasks[request] = group.create_task(self._make(request))
+                    self._tasks[request] = group.create_task(self._send(request))
                 self._cancel_closed()
                 await self._event.wait(TICK_S)
             for task in self._tasks.values():
                 task.cancel()
 
     def _cancel_closed(self) -> None:
-        """Called after each change to the picker, so no request is ever reported after it was closed."""
+        """Cancel the requests that the picker has closed, so that none of them is reported afterwards."""
         for request in self._tasks.keys() - self._picker.open.keys():
             if (task := self._tasks.pop(request)) is not asyncio.current_task():
                 task.cancel()
 
-    async def _make(self, request: Request) -> None:
+    async def _send(self, request: Request) -> None:
         try:
             if request == SEEK:
                 await self._seek()

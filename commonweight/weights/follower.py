@@ -22,12 +22,16 @@ from commonweight.weights.exchange import Exchange, GoneError, OutdatedError, Ru
 from commonweight.weights.safetensors_header import read_header
 from commonweight.weights.store import SPARE_SHARE, Policy, Store, total_size
 
-_MAX_CHAIN = 1024
+PATIENCE_S = 10.0  # before an outdated download may be put aside
 
-PATIENCE_S = 10.0
+_MAX_CHAIN = 1024
 _SPARE_PATCHES = 32
 
 log = logging.getLogger(__name__)
+
+
+class DiskError(CommonweightError):
+    """The disk, or the volunteer's share of it, has no room for a policy."""
 
 
 class PatchChain(NamedTuple):
@@ -35,13 +39,16 @@ class PatchChain(NamedTuple):
     patches: list[Bundle]  # in the order that they apply
 
 
-async def find_route(
+async def find_patch_chain(
     target: Policy,
     known: Iterable[Policy],
     bytes_on_disk: Callable[[File], int],
     manifest: Callable[[Cid], Awaitable[Policy]],
 ) -> PatchChain | None:
-    """None if no chain of patches is smaller than what it spares us. Reads only as many manifests as could matter."""
+    """Return the patches from a known policy to `target` that save the most bytes, or None if none saves any.
+
+    It reads only as many manifests as could matter.
+    """
     shards = target.message.shards
     lacking = [index for index, shard in enumerate(shards) if not bytes_on_disk(shard)]
     bases = {base.id: base for base in known if _sizes(base) == _sizes(target)}
@@ -69,22 +76,20 @@ def _sizes(policy: Policy) -> list[int]:
     return [shard.size for shard in policy.message.shards]
 
 
-class DiskError(CommonweightError):
-    """The disk, or the volunteer's share of it, has no room for a policy."""
-
-
 class Follower:
-    def __init__(self, line: RunClient, store: Store) -> None:
-        self._line = line
+    """Fetches a run's policies, by patch or whole, keeps the store within its limits, and seeds what it holds."""
+
+    def __init__(self, client: RunClient, store: Store) -> None:
+        self._client = client
         self._store = store
         self._blocks = BlockStore(store)
-        self._exchange = Exchange(line, self._blocks)
+        self._exchange = Exchange(client, self._blocks)
         self._patience_s = PATIENCE_S
         self.known: dict[Cid, Policy] = {}  # those with a manifest in the store
         for path in store.files():
             if path.stat().st_size <= BLOCK_BYTES:
                 with suppress(ProtocolError):
-                    policy = verify(path.read_bytes(), line.run, line.coordinator, Manifest)
+                    policy = verify(path.read_bytes(), client.run, client.coordinator, Manifest)
                     self.known[policy.id] = policy
 
     async def serve(self) -> None:
@@ -92,36 +97,38 @@ class Follower:
         await self._exchange.serve()
 
     async def latest(self) -> Cid:
+        """Ask the tracker for the id of the latest policy."""
         return (await self._exchange.seek()).latest
 
     async def manifest(self, cid: Cid) -> Policy:
+        """Return the manifest `cid`, fetched and verified unless it is known."""
         if cid in self.known:
             return self.known[cid]
         raw = await self._exchange.fetch(cid, 0)
         if content_id(raw) != cid:
             raise ProtocolError(f"The manifest sent as {cid} has another id.")
-        policy = verify(raw, self._line.run, self._line.coordinator, Manifest)
+        policy = verify(raw, self._client.run, self._client.coordinator, Manifest)
         if policy.message.kind not in WEIGHT_KINDS:
             raise CommonweightError(f"This run's weights are of kind {policy.message.kind!r}; upgrade Commonweight.")
         return policy
 
     async def fetch(self, policy: Policy, keep: Collection[Cid] = (), is_outdated: Callable[[], bool] = never) -> None:
-        """Return once its shards are in the store. Policies that are not in `keep` may be deleted.
+        """Bring the policy's shards into the store. Policies that are not in `keep` may be deleted.
 
-        Raises `OutdatedError` if that has become so and no peer sends the shards any more. What has arrived of them
-        is then patched up to the next policy that is fetched.
+        Raises `OutdatedError` once `is_outdated()` holds and no peer sends the shards any more. What has arrived of
+        them is then patched up to the next policy that is fetched.
         """
         try:
-            route = await find_route(policy, self.known.values(), self._blocks.bytes_on_disk, self.manifest)
+            chain = await find_patch_chain(policy, self.known.values(), self._blocks.bytes_on_disk, self.manifest)
         except (ProtocolError, GoneError) as error:
             _warn_of_fallback(policy, error)
-            route = None
-        await self._take(policy, route, keep, is_outdated)
+            chain = None
+        await self._acquire(policy, chain, keep, is_outdated)
 
     async def fetch_past(self, policy: Policy) -> None:
-        """For a policy whose shards may be pruned: the first of its chain, then every patch."""
+        """Fetch a policy whose shards the origin may have pruned, from the first of its chain and every patch."""
         with suppress(GoneError):
-            await self._take(policy, None)
+            await self._acquire(policy, None)
             return
         first, patches = policy, []
         while first.message.patches:
@@ -129,25 +136,25 @@ class Follower:
             first = await self.manifest(first.message.patches[0].base)
         if any(len(bundle.files) != len(first.message.shards) for bundle in (Bundle(policy), *patches)):
             raise ProtocolError(f"The patches to policy {policy.message.version} do not fit its shards.")
-        await self._take(first, None)
-        await self._take(policy, PatchChain(first, patches[::-1]))
+        await self._acquire(first, None)
+        await self._acquire(policy, PatchChain(first, patches[::-1]))
 
     def keep_only(self, policies: Collection[Cid]) -> None:
-        """And the latest patches, for peers that are behind."""
+        """Delete all but `policies`, and the latest patches, which serve peers that are behind."""
         self._prune(policies, self._spare_patches())
 
-    async def _take(
+    async def _acquire(
         self,
         policy: Policy,
-        route: PatchChain | None,
+        chain: PatchChain | None,
         keep: Collection[Cid] = (),
         is_outdated: Callable[[], bool] = never,
     ) -> None:
         try:
-            route = self._make_room(policy, route, keep)
+            chain = self._make_room(policy, chain, keep)
             self.known[self._store.put(policy.raw)] = policy
-            if route:
-                await self._patch(policy, route)
+            if chain:
+                await self._patch(policy, chain)
             await self._download(policy, is_outdated)
             for path in self._store.paths(policy.message.shards):
                 with path.open("rb") as shard:
@@ -158,15 +165,15 @@ class Follower:
                 "make room, or use another disk."
             ) from None
 
-    async def _patch(self, policy: Policy, route: PatchChain) -> None:
+    async def _patch(self, policy: Policy, chain: PatchChain) -> None:
         self._patience_s = PATIENCE_S
         try:
-            for patch in route.patches:
+            for patch in chain.patches:
                 await download(patch, self._exchange, self._blocks)
             self._exchange.offer(Bundle(policy))
-            for index, (old, new) in enumerate(zip(route.base.message.shards, policy.message.shards, strict=True)):
+            for index, (old, new) in enumerate(zip(chain.base.message.shards, policy.message.shards, strict=True)):
                 if not self._blocks.has_place_for(new):
-                    await self._blocks.derive(old, [patch.files[index] for patch in route.patches], new)
+                    await self._blocks.derive(old, [patch.files[index] for patch in chain.patches], new)
         except (ProtocolError, GoneError) as error:
             _warn_of_fallback(policy, error)
 
@@ -188,18 +195,21 @@ class Follower:
             self._patience_s *= 2  # until a patch carries the work over, or a slow node would start afresh for ever
             raise
 
-    def _make_room(self, policy: Policy, route: PatchChain | None, keep: Collection[Cid]) -> PatchChain | None:
-        """Gives up the spare patches if it must, and then the route. Returns the route that there is room for."""
-        for spare, way in ((self._spare_patches(), route), ([], route), ([], None)):
-            bases, wanted = ([way.base.id], [Bundle(policy), *way.patches]) if way else ([], [Bundle(policy)])
+    def _make_room(self, policy: Policy, chain: PatchChain | None, keep: Collection[Cid]) -> PatchChain | None:
+        """Prune until the policy fits, giving up the spare patches and then `chain`. Returns the chain that fits."""
+        for spare, candidate in ((self._spare_patches(), chain), ([], chain), ([], None)):
+            bases, wanted = (
+                ([candidate.base.id], [Bundle(policy), *candidate.patches]) if candidate else ([], [Bundle(policy)])
+            )
             self._prune({*keep, policy.id, *bases}, [*spare, *wanted])
             parts = {part for bundle in wanted for part in bundle.parts}
             needed = total_size(part for part in parts if not self._blocks.has_place_for(part))
             if not (lack := self._lack_of_room(needed + (0 if policy.id in self.known else len(policy.raw)))):
-                return way
+                return candidate
         raise DiskError(lack)
 
     def _lack_of_room(self, size: int) -> str:
+        """Return why `size` more bytes don't fit, or an empty string if they do."""
         store = self._store
         if size > (free := store.free_bytes()):
             return (
@@ -214,7 +224,7 @@ class Follower:
         return ""
 
     def _spare_patches(self) -> list[Bundle]:
-        """The newest, and before it as many as are small beside the model."""
+        """Return the patches to keep for peers: the newest, and as many more as are small beside the model."""
         patches = [bundle for bundle in self._exchange.offered.values() if bundle.id.base]
         patches = sorted(patches, key=lambda bundle: -bundle.version)[:_SPARE_PATCHES]
         room = SPARE_SHARE * max((total_size(policy.message.shards) for policy in self.known.values()), default=0)

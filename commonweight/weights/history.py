@@ -1,4 +1,4 @@
-"""The operator's chain of patches, from which any past policy can be rebuilt after its shards were pruned."""
+"""Keeps the operator's chain of patches, and rebuilds or exports any past policy from it."""
 
 import json
 import shutil
@@ -17,7 +17,10 @@ Merge = Callable[[list[Path], Path], list[Path]]  # from a LoRA policy's shards 
 
 
 def patch_from(base: Policy, shards: list[File], store: Store) -> Patch | None:
-    """None if the shards are laid out differently from the base's, or the base's are gone or damaged."""
+    """Store and return the patch from `base` to `shards`.
+
+    Returns None if their layouts differ, or the base's shards are gone or damaged.
+    """
     files = []
     with store.scratch() as scratch:
         try:
@@ -35,12 +38,12 @@ def patch_from(base: Policy, shards: list[File], store: Store) -> Patch | None:
 
 
 def lasting_files(manifest: Manifest) -> list[File]:
-    """Those that are never pruned: a policy's patch, or its shards if it starts a chain."""
+    """Return the files that are never pruned: a policy's patch, or its shards if it starts a chain."""
     return manifest.patches[0].files if manifest.patches else manifest.shards
 
 
 def copy_history(policies: Iterable[Policy], source: Store, target: Store) -> None:
-    """Just enough to rebuild each of the policies."""
+    """Copy just enough to `target` to rebuild each of the policies."""
     for policy in policies:
         target.path(policy.id).parent.mkdir(exist_ok=True)
         target.path(policy.id).write_bytes(policy.raw)
@@ -72,7 +75,7 @@ def _rebuild(folder: Path, manifest: Manifest, store: Store) -> list[Path]:
 
 
 def _base(manifest: Manifest, store: Store) -> Manifest:
-    """Checking the id also rules out a chain that loops."""
+    """Return the manifest that `manifest`'s patch applies to. Checking its id also rules out a chain that loops."""
     patch = manifest.patches[0]
     if not store.holds(patch.files) or not store.path(patch.base).is_file():
         raise CommonweightError(f"The store has neither the shards of policy {manifest.version} nor its patch.")
@@ -85,7 +88,7 @@ def _base(manifest: Manifest, store: Store) -> Manifest:
 def export_policy(
     manifest: Manifest, store: Store, tokenizer: Path, target: Path, card: str = "", merge: Merge | None = None
 ) -> None:
-    """`target` appears whole or not at all."""
+    """Write the policy as a folder that transformers loads. `target` appears whole or not at all."""
     with new_folder(target) as folder:
         shutil.copytree(tokenizer, folder, dirs_exist_ok=True)
         (folder / "config.json").write_text(manifest.config)

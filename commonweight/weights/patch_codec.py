@@ -33,6 +33,7 @@ _ZSTD = zstandard.ZstdCompressionParameters.from_level(1, min_match=7, write_con
 
 
 def encode(old: Words, new: Words) -> bytes:
+    """Return the record that turns `old` into `new`."""
     changed = old != new
     if not changed.any():
         return NO_CHANGE
@@ -50,7 +51,7 @@ def encode(old: Words, new: Words) -> bytes:
 
 
 def apply(words: Words, patch: BinaryIO) -> None:
-    """Reads one record from `patch` and changes `words` in place."""
+    """Read one record from `patch`, and change `words` in place."""
     cutoff, count, frame = _read_record(len(words), patch)
     if not count:
         return
@@ -100,6 +101,7 @@ def _small_words(words: Words, cutoff: int) -> NDArray[np.intp]:
 
 
 def _split(values: _Integers) -> list[bytes]:
+    """Rice-code `values`, as their shifts, quotients and remainders' bit planes."""
     # A block's mean is under twice 2^shift, so even a value that holds its whole sum has a quotient under 128.
     means = np.add.reduceat(values, np.arange(0, len(values), _BLOCK)) / _BLOCK
     block_shifts = np.maximum(np.frexp(means)[1] - 1, 0).astype(np.uint8)
@@ -109,6 +111,8 @@ def _split(values: _Integers) -> list[bytes]:
 
 
 class _Body:
+    """Reads the parts of a decompressed record in order."""
+
     def __init__(self, data: bytes) -> None:
         self._rest = np.frombuffer(data, np.uint8)
 
@@ -136,7 +140,7 @@ class _Body:
 
 
 def _compress(parts: list[bytes]) -> bytes:
-    """Each part gets blocks of its own, and so a Huffman code of its own."""
+    """Compress `parts` as one frame, in which each has its own blocks and so its own Huffman code."""
     stream = zstandard.ZstdCompressor(compression_params=_ZSTD).compressobj(size=sum(map(len, parts)))
     blocks = [stream.compress(part) + stream.flush(zstandard.COMPRESSOBJ_FLUSH_BLOCK) for part in parts]
     return b"".join(blocks) + stream.flush()

@@ -29,7 +29,7 @@ _HEADER_BYTES = 184  # room for any size, so that the header can be written last
 
 
 def make_patch(old: Path, new: Path, patch: Path) -> None:
-    """Raises `ValueError` if the shards' headers differ."""
+    """Write the patch from `old` to `new`. Raises `ValueError` if their headers differ."""
     with old.open("rb") as old_file, new.open("rb") as new_file, _whole_or_absent(patch) as output:
         if read_header(old_file, f"Shard {old.name}").raw != read_header(new_file, f"Shard {new.name}").raw:
             raise ValueError(f"{old} and {new} are laid out differently.")
@@ -38,7 +38,7 @@ def make_patch(old: Path, new: Path, patch: Path) -> None:
 
 
 def make_empty_patch(shard_bytes: int, patch: Path) -> None:
-    """What `make_patch` makes of a shard and itself, without reading it."""
+    """Write the patch from a shard to itself, without reading the shard."""
     with _whole_or_absent(patch) as output:
         _write(output, (patch_codec.NO_CHANGE for _ in range(0, shard_bytes, BLOCK_BYTES)), shard_bytes)
 
@@ -56,7 +56,10 @@ def _write(output: BinaryIO, records: Iterable[bytes], shard_bytes: int) -> None
 
 
 def apply_chain(old: Path, patches: Sequence[Path], new: Path, holes: Container[int] = ()) -> None:
-    """Applies the patches in order, reading and writing the shard once. The blocks in `holes` stay holes."""
+    """Apply the patches in order, reading and writing the shard once. The blocks in `holes` stay holes.
+
+    Raises `ProtocolError` if a patch is malformed.
+    """
     while len(patches) > MAX_AT_ONCE:
         apply_chain(old, patches[:MAX_AT_ONCE], new, holes)
         old, patches = new, patches[MAX_AT_ONCE:]
@@ -93,7 +96,7 @@ def _size(file: BinaryIO) -> int:
 
 
 def _blocks(file: BinaryIO) -> Iterator[patch_codec.Words]:
-    """Each block is overwritten by the next."""
+    """Yield the file's blocks as words, in one buffer that each block overwrites."""
     # Once it has freed this much at a time, glibc stops handing each block's temporaries back to the kernel.
     np.empty(8 * BLOCK_BYTES, np.uint8)
     buffer, file_bytes = np.empty(BLOCK_BYTES // 2, "<u2"), _size(file)

@@ -1,4 +1,4 @@
-"""Which block a node asks of whom, during one download.
+"""Decides which block a node asks of whom during one download. No I/O.
 
 - Neighbours come first: the fastest of them, for the blocks that the fewest of them hold.
 - A request that is late is repeated to another source, and whichever comes second is cancelled.
@@ -14,25 +14,27 @@ from statistics import median_low
 from typing import NamedTuple
 
 from commonweight.protocol.ids import PeerId
-from commonweight.weights.bundle import Bitfield, any_of, set_of
+from commonweight.weights.bundle import Bitfield, bitfield_of, random_block
 
+ORIGIN = "origin"
+TICK_S = 0.25  # `plan` is due after each event, and this often without one
+STARVED_S = 2.0
+TARGET_NEIGHBOURS = 8  # from the tracker's leads
+MAX_NEIGHBOURS = 16  # with those that called us first
+SHUN_S = 30.0
+
+# Transfer times
 _FIRST_GUESS_S = 1.0
 _SAMPLES = 15
 _LATE_FACTOR = 3
 _MIN_LATE_S, _MAX_LATE_S = 1.0, 90.0
 
-CHOSEN = 8  # from the tracker's leads
-MOST = 16  # with those that called us first
-SHUN_S = 30.0
-
+# Neighbours
 _MAX_STRIKES = 2
 _MAX_SHUNNED = 4096
 _IDLE_S = 10.0
 
-ORIGIN = "origin"
-TICK_S = 0.25  # `plan` is due after each event, and this often without one
-STARVED_S = 2.0
-
+# Requests
 _MIN_SLOTS, _MAX_SLOTS = 4, 32
 _RATE_WINDOW_S = 2.0
 _NEWS_GAP_S = 0.2
@@ -42,6 +44,8 @@ _ORIGIN_RETRY_S = 2.0
 
 
 class TransferTimes:
+    """Tracks the median time of recent transfers, and from it when one counts as late."""
+
     def __init__(self) -> None:
         self.usual_s = _FIRST_GUESS_S
         self._samples = deque([_FIRST_GUESS_S], maxlen=_SAMPLES)
@@ -63,23 +67,25 @@ class Neighbour:
 
 
 class Neighbours:
+    """The peers that a node trades blocks with, and those that it shuns. They outlast one download."""
+
     def __init__(self) -> None:
         self.current: dict[PeerId, Neighbour] = {}
-        self.pace = TransferTimes()
+        self.times = TransferTimes()
         self.retry_s = 0.0  # how long the tracker last asked us to stay away
         self._shunned_until: dict[PeerId, float] = {}
 
-    def greet(self, caller: PeerId, now: float) -> None:
-        """A peer that pulls from us can be called back, even if it only dials out."""
-        if len(self.current) < MOST and self._is_new(caller, now):
+    def add_caller(self, caller: PeerId, now: float) -> None:
+        """Add a peer that pulls from us, if there is room. It can be called back even if it only dials out."""
+        if len(self.current) < MAX_NEIGHBOURS and self._is_new(caller, now):
             self.current[caller] = Neighbour(now)
 
-    def consider(self, leads: Iterable[PeerId], now: float) -> None:
-        """Fill the free places. If there are none, a newcomer replaces whoever has long been of no use."""
+    def add_leads(self, leads: Iterable[PeerId], now: float) -> None:
+        """Fill the free places from `leads`. If there are none, one replaces a neighbour that has long been idle."""
         for peer in leads:
             if not self._is_new(peer, now):
                 continue
-            if is_full := len(self.current) >= CHOSEN:
+            if is_full := len(self.current) >= TARGET_NEIGHBOURS:
                 idlest = min(self.current, key=lambda other: self.current[other].useful_at)
                 if now - self.current[idlest].useful_at < _IDLE_S:
                     return
@@ -88,13 +94,13 @@ class Neighbours:
             if is_full:
                 return
 
-    def praise(self, peer: PeerId, block_s: float, now: float) -> None:
-        self.pace.add(block_s)
+    def record_block(self, peer: PeerId, block_s: float, now: float) -> None:
+        self.times.add(block_s)
         if peer in self.current:
             self.current[peer] = Neighbour(now, block_s)
 
     def strike(self, peer: PeerId, now: float) -> None:
-        """It was overtaken by another source, or lacked a block that it had claimed."""
+        """Count a fault against `peer`: another source overtook it, or it lacked a block that it had claimed."""
         if neighbour := self.current.get(peer):
             neighbour.block_s = math.inf
             neighbour.strikes += 1
@@ -112,7 +118,7 @@ class Neighbours:
 
 
 class Request(NamedTuple):
-    """With no `block` it asks for news: a neighbour for what it holds, or the origin's tracker for leads."""
+    """A request for a block. With none, it asks a neighbour what it holds, or the tracker for leads."""
 
     source: PeerId
     block: int | None = None
@@ -122,14 +128,17 @@ SEEK = Request(ORIGIN)
 
 
 class Need(NamedTuple):
-    """What to tell the tracker."""
+    """The blocks to ask the tracker for, and whether peers have stopped sending any."""
 
     wanted: Bitfield = 0
     starved: bool = False
 
 
 class BlockPicker:
-    """The caller makes each request that `plan` returns, reports how it ended, and cancels any that leaves `open`."""
+    """Plans the requests of one download.
+
+    The caller sends each request that `plan` returns, reports how it ended, and cancels any that leaves `open`.
+    """
 
     def __init__(self, missing: Bitfield, neighbours: Neighbours, has_ticket: bool, rng: Random, now: float) -> None:
         self.missing = missing
@@ -151,6 +160,7 @@ class BlockPicker:
         self._seek_at = now + (rng.uniform(0, min(neighbours.retry_s, STARVED_S)) if self._peers() else 0)
 
     def plan(self, now: float) -> list[Request]:
+        """Open and return the requests to send now."""
         peers = self._peers()
         self._forget_all_but(peers)
         before = len(self.open)
@@ -171,27 +181,27 @@ class BlockPicker:
 
     def on_leads(self, peers: Iterable[PeerId], blocks: list[int], retry_s: float, now: float) -> None:
         del self.open[SEEK]
-        self._neighbours.consider(peers, now)
+        self._neighbours.add_leads(peers, now)
         self._neighbours.retry_s = retry_s
         self._has_ticket, self._granted, self._owes_report = True, blocks, bool(blocks)
         self._sought_at, self._seek_at = now, now + (0 if blocks else max(retry_s, TICK_S))
 
     def on_answer(self, request: Request, held: Bitfield, now: float) -> None:
-        """A neighbour said what it holds, and sent no block."""
+        """Note that a neighbour said what it holds, and sent no block."""
         del self.open[request]
         self.held_by[request.source], self._heard_at[request.source] = held, now
         if request.block is not None:
             self._neighbours.strike(request.source, now)
 
     def on_block(self, request: Request, held: Bitfield, now: float) -> None:
-        """The block was the right one. `held` is what its source holds now."""
+        """Note that a block arrived with the right hash, and close its rivals. `held` is its source's bitfield."""
         assert request.block is not None
         started = self.open.pop(request)
         self.missing &= ~(1 << request.block)
         self._arrivals.append(now)
         if request.source != ORIGIN:
             self.held_by[request.source], self._heard_at[request.source], self._fed_at = held, now, now
-            self._neighbours.praise(request.source, now - started, now)
+            self._neighbours.record_block(request.source, now - started, now)
         for rival in [other for other in self.open if other.block == request.block]:
             if self.open.pop(rival) < started:
                 self._neighbours.strike(rival.source, now)
@@ -216,49 +226,52 @@ class BlockPicker:
         self.held_by = {peer: held for peer, held in self.held_by.items() if peer in sources}
 
     def _peers(self) -> list[PeerId]:
-        """The fastest first."""
+        """Return the neighbours that we may ask, fastest first."""
         current = self._neighbours.current
         return sorted(current, key=lambda peer: current[peer].block_s) if self._has_ticket else []
 
     def _slots(self, now: float) -> int:
-        """About a second's worth of blocks: enough to fill a long line, and few enough that each is soon passed on."""
+        """Return how many requests to keep open.
+
+        About a second's worth is enough to fill a long line, and few enough that each block is soon passed on.
+        """
         while self._arrivals and now - self._arrivals[0] > _RATE_WINDOW_S:
             self._arrivals.popleft()
         return min(_MIN_SLOTS + int(len(self._arrivals) / _RATE_WINDOW_S), _MAX_SLOTS)
 
     def _from_origin(self) -> Bitfield:
-        return set_of(block for source, block in self.open if source == ORIGIN and block is not None)
+        return bitfield_of(block for source, block in self.open if source == ORIGIN and block is not None)
 
     def _ask_origin(self, now: float) -> None:
         asked = self._from_origin()
         while (wanted := self.missing & ~asked) and asked.bit_count() < self._slots(now):
-            block = any_of(wanted, self._rng)
+            block = random_block(wanted, self._rng)
             self.open[Request(ORIGIN, block)] = now
             asked |= 1 << block
         self.need = Need()
 
     def _ask_neighbours(self, peers: list[PeerId], now: float) -> None:
-        pace, slots = self._neighbours.pace, self._slots(now)
+        times, slots = self._neighbours.times, self._slots(now)
         timely, late, busy = [], set(), Counter[PeerId]()
         for (source, block), started in self.open.items():
             if block is not None:
                 busy[source] += 1
-                if now - started < pace.late_s:
+                if now - started < times.late_s:
                     timely.append(block)
                 else:
                     late.add(source)
         sources = [peer for peer in peers if peer not in late]
-        wanted, room = self.missing & ~set_of(timely), slots - len(timely)
+        wanted, room = self.missing & ~bitfield_of(timely), slots - len(timely)
         once, twice, often = _held_at_least(self.held_by.get(peer, 0) for peer in sources)
 
         for depth in range(max(2, slots // len(peers))):  # each gets one request before any gets another
             if room <= 0 or not wanted & once:
                 break
             for peer in sources:
-                is_quick = self._neighbours.current[peer].block_s <= 2 * pace.usual_s
+                is_quick = self._neighbours.current[peer].block_s <= 2 * times.usual_s
                 offered = self.held_by.get(peer, 0) & wanted
                 if offered and room > 0 and busy[peer] == depth and (is_quick or not depth):
-                    block = any_of(offered & ~twice or offered & ~often or offered, self._rng)
+                    block = random_block(offered & ~twice or offered & ~often or offered, self._rng)
                     self.open[Request(peer, block)] = now
                     busy[peer] += 1
                     wanted, room = wanted & ~(1 << block), room - 1
@@ -278,11 +291,11 @@ class BlockPicker:
         if self._owes_report:  # the tracker counts a grant as under way until it hears from us
             return not self._from_origin()
         is_due = self._sought_at is None or now - self._sought_at >= _MORE_PEERS_S
-        return bool(self.need.wanted) or (peer_count < CHOSEN and is_due)
+        return bool(self.need.wanted) or (peer_count < TARGET_NEIGHBOURS and is_due)
 
 
 def _held_at_least(holdings: Iterable[Bitfield]) -> tuple[Bitfield, Bitfield, Bitfield]:
-    """The blocks that one or more, two or more, and four or more of them hold."""
+    """Return the blocks that one or more, two or more, and four or more of the bitfields hold."""
     once = twice = thrice = often = 0
     for held in holdings:
         once, twice, thrice, often = once | held, twice | once & held, thrice | twice & held, often | thrice & held

@@ -1,4 +1,4 @@
-"""Files named by their content id. Nothing enters the store before it has been hashed."""
+"""Stores files under their content ids. Nothing enters the store before it has been hashed."""
 
 import hashlib
 import os
@@ -36,7 +36,7 @@ def read_block(path: Path, index: int) -> bytes:
 
 
 class Store:
-    """`max_bytes` is a volunteer's cap, which the follower keeps to."""
+    """The `store` and `unfinished` folders of a run or a node. `max_bytes` is a cap that the follower keeps to."""
 
     def __init__(self, parent: Path, max_bytes: int | None = None) -> None:
         self.max_bytes = max_bytes
@@ -46,7 +46,7 @@ class Store:
         self.index_path = parent / "store-index.json"
 
     def create(self) -> None:
-        """For the folder's owner, at start-up. Downloads that were cut short stay; scratch folders go."""
+        """Create the folders and delete stale scratch folders, at the owner's start-up. Partial downloads stay."""
         self._folder.mkdir(exist_ok=True)
         self._unfinished.mkdir(exist_ok=True)
         for path in self._unfinished.iterdir():
@@ -66,7 +66,7 @@ class Store:
         return reopen(self.path(cid).read_bytes(), Manifest)
 
     def files(self) -> list[Path]:
-        """Whole and unfinished ones."""
+        """List the files, whole and unfinished."""
         return [path for folder in (self._folder, self._unfinished) for path in folder.iterdir() if path.is_file()]
 
     def used_bytes(self) -> int:
@@ -76,7 +76,7 @@ class Store:
         return shutil.disk_usage(self._folder).free
 
     def progress(self) -> tuple[int, int]:
-        """The bytes that have arrived of the unfinished files, which are sparse, and their whole size."""
+        """Return how many bytes of the unfinished files, which are sparse, have arrived, and their whole size."""
         arrived = total = 0
         for path in self._unfinished.iterdir():
             with suppress(FileNotFoundError):  # it has just been finished
@@ -87,7 +87,7 @@ class Store:
         return arrived, total
 
     def read_block(self, cid: Cid, index: int) -> bytes:
-        """Empty if the store has no such block."""
+        """Return a block, or no bytes if the store has no such block."""
         return read_block(self.path(cid), index)
 
     def put(self, data: bytes) -> Cid:
@@ -118,7 +118,7 @@ class Store:
 
     @contextmanager
     def scratch(self) -> Iterator[Path]:
-        """A temporary folder from which files move into the store without a copy."""
+        """Yield a temporary folder from which files move into the store without a copy."""
         with tempfile.TemporaryDirectory(dir=self._unfinished, ignore_cleanup_errors=True) as folder:
             yield Path(folder)
 
@@ -149,6 +149,7 @@ class Cost(NamedTuple):
 
 
 def cost_of(manifest: Manifest) -> Cost:
+    """Return what following a run takes in download and disk, judged by one of its policies."""
     size = total_size(manifest.shards)
     step = min(total_size(manifest.patches[0].files), size) if manifest.patches else None
     return Cost(size, step, round((2 + SPARE_SHARE) * size) + _SPARE_BYTES)

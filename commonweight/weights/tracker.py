@@ -1,4 +1,4 @@
-"""The origin's decisions: whom a node should try, and which blocks it may take from the origin itself.
+"""The coordinator's tracker: tells a node which peers to try, and which blocks it may take from the origin.
 
 Each block is granted once, to a node that will pass it on. It is granted again only to a starved node, and only after
 it has had time to spread. That time shrinks with each grant, so a swarm that passes nothing on is still served.
@@ -16,9 +16,9 @@ from commonweight.protocol.envelope import verify
 from commonweight.protocol.ids import PeerId
 from commonweight.protocol.messages import Refusal
 from commonweight.runtime.tasks import now
-from commonweight.weights.bundle import Bitfield, any_of, from_bitmap
+from commonweight.weights.bundle import Bitfield, from_bitmap, random_block
 from commonweight.weights.exchange import RunSigner
-from commonweight.weights.picker import CHOSEN, Need, TransferTimes
+from commonweight.weights.picker import TARGET_NEIGHBOURS, Need, TransferTimes
 from commonweight.weights.store import Policy
 
 SEEKS_PER_S = 50
@@ -34,6 +34,8 @@ _TRIES = 16
 
 
 class Tracker:
+    """Answers an admitted node's `Seek` with `Leads` and a ticket."""
+
     def __init__(
         self, signer: RunSigner, admits: Callable[[PeerId], bool], latest: Callable[[], Policy | None]
     ) -> None:
@@ -63,18 +65,21 @@ class Advice(NamedTuple):
 
 
 class SuperSeeder:
+    """Lists the nodes, and shares out the origin's blocks as in BitTorrent's super-seeding. No I/O."""
+
     def __init__(self, rng: Random) -> None:
         self._rng = rng
         self._seen_at: OrderedDict[PeerId, float] = OrderedDict()
         self._listed: dict[PeerId, Contact] = {}
-        self._rations: OrderedDict[BundleId, _Ration] = OrderedDict()
+        self._grants_by_bundle: OrderedDict[BundleId, _BundleGrants] = OrderedDict()
 
     def advise(self, node: Contact, bundle: BundleId | None, need: Need, now: float) -> Advice:
+        """List `node`, and return peers for it to try, the blocks that it may fetch, and when to ask again."""
         self._list(node, now)
         if not node.addresses and not need.starved:  # few peers could get a block from it
             need = Need()
-        hops = max(math.log(len(self._seen_at), CHOSEN), 1)
-        blocks = self._ration(bundle).grant(node.peer, need, hops, self._rng, now) if bundle else []
+        hops = max(math.log(len(self._seen_at), TARGET_NEIGHBOURS), 1)
+        blocks = self._grants_of(bundle).grant(node.peer, need, hops, self._rng, now) if bundle else []
         drawn = self._rng.sample(list(self._listed.values()), min(2 * limits.MAX_CONTACTS, len(self._listed)))
         others = sorted((other for other in drawn if other.peer != node.peer), key=_is_relayed)
         return Advice(others[: limits.MAX_CONTACTS], blocks, min(len(self._seen_at) / SEEKS_PER_S, limits.MAX_RETRY_S))
@@ -89,12 +94,12 @@ class SuperSeeder:
         while len(self._seen_at) > _MAX_LISTED or now - next(iter(self._seen_at.values())) > LISTED_S:
             self._listed.pop(self._seen_at.popitem(last=False)[0], None)
 
-    def _ration(self, bundle: BundleId) -> "_Ration":
-        ration = self._rations.setdefault(bundle, _Ration())
-        self._rations.move_to_end(bundle)
-        if len(self._rations) > _MAX_BUNDLES:
-            self._rations.popitem(last=False)
-        return ration
+    def _grants_of(self, bundle: BundleId) -> "_BundleGrants":
+        grants = self._grants_by_bundle.setdefault(bundle, _BundleGrants())
+        self._grants_by_bundle.move_to_end(bundle)
+        if len(self._grants_by_bundle) > _MAX_BUNDLES:
+            self._grants_by_bundle.popitem(last=False)
+        return grants
 
 
 def _is_relayed(contact: Contact) -> bool:
@@ -111,23 +116,23 @@ class _Sent(NamedTuple):
     at: float
 
 
-class _Ration:
-    """What has been granted of one bundle."""
+class _BundleGrants:
+    """Records which blocks of one bundle have been granted, to whom and when."""
 
     def __init__(self) -> None:
         self._granted: Bitfield = 0
         self._sent: OrderedDict[int, _Sent] = OrderedDict()
         self._grants: OrderedDict[PeerId, _Grant] = OrderedDict()  # each ends with its node's next seek
-        self._pace = TransferTimes()
+        self._times = TransferTimes()
 
     def grant(self, node: PeerId, need: Need, hops: float, rng: Random, now: float) -> list[int]:
         if ended := self._grants.pop(node, None):
-            self._pace.add(now - ended.at)
+            self._times.add(now - ended.at)
         wanted, under_way = need.wanted, self._under_way(now)
         blocks: list[int] = []
         while wanted and len(blocks) < min(_BLOCKS_PER_GRANT, _SLOTS - len(under_way)):
             if fresh := wanted & ~self._granted:
-                block = any_of(fresh, rng)
+                block = random_block(fresh, rng)
             elif need.starved and (overdue := self._overdue(wanted, hops, rng, now)):
                 block = min(overdue, key=self._times_sent)
             else:
@@ -145,17 +150,18 @@ class _Ration:
         return blocks
 
     def _under_way(self, now: float) -> list[int]:
-        """A slow node's grant stops counting once it is late, and so keeps nobody waiting."""
+        """Return the blocks now being sent. A late grant stops counting, so a slow node keeps nobody waiting."""
         blocks: list[int] = []
         for grant in reversed(self._grants.values()):
-            if now - grant.at > self._pace.late_s:
+            if now - grant.at > self._times.late_s:
                 break
             blocks += grant.blocks
         return blocks
 
     def _overdue(self, wanted: Bitfield, hops: float, rng: Random, now: float) -> list[int]:
-        spread_s = hops * max(_HOP_S, self._pace.late_s)
-        drawn = [any_of(wanted, rng) for _ in range(_TRIES)]
+        """Return a sample of the `wanted` blocks that have had time to spread since they were last sent."""
+        spread_s = hops * max(_HOP_S, self._times.late_s)
+        drawn = [random_block(wanted, rng) for _ in range(_TRIES)]
         return [b for b in drawn if not (sent := self._sent.get(b)) or now - sent.at >= spread_s / sent.times]
 
     def _times_sent(self, block: int) -> int:

@@ -145,7 +145,7 @@ class Simulation:
             self._report(call, call.picker.on_leads, [contact.peer for contact in peers], blocks, retry_s)
             return
         if source is not self.origin:
-            source.neighbours.greet(node.name, self.now)
+            source.neighbours.add_caller(node.name, self.now)
         if call.request.block is None:
             if self._claims(source).bit_count() == call.picker.held_by.get(source.name, 0).bit_count():
                 source.watchers.append(call)

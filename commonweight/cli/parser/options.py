@@ -1,4 +1,4 @@
-"""What the commands' definitions share."""
+"""Helpers that declare commands, and the types of their arguments."""
 
 import argparse
 import os
@@ -13,6 +13,8 @@ _HOMES = Path("~/.commonweight")
 
 
 class Parser(argparse.ArgumentParser):
+    """An `ArgumentParser` that raises `UsageError` instead of exiting."""
+
     def error(self, message: str) -> NoReturn:
         raise UsageError(f"{message[0].upper()}{message[1:]}; see `{self.prog} --help`.")
 
@@ -21,7 +23,10 @@ Commands: TypeAlias = "argparse._SubParsersAction[Parser]"
 
 
 def command(commands: Commands, name: str, handler: str, summary: str, reports: bool = False) -> Parser:
-    """`handler` is "module:function" in `commonweight.cli`, and is imported only if the command runs."""
+    """Add a command, with `--json` if it `reports`.
+
+    `handler` is "module:function" in `commonweight.cli`, and is imported only if the command runs.
+    """
     parser = commands.add_parser(
         name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.", allow_abbrev=False
     )
@@ -62,6 +67,8 @@ def path(text: str) -> Path:
 
 
 def at_least(least: int, most: int = 1_000_000_000) -> Callable[[str], int]:
+    """Return an argument type for a whole number from `least` to `most`."""
+
     def whole_number(text: str) -> int:
         if not text.isdecimal() or len(text) > 100 or not least <= int(text) <= most:
             raise argparse.ArgumentTypeError(f"expected a whole number from {least} to {most}, not {text!r}")

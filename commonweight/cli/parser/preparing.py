@@ -1,4 +1,4 @@
-"""Commands for before a run, and after it."""
+"""Commands that prepare a run, and that score models and answers without one."""
 
 from commonweight.cli.parser.options import Commands, at_least, command, config_argument, fraction, path
 

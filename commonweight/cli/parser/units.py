@@ -1,4 +1,4 @@
-"""Sizes and rates as people write them. A bare number is refused, since a wrong guess at its unit is a wrong cap."""
+"""Parses sizes and rates. A bare number is refused, since a wrong guess at its unit is a wrong cap."""
 
 import math
 import re
@@ -12,7 +12,7 @@ _MAX_BYTES = 10**15
 
 
 def size(text: str) -> int:
-    """In bytes."""
+    """Parse a size such as 8GB into bytes."""
     if not (match := _SIZE.fullmatch(text)) or _number(match) < 1:
         raise ArgumentTypeError(f"expected a size with its unit, such as 8GB, 500MB or 6GiB, not {text!r}")
     if _number(match) > _MAX_BYTES:
@@ -21,7 +21,7 @@ def size(text: str) -> int:
 
 
 def rate(text: str) -> float:
-    """In bytes a second."""
+    """Parse a rate such as 20Mbit/s into bytes a second."""
     if not (match := _RATE.fullmatch(text)):
         raise ArgumentTypeError(f"expected a rate with its unit, such as 20Mbit/s or 2.5MB/s, not {text!r}")
     prefix, unit = match[2], match[4]
