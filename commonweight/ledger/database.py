@@ -10,6 +10,7 @@ _FORMAT = 1
 
 
 def open_for_writing(path: Path, schema: str) -> sqlite3.Connection:
+    """Open the database in WAL mode, after creating it from `schema` if it is new."""
     connection, version = _connect(path, "rwc")
     connection.execute("PRAGMA journal_mode = WAL")  # readers never block the writer
     connection.execute("PRAGMA synchronous = NORMAL")

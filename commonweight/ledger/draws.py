@@ -1,4 +1,4 @@
-"""A run's place in its data, and each problem's pass rate. They are no part of the record, and are never shared.
+"""Stores a run's place in its data, and each problem's pass rate. Neither is in the log, or ever shared.
 
 They live on disk so that a resume need not read the log, and so that memory does not grow with the data.
 """
@@ -16,6 +16,8 @@ CREATE TABLE pass_rates (problem BLOB PRIMARY KEY, passes REAL NOT NULL, tries R
 
 
 class Draws:
+    """Records which task each numbered draw from a source became, and how often each problem was solved."""
+
     def __init__(self, connection: sqlite3.Connection, transaction: Callable[[], AbstractContextManager[None]]) -> None:
         self._transaction = transaction
         self._db = connection
@@ -29,12 +31,12 @@ class Draws:
         return int(self._db.execute(query, (source,)).fetchone()[0])
 
     def unsettled(self, source: str) -> list[int]:
-        """Those that a stop cut short, or whose step a resume has undone."""
+        """Return the numbers of the draws that a stop cut short, or whose step a resume has undone."""
         query = "SELECT number FROM draws WHERE source = ? AND task NOT IN (SELECT task FROM settled_tasks)"
         return [number for (number,) in self._db.execute(query + " ORDER BY number", (source,))]
 
     def results(self, problem: bytes) -> tuple[float, float]:
-        """(passes, tries)"""
+        """Return the problem's passes and tries."""
         query = "SELECT passes, tries FROM pass_rates WHERE problem = ?"
         return self._db.execute(query, (problem,)).fetchone() or (0.0, 0.0)
 

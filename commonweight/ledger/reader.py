@@ -1,4 +1,4 @@
-"""Questions that the ledger answers, live or after a run has stopped."""
+"""Reads a run's ledger, live or after the run has stopped."""
 
 import sqlite3
 from collections.abc import Iterator
@@ -31,7 +31,7 @@ class NodeSummary(msgspec.Struct, frozen=True):
 
 
 class Presence(NamedTuple):
-    """A node that is here now. `name` and `engine` are its own words, and `step` that of its newest policy."""
+    """A node that is connected now. It chose its `name` and `engine` itself; `step` is that of its newest policy."""
 
     node: PeerId
     name: str
@@ -41,18 +41,21 @@ class Presence(NamedTuple):
 
 
 class LedgerReader:
+    """Queries the log and its indexes. Each object that it returns is checked against its content id."""
+
     def __init__(self, connection: sqlite3.Connection) -> None:
         self._db = connection
 
     def rows(self, query: str, *values: object) -> Iterator[Any]:
-        """For those who read whole tables: the audit, and the copy that is shared."""
+        """Run any query, for those who read whole tables: the audit, and the shared copy."""
         return self._db.execute(query, values)
 
     def size(self) -> int:
+        """Return the number of entries in the log."""
         return int(self._db.execute("SELECT coalesce(max(position) + 1, 0) FROM entries").fetchone()[0])
 
     def sealed_size(self) -> int:
-        """How many entries are under a signed head."""
+        """Return how many entries are under a signed head."""
         return int(self._db.execute("SELECT coalesce(max(size), 0) FROM heads").fetchone()[0])
 
     def last_head(self) -> Signed[Head] | None:
@@ -60,6 +63,7 @@ class LedgerReader:
         return reopen(row[0], Head) if row else None
 
     def subtree(self, level: int, index: int) -> bytes:
+        """Return the hash of one of the log's Merkle subtrees; see `merkle.Subtrees`."""
         query = "SELECT CAST(hashes AS BLOB) FROM entries WHERE position = ?"
         row = self._db.execute(query, (((index + 1) << level) - 1,)).fetchone()
         if row is None:
@@ -73,7 +77,7 @@ class LedgerReader:
         return row[0] if row else None
 
     def receipt(self, position: int, size: int) -> Receipt:
-        """For the verdict at `position`, under the head of `size` entries."""
+        """Return the receipt for the verdict at `position`, under the head of `size` entries."""
         path = merkle.inclusion_proof(position, size, self.subtree)
         (cid,) = self._db.execute("SELECT (SELECT object FROM entries WHERE position = ?)", (position,)).fetchone()
         return Receipt(self.data(cid), position, path)
@@ -90,14 +94,14 @@ class LedgerReader:
         return reopen(self.data(cid), kind)
 
     def messages(self, kind: type[M]) -> Iterator[Signed[M]]:
-        """Newest first."""
+        """Yield the signed messages of one kind, newest first."""
         return (self.message(cid, kind) for cid in self._newest_first(kind))
 
     def last_message(self, kind: type[M]) -> Signed[M] | None:
         return next(self.messages(kind), None)
 
     def records(self, kind: type[R]) -> Iterator[R]:
-        """Newest first. A shared copy has no private ones."""
+        """Yield the records of one kind, newest first. A shared copy has no private ones."""
         return (msgspec.json.decode(self.data(cid), type=kind) for cid in self._newest_first(kind))
 
     def last_record(self, kind: type[R]) -> R | None:
@@ -108,7 +112,7 @@ class LedgerReader:
         return Context(*row) if row and Context(*row).id == cid else None
 
     def ancestors(self, context: Context) -> Iterator[Context]:
-        """Its parent first."""
+        """Yield the contexts that `context` extends, its parent first."""
         while context.parent:
             parent = self.context(context.parent)
             if parent is None:
@@ -116,17 +120,18 @@ class LedgerReader:
             yield (context := parent)
 
     def tokens_of(self, context: Context) -> list[int]:
+        """Return a context's token ids, with those of its ancestors before them."""
         parts = [each.tokens for each in (context, *self.ancestors(context))]
         return unpack_tokens(b"".join(reversed(parts)))
 
     def policy_at(self, step: int) -> Signed[Manifest] | None:
-        """In the lineage that was not superseded."""
+        """Return the policy of `step`, in the lineage that was not superseded."""
         query = "SELECT id FROM policies WHERE step = ? AND NOT superseded ORDER BY version DESC"
         row = self._db.execute(query, (step,)).fetchone()
         return self.message(row[0], Manifest) if row else None
 
     def evaluations(self) -> list[Evaluation]:
-        """Of the lineage that was not superseded, oldest first."""
+        """Return the evaluations of the lineage that was not superseded, oldest first."""
         query = "SELECT 1 FROM policies WHERE id = ? AND NOT superseded"
         live = [found for found in self.records(Evaluation) if self._db.execute(query, (found.policy,)).fetchone()]
         return sorted(live, key=lambda evaluation: evaluation.step)
@@ -135,10 +140,11 @@ class LedgerReader:
         return int(self._db.execute("SELECT coalesce(max(number) + 1, 0) FROM leases").fetchone()[0])
 
     def open_leases(self) -> list[tuple[Cid, PeerId, Cid | None]]:
-        """(lease, node, result)"""
+        """Return (lease, node, result) for each lease without a verdict."""
         return self._db.execute("SELECT id, node, result FROM leases WHERE outcome IS NULL").fetchall()
 
     def attempts(self, task: str) -> int:
+        """Return the number of the next attempt at `task`."""
         query = "SELECT coalesce(max(attempt) + 1, 0) FROM leases WHERE task = ?"
         return int(self._db.execute(query, (task,)).fetchone()[0])
 
@@ -147,11 +153,12 @@ class LedgerReader:
         return self.message(row[0], Verdict) if row else None
 
     def results(self, prefix: str = "") -> Iterator[tuple[Cid, Cid]]:
-        """(result, lease) of each result with a verdict, oldest first."""
+        """Yield (result, lease) for each result with a verdict whose id starts with `prefix`, oldest first."""
         query = "SELECT result, id FROM leases WHERE result >= ?1 AND result < ?1 || '~' AND verdict NOT NULL"
         return self._db.execute(query + " ORDER BY number", (prefix,))
 
     def steps_touched_by(self, node: PeerId) -> list[int]:
+        """Return the steps that trained on the node's rollouts."""
         query = "SELECT DISTINCT step FROM leases WHERE node = ? AND step NOT NULL ORDER BY step"
         return [step for (step,) in self._db.execute(query, (node,))]
 
@@ -162,11 +169,11 @@ class LedgerReader:
         return {record.node for record in self.records(Allow)}
 
     def standings(self) -> dict[PeerId, bytes]:
-        """As JSON."""
+        """Return each node's standing, as JSON."""
         return dict(self._db.execute("SELECT node, data FROM standings"))
 
     def nodes(self) -> list[NodeSummary]:
-        """Those with most credit first."""
+        """Summarize each node that has had a lease, most credit first."""
         outcomes: dict[PeerId, dict[str, int]] = {}
         credit: dict[PeerId, int] = {}
         query = "SELECT node, outcome, count(*), sum(credit) FROM leases GROUP BY node, outcome"
@@ -180,11 +187,11 @@ class LedgerReader:
         return sorted(summaries, key=lambda summary: -summary.credit)
 
     def presence(self) -> list[Presence]:
-        """Meaningless unless the run is live: one that was killed could not clear it."""
+        """Return the connected nodes. Trust it only if the run is live: one that was killed could not clear it."""
         return [Presence(*row) for row in self._db.execute("SELECT * FROM presence")]
 
     def activity(self) -> tuple[str, str]:
-        """The state last written by the coordinator, and what it was waiting for."""
+        """Return the state that the coordinator last wrote, and what it was waiting for."""
         for state, waiting_for in self._db.execute("SELECT state, waiting_for FROM activity"):
             return state, waiting_for
         raise CommonweightError("The ledger is damaged: it does not say what the run was doing.")
@@ -197,7 +204,7 @@ class LedgerReader:
 
 @contextmanager
 def read_ledger(run_folder: Path) -> Iterator[LedgerReader]:
-    """One consistent view, however the run goes on meanwhile."""
+    """Open one consistent snapshot of the ledger, however the run goes on meanwhile."""
     if not (run_folder / LEDGER_NAME).is_file():
         raise UsageError(f"{run_folder} holds no {LEDGER_NAME}; name the folder that `run` was given as --dir.")
     with closing(open_for_reading(run_folder / LEDGER_NAME)) as connection:

@@ -1,4 +1,4 @@
-"""A node's own record: each lease that it took, the signed verdict on it, and proof that the verdict is in the log."""
+"""Keeps a node's own record: each lease that it took, its signed verdict, and proof that this is in the log."""
 
 import sqlite3
 from pathlib import Path
@@ -31,6 +31,8 @@ class ForkError(CommonweightError):
 
 
 class Receipts:
+    """A node's leases, results and verdicts in one run, and the last head of that run's log."""
+
     def __init__(self, home: Path, node: PeerId, run: Cid) -> None:
         self._db = open_for_writing(home / RECEIPTS_NAME, _SCHEMA)
         self._path = home / RECEIPTS_NAME
@@ -54,7 +56,11 @@ class Receipts:
         self._write("UPDATE leases SET result = ? WHERE id = ?", result, lease)
 
     def add_head(self, head: Signed[Head], consistency: bytes) -> None:
-        """Raises `ForkError` once for each fork: a restored backup looks the same, so the owner decides."""
+        """Keep a newer head of the log.
+
+        Raises `ForkError`, once, if it does not extend the last. A restored backup looks the same, so the owner
+        decides.
+        """
         kept, new = self._head, head.message
         if head == kept:
             return
@@ -74,7 +80,10 @@ class Receipts:
             )
 
     def add_verdict(self, verdict: Signed[Verdict], receipt: Receipt) -> None:
-        """Raises `ProtocolError` unless the receipt puts the verdict under the last head."""
+        """Keep a verdict and count its credit.
+
+        Raises `ProtocolError` unless the receipt puts it under the last head.
+        """
         head, message = self._head, verdict.message
         leaf = merkle.entry_hash(Verdict.__name__, verdict.id)
         if not (
@@ -92,6 +101,7 @@ class Receipts:
             self.credit += message.credit
 
     def unsettled(self) -> list[Cid]:
+        """Return the leases that have no verdict yet, newest first."""
         query = "SELECT id FROM leases WHERE run = ? AND outcome IS NULL ORDER BY rowid DESC LIMIT ?"
         return [lease for (lease,) in self._db.execute(query, (self._run, MAX_UNSETTLED_LEASES))]
 
@@ -106,13 +116,13 @@ class Receipts:
         self._write("UPDATE activity SET reachable = ?", how)
 
     def _write(self, query: str, *values: object) -> bool:
-        """Whether a row changed."""
+        """Run one statement, and return whether a row changed."""
         with self._db:
             return self._db.execute(query, values).rowcount > 0
 
 
 def totals(connection: sqlite3.Connection, run: Cid) -> tuple[dict[str, int], int]:
-    """A count for each outcome, and the credit."""
+    """Return the number of the node's leases with each outcome, and its credit."""
     outcomes, credit = {outcome.value: 0 for outcome in Outcome}, 0
     query = "SELECT outcome, count(*), total(credit) FROM leases WHERE run = ? AND outcome NOT NULL GROUP BY outcome"
     for outcome, count, earned in connection.execute(query, (run,)):

@@ -1,4 +1,4 @@
-"""What the ledger holds besides signed messages. Each is stored as JSON."""
+"""The records that the ledger holds besides signed messages. Each is stored as JSON."""
 
 import secrets
 from typing import Any, Literal
@@ -13,13 +13,13 @@ class Record(Struct, frozen=True):
 
 
 class Private(Record, frozen=True, kw_only=True):
-    """Left out of shared copies. The salt keeps anyone from testing a guess at it against its content id."""
+    """A record that shared copies leave out. Its salt keeps anyone from testing a guess against its content id."""
 
     salt: str = field(default_factory=lambda: secrets.token_hex(16))
 
 
 class Opening(Record, frozen=True):
-    """What anyone may know of a start or a resume. The run id follows from `root_key` and `nonce`.
+    """The public record of a start or a resume. The run id follows from `root_key` and `nonce`.
 
     `changed` names the settings that differ from the launch before.
     """
@@ -38,7 +38,7 @@ class Launch(Private, frozen=True):
 
 
 class Assignment(Record, frozen=True):
-    """What a lease was for, which its node is not told: a (member, turn) of `task` for each of its turns.
+    """Ties each turn of a lease to a (member, turn) of `task`. The lease's node is not told.
 
     `engine` and `precision` are what the node said of itself.
     """
@@ -51,7 +51,10 @@ class Assignment(Record, frozen=True):
 
 
 class Ban(Record, frozen=True):
-    """`verdict` is None if the operator decided. `steps` were trained on the node's accepted work before the ban."""
+    """Shuts a node out.
+
+    `verdict` is None if the operator decided. `steps` were trained on the node's accepted work before the ban.
+    """
 
     node: PeerId
     verdict: Cid | None
@@ -70,9 +73,10 @@ class Allow(Record, frozen=True):
 
 
 class ScoredEpisode(Struct, frozen=True):
-    """`turns` are (lease, index in it). `parts` are the rewards by name, and `turn_rewards` go with `turns`.
+    """One rollout and its reward.
 
-    `counts` say what happened in it: tool calls, malformed ones, limits met.
+    `turns` are (lease, index in it), and `turn_rewards` go with them. `parts` are the rewards by name. `counts` say
+    what happened in it: tool calls, malformed ones, limits met.
     """
 
     turns: list[tuple[Cid, int]]
@@ -115,7 +119,10 @@ class Drop(Record, frozen=True):
 
 
 class Step(Record, frozen=True):
-    """`masked_by_turn` counts the tokens that were too old to train on, by their turn's number, from 1."""
+    """One training step: the groups that it trained on, and the policy that it made.
+
+    `masked_by_turn` counts the tokens that were too stale to train on, by their turn's number, from 1.
+    """
 
     step: int
     policy: Cid
@@ -125,7 +132,7 @@ class Step(Record, frozen=True):
 
 
 class Rewind(Record, frozen=True):
-    """A resume went back to a checkpoint: policies and steps after `step` are superseded."""
+    """Marks a resume from a checkpoint, which supersedes the policies and steps after `step`."""
 
     step: int
 
@@ -136,7 +143,7 @@ class Estimate(Struct, frozen=True):
 
 
 class Scores(Struct, frozen=True):
-    """`budget` is None for the scores over all budgets, and in a run without any."""
+    """Mean scores at one thinking budget. `budget` is None over all budgets, and in a run without any."""
 
     budget: int | None
     samples: int
@@ -147,6 +154,8 @@ class Scores(Struct, frozen=True):
 
 
 class Evaluation(Record, frozen=True):
+    """A policy's scores on the held-out rows."""
+
     step: int
     policy: Cid
     overall: Scores

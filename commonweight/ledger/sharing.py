@@ -16,7 +16,7 @@ _PUBLIC_TABLES = ("entries", "heads", "contexts", "leases", "policies", "settled
 
 
 def copy_public_ledger(ledger: LedgerReader, folder: Path) -> None:
-    """Row by row into a new file, as a copy of the old one would keep deleted rows in its free pages."""
+    """Write the public rows to a new ledger in `folder`. A copy of the file would keep deleted rows in free pages."""
     private = f"SELECT object FROM entries WHERE kind IN ({_slots(len(PRIVATE_KINDS))})"
     with closing(open_for_writing(folder / LEDGER_NAME, SCHEMA)) as copy:
         with copy:

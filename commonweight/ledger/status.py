@@ -1,4 +1,4 @@
-"""Where a run or a node stands, read from its folder."""
+"""Reads the status of a run or a node from its folder."""
 
 from collections import Counter
 from contextlib import closing
@@ -20,7 +20,9 @@ FORKED = "forked"
 
 
 class RunStatus(Struct, frozen=True):
-    """`stale_by_length` counts the episodes dropped for lag, under the power of two that their length reaches up to.
+    """What `status RUN` reports.
+
+    `stale_by_length` counts the episodes dropped for lag, under the power of two that their length reaches up to.
 
     `masked_by_turn` counts the tokens of longer episodes that were left out for lag, by their turn's number.
     """
@@ -40,6 +42,8 @@ class RunStatus(Struct, frozen=True):
 
 
 class NodeStatus(Struct, frozen=True):
+    """What `status HOME` reports."""
+
     id: PeerId
     run: Cid
     state: str
@@ -87,6 +91,7 @@ def node_status(home: Path) -> NodeStatus:
 
 
 def unless_stopped(running: bool, state: str, waiting_for: str) -> tuple[str, str]:
+    """Return the recorded activity, or "stopped" if the process has gone without reaching an end."""
     # A process that was killed could not say so; its lock tells.
     if running or state in (FINISHED, BANNED, FORKED):
         return state, waiting_for

@@ -71,6 +71,8 @@ SCHEMA = _TABLES + draws.SCHEMA
 
 
 class Ledger(LedgerReader):
+    """Writes a run's ledger. Each method appends its entries and updates their indexes in one transaction."""
+
     def __init__(self, run_folder: Path) -> None:
         super().__init__(open_for_writing(run_folder / LEDGER_NAME, SCHEMA))
         self.draws = draws.Draws(self._db, self.transaction)
@@ -82,7 +84,10 @@ class Ledger(LedgerReader):
 
     @contextmanager
     def transaction(self) -> Iterator[None]:
-        """Inside another, it is part of that one. A commit costs as much as several entries."""
+        """Commit the block's writes together, or join the transaction that is open.
+
+        A commit costs as much as several entries.
+        """
         if self._db.in_transaction:
             yield
             return
@@ -97,6 +102,7 @@ class Ledger(LedgerReader):
     def add_launch(
         self, opening: Opening, launch: Launch, delegation: Signed[Delegation], terms: Signed[Terms]
     ) -> None:
+        """Record a start or a resume, with the delegation and the terms if they have changed."""
         with self._durable_transaction():
             self._db.execute("UPDATE activity SET state = 'starting', waiting_for = 'the run to start'")
             self._append(opening)
@@ -124,11 +130,11 @@ class Ledger(LedgerReader):
             self._db.execute("INSERT OR REPLACE INTO standings VALUES (?, ?)", (node, msgspec.json.encode(standing)))
 
     def outside_changes(self) -> int:
-        """A number that changes whenever another process has written."""
+        """Return a number that changes whenever another process has written."""
         return int(self._db.execute("PRAGMA data_version").fetchone()[0])
 
     def add_lease(self, lease: Signed[Lease], assignment: Assignment, ancestors: Iterable[Context]) -> None:
-        """`ancestors` are the contexts that the lease's prompts extend."""
+        """Record a lease, what it was for, and the `ancestors`: the contexts that its prompts extend."""
         message = lease.message
         with self.transaction():
             self._append(lease)
@@ -147,6 +153,7 @@ class Ledger(LedgerReader):
             self._db.execute("UPDATE leases SET result = ? WHERE id = ?", (result.id, result.message.lease))
 
     def add_verdict(self, verdict: Signed[Verdict], margins: bytes | None) -> None:
+        """Record a verdict and its margins. A rejection also bans the node."""
         message = verdict.message
         with self.transaction():
             self._append(verdict)
@@ -160,12 +167,14 @@ class Ledger(LedgerReader):
                 self._add_ban(message.node, verdict.id, message.reason)
 
     def add_group(self, group: Group | Failure) -> Cid:
+        """Record a scored group or a failed task, and return the record's id."""
         with self.transaction():
             if isinstance(group, Failure) or group.fate == "flat":
                 self._db.execute("INSERT OR IGNORE INTO settled_tasks VALUES (?, NULL)", (group.task,))
             return self._append(group)
 
     def add_step(self, policy: Signed[Manifest], step: Step, groups: Iterable[Group]) -> None:
+        """Record a step and its policy, and mark the groups' tasks and leases as trained on."""
         with self._durable_transaction():
             self._add_policy(policy)
             self._append(step)
@@ -176,6 +185,7 @@ class Ledger(LedgerReader):
                 self._db.executemany("UPDATE leases SET step = ? WHERE id = ?", [(step.step, each) for each in leases])
 
     def add_starting_policy(self, policy: Signed[Manifest], rewind: Rewind | None) -> None:
+        """Record the policy that a launch starts from. A `rewind` supersedes the steps after its own."""
         with self._durable_transaction():
             if rewind:
                 self._append(rewind)
@@ -195,7 +205,10 @@ class Ledger(LedgerReader):
         return True
 
     def head_since(self, size: int) -> tuple[bytes, bytes]:
-        """The last signed head, and proof that it extends the one of `size`. Most nodes ask about the same few."""
+        """Return the last signed head, and proof that it extends the one of `size`.
+
+        Proofs are cached, as most nodes ask about the same few.
+        """
         sealed = self.sealed_size()
         if sealed != self._proven_size or len(self._proofs) > _MAX_KEPT_PROOFS:
             head = self.last_head()
@@ -242,7 +255,10 @@ class Ledger(LedgerReader):
 
     @contextmanager
     def _durable_transaction(self) -> Iterator[None]:
-        """It survives a power cut, with all before it, so that no number ever names two policies, terms or heads."""
+        """Open a transaction that survives a power cut, with all before it.
+
+        So no number ever names two policies, terms or heads.
+        """
         self._db.execute("PRAGMA synchronous = FULL")
         try:
             with self.transaction():

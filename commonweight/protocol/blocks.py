@@ -32,7 +32,7 @@ SignedTicket = Annotated[bytes, Meta(max_length=512)]
 
 
 class BundleId(Struct, frozen=True):
-    """A policy's shards, or with a `base`, the files of its patch from there."""
+    """Names a policy's shards, or with a `base`, the files of its patch from there."""
 
     policy: Cid
     base: Cid | None
@@ -44,7 +44,7 @@ class Contact(Struct, frozen=True):
 
 
 class Ticket(Message, frozen=True):
-    """The coordinator's word that `node` may have the policies up to `version`. A ban takes hold as it runs out."""
+    """Lets `node` pull the policies up to `version` from its peers. A ban takes hold as it runs out."""
 
     KIND = 20
     node: PeerId
@@ -65,7 +65,10 @@ class Seek(Message, frozen=True):
 
 
 class Leads(Message, frozen=True):
-    """The node should `Fetch` the `blocks` and then seek again. If there are none, it should wait `retry_s` first."""
+    """Answers a `Seek` with peers to try, and the `blocks` that the node may `Fetch` from the coordinator.
+
+    The node should seek again once it has them. If there are none, it should wait `retry_s` first.
+    """
 
     KIND = 22
     ticket: SignedTicket
@@ -76,9 +79,10 @@ class Leads(Message, frozen=True):
 
 
 class Pull(Message, frozen=True):
-    """Answered with bare bytes: the bitmap of the bundle's blocks that the peer holds, and then `block` if it is one.
+    """Asks a peer which of a bundle's blocks it holds, and for one of them.
 
-    With no `block`, the peer may wait for as long as it holds exactly `seen` of them.
+    The answer is bare bytes: the bitmap, and then `block` if the peer holds it. With no `block`, the peer may wait for
+    as long as it holds exactly `seen` of them.
     """
 
     KIND = 23

@@ -19,6 +19,8 @@ _TAG, _SIGNER, _SIGNATURE, _BODY = slice(0, 2), slice(2, 34), slice(34, 98), sli
 
 
 class Message(msgspec.Struct, frozen=True, omit_defaults=True):
+    """The base of all that can be signed. `KIND` is its number in the envelope."""
+
     KIND: ClassVar[int]
 
 
@@ -28,6 +30,8 @@ M = TypeVar("M", bound=Message)
 
 @dataclass(frozen=True)
 class Signed(Generic[M_co]):
+    """A message with its signer, and the `raw` envelope that its content id covers."""
+
     message: M_co
     signer: PeerId
     raw: bytes

@@ -32,7 +32,7 @@ def cid_of_digest(sha256_digest: bytes) -> Cid:
 
 @lru_cache(maxsize=64)  # every signature covers the run id
 def cid_bytes(cid: Cid) -> bytes:
-    """The 36-byte binary form."""
+    """Return a content id's 36-byte binary form."""
     return base64.b32decode(cid[1:].upper() + "======")
 
 
@@ -49,6 +49,8 @@ def check_signature(public_key: bytes, signature: bytes, data: bytes) -> None:
 
 
 class Identity:
+    """An Ed25519 key pair, which signs messages and names a libp2p peer."""
+
     def __init__(self, key: Ed25519PrivateKey) -> None:
         self._key = key
         self.public_key = key.public_key().public_bytes_raw()

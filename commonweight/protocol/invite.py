@@ -1,4 +1,4 @@
-"""The one string that a volunteer needs."""
+"""Writes and parses the invite: the one string that a volunteer needs to join a run."""
 
 import base64
 import hashlib
@@ -25,7 +25,10 @@ def run_id(root_key: bytes, nonce: bytes) -> Cid:
 
 
 class Invite(msgspec.Struct, frozen=True, array_like=True):
-    """The run id follows from the root key and the nonce, so an invite can't pair a run with another's key."""
+    """Names a run and its entry peers.
+
+    The run id follows from the root key and the nonce, so an invite can't pair a run with another's key.
+    """
 
     root_key: Annotated[bytes, Meta(min_length=32, max_length=32)]
     nonce: Annotated[bytes, Meta(min_length=16, max_length=16)]
@@ -45,6 +48,7 @@ class Invite(msgspec.Struct, frozen=True, array_like=True):
 
     @classmethod
     def parse(cls, text: str) -> Self:
+        """Parse an invite as people paste it, or raise `UsageError`."""
         if len(text) > limits.MAX_INVITE_CHARACTERS:
             raise UsageError(f"The invite is longer than {limits.MAX_INVITE_CHARACTERS} characters; {_ASK_AGAIN}.")
         # Chat and mail wrap long lines, at times with invisible characters, and add quotes.

@@ -16,12 +16,12 @@ def leaf_hash(data: bytes) -> bytes:
 
 
 def entry_hash(kind: str, cid: Cid) -> bytes:
-    """A leaf names its object and does not hold it, so the object can be left out of a copy."""
+    """Hash a log entry. It names its object and does not hold it, so the object can be left out of a copy."""
     return leaf_hash(kind.encode() + b"\x00" + cid_bytes(cid))
 
 
 def completed_by(leaf: bytes, position: int, subtrees: Subtrees) -> list[bytes]:
-    """The subtrees that end with a new leaf, by level. They are all that an append has to store."""
+    """Return the hashes of the subtrees that end with a new leaf, by level. An append stores only these."""
     hashes = [leaf]
     while position & 1:
         hashes.append(_join(subtrees(len(hashes) - 1, position - 1), hashes[-1]))
@@ -38,7 +38,7 @@ def inclusion_proof(position: int, size: int, subtrees: Subtrees) -> bytes:
 
 
 def consistency_proof(old_size: int, size: int, subtrees: Subtrees) -> bytes:
-    """Empty unless 0 < `old_size` < `size`."""
+    """Prove that the log of `size` extends that of `old_size`. The proof is empty unless 0 < `old_size` < `size`."""
     if not 0 < old_size < size:
         return b""
     start, siblings = _last_subtree(old_size, size)
@@ -47,6 +47,7 @@ def consistency_proof(old_size: int, size: int, subtrees: Subtrees) -> bytes:
 
 
 def is_included(leaf: bytes, position: int, proof: bytes, size: int, root: bytes) -> bool:
+    """Return whether `proof` puts `leaf` at `position` in the log with this `size` and `root`."""
     siblings = _siblings(position, size)
     if not 0 <= position < size or len(proof) != HASH_BYTES * len(siblings):
         return False
@@ -56,7 +57,7 @@ def is_included(leaf: bytes, position: int, proof: bytes, size: int, root: bytes
 
 
 def is_consistent(old_size: int, old_root: bytes, proof: bytes, size: int, root: bytes) -> bool:
-    """Whether the log of `size` leaves starts with the log of `old_size`."""
+    """Return whether the log of `size` leaves starts with the log of `old_size`."""
     if not 0 < old_size < size:
         return not proof and (old_size == 0 or (old_size, old_root) == (size, root))
     start, siblings = _last_subtree(old_size, size)
@@ -104,7 +105,7 @@ def _range_hash(start: int, end: int, subtrees: Subtrees) -> bytes:
 
 
 def _siblings(position: int, size: int) -> list[tuple[int, int]]:
-    """The ranges of leaves beside the way from a leaf up to the root."""
+    """Return the ranges of leaves beside the path from a leaf up to the root."""
     start, end, siblings = 0, size, []
     while end - start > 1:
         middle = start + (1 << (end - start - 1).bit_length() - 1)
@@ -118,6 +119,6 @@ def _siblings(position: int, size: int) -> list[tuple[int, int]]:
 
 
 def _last_subtree(old_size: int, size: int) -> tuple[int, list[tuple[int, int]]]:
-    """Where the old log's last whole subtree starts, and the ranges beside its way up to the new root."""
+    """Return where the old log's last whole subtree starts, and the ranges beside its path up to the new root."""
     width = old_size & -old_size
     return old_size - width, _siblings(old_size - 1, size)[width.bit_length() - 1 :]

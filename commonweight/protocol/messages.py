@@ -30,7 +30,7 @@ MerklePath = Annotated[bytes, Meta(max_length=limits.MAX_PATH_BYTES)]
 
 
 class Delegation(Message, frozen=True):
-    """The root key's only statement: which key coordinates the run."""
+    """Names the key that coordinates the run. It is all that the root key ever signs."""
 
     KIND = 1
     number: Count
@@ -38,6 +38,8 @@ class Delegation(Message, frozen=True):
 
 
 class Terms(Message, frozen=True):
+    """The rules that results are judged by: precisions, thresholds and the bound on staleness."""
+
     KIND = 2
     number: Count
     model: Text
@@ -52,7 +54,7 @@ class Terms(Message, frozen=True):
 
 
 class File(Struct, frozen=True):
-    """`blocks` names a file that holds the SHA-256 of each block of this one, in order."""
+    """Names a file by content id. `blocks` names another, which holds the SHA-256 of each block of it, in order."""
 
     id: Cid
     size: Annotated[int, Meta(ge=1, le=limits.MAX_FILE_BYTES)]
@@ -63,14 +65,14 @@ Files = Annotated[list[File], Meta(min_length=1, max_length=limits.MAX_SHARDS)]
 
 
 class Patch(Struct, frozen=True):
-    """One file for each shard, which turns that shard of `base` into ours."""
+    """Turns the policy `base` into ours, with one file for each shard."""
 
     base: Cid
     files: Files
 
 
 class Manifest(Message, frozen=True):
-    """A policy. `version` only ever rises; `step` and `trained_from` are the lineage along which lag is counted."""
+    """Describes a policy. `version` only ever rises; `step` and `trained_from` are the lineage for counting lag."""
 
     KIND = 3
     version: Count
@@ -89,7 +91,7 @@ WEIGHT_KINDS = (FULL_WEIGHTS, LORA)
 
 
 class Fetch(Message, frozen=True):
-    """Answered with the block's bare bytes, which the asker checks by hash, or with none if it is not held."""
+    """Asks the coordinator for a block. The answer is its bare bytes, to be checked by hash, or none if not held."""
 
     KIND = 4
     file: Cid
@@ -100,7 +102,7 @@ class Fetch(Message, frozen=True):
 
 
 class Context(Message, frozen=True):
-    """The token ids of `parent`, then `tokens`. Chaining keeps a long episode's traffic linear in its length."""
+    """A prompt: the token ids of `parent`, then `tokens`. Chaining keeps an episode's traffic linear in its length."""
 
     KIND = 5
     parent: Cid | None
@@ -112,7 +114,7 @@ class Context(Message, frozen=True):
 
 
 class Turn(Struct, frozen=True):
-    """`prompt` is an index into the lease's prompts."""
+    """One completion to sample. `prompt` is an index into the lease's prompts."""
 
     prompt: Count
     seed: Annotated[bytes, Meta(min_length=32, max_length=32)]
@@ -131,6 +133,8 @@ def _check_prompts(turns: list[Turn], prompts: list[Context]) -> None:
 
 
 class Lease(Message, frozen=True):
+    """Assigns turns to one node, to sample from `policy` within `seconds`."""
+
     KIND = 6
     number: Count
     node: PeerId
@@ -147,7 +151,7 @@ class Lease(Message, frozen=True):
 
     @property
     def max_result_bytes(self) -> int:
-        """Results are kept for good, so padding one must not be a way to fill the operator's disk."""
+        """The limit on this lease's result. Results are kept for good, so padding must not fill the operator's disk."""
         return 1024 + sum(128 + 8 * turn.max_tokens for turn in self.turns)
 
 
@@ -157,6 +161,8 @@ class TurnResult(Struct, frozen=True):
 
 
 class Result(Message, frozen=True):
+    """A node's sampled tokens and their fingerprints, for each turn of a lease."""
+
     KIND = 7
     lease: Cid
     turns: Annotated[list[TurnResult], Meta(max_length=limits.MAX_LEASE_TURNS)]
@@ -172,7 +178,7 @@ class Outcome(StrEnum):
 
 
 class Check(Struct, frozen=True):
-    """Passes if `value` is at most `threshold`."""
+    """One measurement of a result, which passes if `value` is at most `threshold`."""
 
     name: Annotated[str, Meta(max_length=200)]
     value: float
@@ -184,7 +190,7 @@ class Check(Struct, frozen=True):
 
 
 class Verdict(Message, frozen=True):
-    """How a lease ended. `margins` names the float32 margin of each token, which the ledger keeps."""
+    """Says how a lease ended. `margins` names the float32 margin of each token, which the ledger keeps."""
 
     KIND = 8
     lease: Cid
@@ -201,7 +207,7 @@ class Verdict(Message, frozen=True):
 
 
 class Head(Message, frozen=True):
-    """The coordinator's word that the first `size` entries of its log have this Merkle root, for good."""
+    """Commits the coordinator, for good, to this Merkle root for the first `size` entries of its log."""
 
     KIND = 17
     size: Annotated[int, Meta(ge=1, lt=1 << 53)]
@@ -209,7 +215,7 @@ class Head(Message, frozen=True):
 
 
 class Receipt(Struct, frozen=True):
-    """`path` shows that `verdict` is entry `position` of the log, under the head that comes with it."""
+    """Proves by `path` that `verdict` is entry `position` of the log, under the head that comes with it."""
 
     verdict: Annotated[bytes, Meta(max_length=limits.MAX_VERDICT_BYTES)]
     position: Count
@@ -220,6 +226,8 @@ class Receipt(Struct, frozen=True):
 
 
 class Hello(Message, frozen=True):
+    """Asks for the run's delegation and terms."""
+
     KIND = 9
 
 
@@ -253,7 +261,9 @@ class Ask(Message, frozen=True):
 
 
 class Offer(Message, frozen=True):
-    """`policies` are those that leases will need, the latest first. `reason` says why there is no lease.
+    """Answers an `Ask` with leases and receipts.
+
+    `policies` are those that leases will need, the latest first. `reason` says why there is no lease.
 
     `receipts` are under `head`, and `consistency` shows that it extends the head of the node's `log_size`.
     The run has taken `step` of its `steps`. `warning` is for the node's owner, for as long as it holds.
@@ -276,6 +286,8 @@ class Offer(Message, frozen=True):
 
 
 class Decline(Message, frozen=True):
+    """Hands a lease back without a result."""
+
     KIND = 13
     lease: Cid
     reason: Text
@@ -289,13 +301,15 @@ class Received(Message, frozen=True):
 
 
 class Recall(Message, frozen=True):
-    """Answered with the `Context`."""
+    """Asks for a `Context` that the node lacks."""
 
     KIND = 15
     context: Cid
 
 
 class Practice(Message, frozen=True):
+    """Asks for a `Probe` on `policy`, for the node's self-test."""
+
     KIND = 18
     policy: Cid
 

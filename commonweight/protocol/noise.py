@@ -16,12 +16,15 @@ def bucket_count(vocab_size: int) -> int:
 
 
 def noise_width(vocab_size: int) -> int:
-    """A position's noise is one value for each place in a bucket, then one for each bucket."""
+    """Return how many noise values a position has: one for each place in a bucket, then one for each bucket."""
     return BUCKET_SIZE + bucket_count(vocab_size)
 
 
 def words(seed: bytes, start: int, count: int, vocab_size: int) -> NDArray[np.uint32]:
-    """The random words of `count` positions from `start`, a row each. A turn's first sampled token is position 0."""
+    """Return the random words of `count` positions from `start`, a row each.
+
+    A turn's first sampled token is position 0.
+    """
     if len(seed) != SEED_BYTES:
         raise ProtocolError(f"A seed must take {SEED_BYTES} bytes.")
     width = noise_width(vocab_size)
@@ -33,6 +36,6 @@ def words(seed: bytes, start: int, count: int, vocab_size: int) -> NDArray[np.ui
 
 
 def gumbel(words_NK: NDArray[np.uint32]) -> NDArray[np.float32]:
-    """Computed in float64, where no word's uniform rounds to 0 or 1."""
+    """Turn random words into Gumbel noise, by way of float64, where no word's uniform rounds to 0 or 1."""
     uniforms_NK = (words_NK.astype(np.float64) + 0.5) / 2**32
     return (-np.log(-np.log(uniforms_NK))).astype(np.float32)

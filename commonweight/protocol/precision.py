@@ -6,4 +6,5 @@ Precision = Literal["bfloat16", "float16", "float32"]  # from coarsest to finest
 
 
 def admits(lowest: Precision, precision: Precision) -> bool:
+    """Return whether `precision` is at least as fine as `lowest`."""
     return get_args(Precision).index(precision) >= get_args(Precision).index(lowest)

@@ -14,7 +14,7 @@ MAX_CASE_TURNS = 4096
 
 
 class Exhibit(Struct, frozen=True):
-    """A turn as a node sent it, after its whole `prompt`."""
+    """One turn to replay: the tokens as a node sent them, after their whole `prompt`."""
 
     prompt: PackedTokens
     seed: Annotated[bytes, Meta(min_length=32, max_length=32)]
@@ -37,7 +37,10 @@ class Review(Message, frozen=True):
 
 
 class Case(Message, frozen=True):
-    """`policies` are those worth holding, the latest first. With no `exhibits`, there is nothing to do just now."""
+    """Hands a remote verifier `exhibits` to replay on `policy`. With none, there is nothing to do just now.
+
+    `policies` are those worth holding, the latest first.
+    """
 
     KIND = 25
     policies: Annotated[list[Cid], Meta(max_length=limits.MAX_POLICIES)]

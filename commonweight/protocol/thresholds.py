@@ -1,4 +1,4 @@
-"""What the terms hold a node's tokens to. docs/verification.md says how each is used and calibrated."""
+"""The thresholds that the terms hold a node's tokens to. docs/verification.md says how each is calibrated."""
 
 from typing import Annotated
 
@@ -10,7 +10,7 @@ Nats = Annotated[float, Meta(ge=MIN_NATS, le=MAX_NATS)]
 
 
 class Thresholds(Struct, frozen=True):
-    """A token's *gap* is the distance between its fingerprint and the replay's."""
+    """Bounds on each token's margin and *gap*: the distance between its fingerprint and the replay's."""
 
     # One token over either makes its result doubtful.
     margin: Nats

@@ -1,4 +1,4 @@
-"""The packed forms of token ids and of their log-probabilities."""
+"""Packs token ids and their log-probabilities into bytes."""
 
 from collections.abc import Sequence
 
@@ -22,10 +22,11 @@ def unpack_tokens(packed: bytes) -> list[int]:
 
 
 def fingerprint(logprobs: ArrayLike) -> bytes:
-    """Each log-probability at temperature 1, negated, as a saturating little-endian uint16. NaN saturates."""
+    """Pack log-probabilities at temperature 1: each negated, as a saturating little-endian uint16. NaN saturates."""
     units = np.rint(-np.asarray(logprobs, dtype=np.float64) * FINGERPRINT_UNITS_PER_NAT)
     return np.nan_to_num(units, nan=_FINGERPRINT_MAX).clip(0, _FINGERPRINT_MAX).astype("<u2").tobytes()
 
 
 def fingerprint_nats(packed: bytes) -> NDArray[np.float32]:
+    """Unpack a fingerprint into log-probabilities."""
     return np.frombuffer(packed, dtype="<u2").astype(np.float32) / np.float32(-FINGERPRINT_UNITS_PER_NAT)
