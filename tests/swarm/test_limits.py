@@ -81,7 +81,9 @@ async def test_strangers_who_take_every_stream_do_not_lock_out_an_established_pe
     stranger, established = [await start(entry_peers=await server.addresses()) for _ in range(2)]
     server.favour(lambda peer: peer == established.peer_id)
     held, release = await serve_hold(server)
-    await until(lambda: stranger._discovery._visits and established._discovery._visits and not server._inbound.streams)
+    await until(
+        lambda: stranger._discovery._entries and established._discovery._entries and not server._inbound.streams
+    )
     calls = [asyncio.create_task(call(stranger, server, protocol=HOLD, timeout_s=120)) for _ in range(3)]
     await until(lambda: len(held) == 3)
     with pytest.raises(UnreachableError, match="closed early"):
@@ -97,7 +99,7 @@ async def test_slow_senders_give_way_and_bytes_after_a_request_close_its_stream(
     server = await start(listen=LOOPBACK)
     slow, newcomer = [await start(entry_peers=await server.addresses()) for _ in range(2)]
     held, release = await serve_hold(server)
-    await until(lambda: slow._discovery._visits and newcomer._discovery._visits and not server._inbound.streams)
+    await until(lambda: slow._discovery._entries and newcomer._discovery._entries and not server._inbound.streams)
     async with AsyncExitStack() as stack:
         for _ in range(3):
             _, writer = await stack.enter_async_context(slow._control.stream(server.peer_id, ECHO, 30))
