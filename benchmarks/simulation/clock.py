@@ -24,6 +24,10 @@ class VirtualLoop(asyncio.SelectorEventLoop):
     def time(self) -> float:
         return self._skipping.now
 
+    def stall(self, seconds: float) -> None:
+        """Let time pass with no task running, as it does for a process that is stopped."""
+        self._skipping.now += seconds
+
     def run_in_executor(self, _: object, function: Callable[..., Any], *arguments: object) -> asyncio.Future[Any]:
         future = self.create_future()
         try:

@@ -2,10 +2,14 @@
 
 Every lease ends in exactly one outcome. A turn returns to its episode only if it was accepted; any other is leased
 again, with a new seed.
+
+A node doesn't pay for the coordinator's *outages*: a stall of this process, or a time in which no node gets through. A
+lease that was open in one is verified if its result comes, and otherwise ends as `unchecked`.
 """
 
 import asyncio
 import logging
+import math
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
@@ -29,6 +33,8 @@ from commonweight.verification.checks import Finding, check_shape
 from commonweight.weights.store import Policy
 
 _DECLINE_WINDOW_S = 2.0  # any longer, and a node could look at its tokens first
+_STALL_S = 10.0  # `expire` is called every second; a shorter gap can't make a node seem silent
+_RECOVERY_S = 10.0  # after an outage, requests that their nodes have given up on may still arrive
 
 log = logging.getLogger(__name__)
 
@@ -40,6 +46,7 @@ class _OpenLease:
     policy: Policy
     terms: Terms
     prompts: list[list[int]]  # one for each turn, in full
+    deadline: float
     result: Signed[Result] | None = None
 
 
@@ -75,6 +82,8 @@ class Dispatcher:
         self._open: dict[Cid, _OpenLease] = {}
         self._open_by_node: dict[PeerId, list[_OpenLease]] = {}
         self._owed_receipts: set[PeerId] = set()
+        self._awake_at = math.inf
+        self._excused_until = -math.inf
 
     @property
     def open_leases(self) -> Collection[Cid]:
@@ -86,7 +95,7 @@ class Dispatcher:
     async def request(self, turn: WantedTurn, prompt: list[int]) -> VerifiedTurn:
         """Queue a turn, and return it once a node has sampled it and a verifier has accepted it."""
         waiter = self._waiters[turn] = _Waiter(prompt, asyncio.get_running_loop().create_future())
-        self._scheduler.want(turn, self._clock())
+        self._scheduler.want(turn, self._now())
         try:
             return await waiter.future
         finally:
@@ -98,7 +107,7 @@ class Dispatcher:
 
         Returns none during the node's cooldown.
         """
-        now, policies, unsettled = self._clock(), self._publisher.leasable, self._leases_of(node)
+        now, policies, unsettled = self._now(), self._publisher.leasable, self._leases_of(node)
         if self._nodes.is_cooling_down(node, now):
             return []
         held = {cid: policies[cid].message.step for cid in ask.policies if cid in policies}
@@ -127,8 +136,7 @@ class Dispatcher:
         lease.result = result
         self.changed.notify()
         if self._ends_backlog(lease):
-            sampled_tokens = sum(len(turn.tokens) // 4 for turn in result.message.turns)
-            self._nodes.record_speed(lease.grant, sampled_tokens, self._clock())
+            self._record_speed(lease, sum(len(turn.tokens) // 4 for turn in result.message.turns))
         if rejection := check_shape(lease.signed.message, result.message, vocab_size(lease.policy.message.config)):
             self.settle(lease.signed.id, rejection)
         else:
@@ -146,7 +154,7 @@ class Dispatcher:
         node = lease.grant.node
         with self._ledger.transaction():
             self._record_verdict(lease_id, node, lease.result.id if lease.result else None, finding)
-            if standing := self._nodes.record(lease.grant, finding, blameless, self._clock()):
+            if standing := self._nodes.record(lease.grant, finding, blameless, self._now()):
                 self._ledger.keep_standing(node, standing)
         for index, turn in enumerate(lease.grant.turns):
             waiter = self._waiters.get(turn)
@@ -155,7 +163,7 @@ class Dispatcher:
             if finding.outcome is Outcome.ACCEPTED:
                 waiter.future.set_result(_verified(lease, index, finding))
             else:
-                self._scheduler.want(turn, self._clock())
+                self._scheduler.want(turn, self._now())
         if finding.outcome is Outcome.REJECTED:
             self._end_leases_of_banned(node)
 
@@ -163,7 +171,7 @@ class Dispatcher:
         """End a lease that its node hands back. Its quota stays only if it does so at once."""
         lease = self._open.get(decline.lease)
         if lease and lease.grant.node == node and not lease.result:
-            at_once = self._clock() - lease.grant.granted_at < _DECLINE_WINDOW_S
+            at_once = self._now() - lease.grant.granted_at < _DECLINE_WINDOW_S
             self._lose(lease, Outcome.LOST, f"the node declined it: {decline.reason}", blameless=at_once)
 
     def reconcile(self, node: PeerId, held: Collection[Cid]) -> None:
@@ -173,15 +181,17 @@ class Dispatcher:
                 self._lose(lease, Outcome.LOST, "the node does not hold the lease")
 
     def expire(self) -> None:
-        """End the leases whose node has fallen silent, or whose time is up."""
-        now = self._clock()
+        """End the leases whose node has fallen silent, or whose time is up. Call it every second."""
+        now = self._now()
+        if self._nodes.are_all_silent(now):
+            self._excused_until = now + _RECOVERY_S
         self._nodes.remove_silent(now)
         for lease in [lease for lease in self._open.values() if not lease.result]:
             grant = lease.grant
             if grant.node not in self._nodes:
                 self._lose(lease, Outcome.LOST, "the node fell silent")
-            elif now > grant.granted_at + grant.seconds:
-                self._nodes.record_speed(grant, 0, now)
+            elif now > lease.deadline:
+                self._record_speed(lease, 0)
                 self._lose(lease, Outcome.LATE, f"no result came within {grant.seconds} s")
 
     def follow_bans(self) -> None:
@@ -205,6 +215,27 @@ class Dispatcher:
         owed, self._owed_receipts = self._owed_receipts, set()
         return owed
 
+    def _now(self) -> float:
+        """Return the time. After a stall, first give nodes back the time in which they could not be heard."""
+        now = self._clock()
+        stalled_s, self._awake_at = now - self._awake_at, now
+        if stalled_s > _STALL_S:
+            log.warning("The coordinator stood still for %.0f s; that is not held against any node.", stalled_s)
+            self._excused_until = now + _RECOVERY_S
+            self._nodes.hear_all(now)
+            for lease in self._open.values():
+                lease.deadline += stalled_s
+        return now
+
+    def _is_excused(self, lease: _OpenLease) -> bool:
+        """Whether the lease was open during an outage, which may have ended only just now."""
+        self._now()
+        return lease.grant.granted_at <= self._excused_until
+
+    def _record_speed(self, lease: _OpenLease, sampled_tokens: int) -> None:
+        if not self._is_excused(lease):
+            self._nodes.record_speed(lease.grant, sampled_tokens, self._now())
+
     def _leases_of(self, node: PeerId) -> list[_OpenLease]:
         return list(self._open_by_node.get(node, ()))
 
@@ -214,7 +245,8 @@ class Dispatcher:
         assignment = Assignment(signed.id, grant.task.name, slots, ask.engine, ask.precision)
         self._ledger.add_lease(signed, assignment, [turn.parent for turn in grant.turns if turn.parent])
         prompts = [self._waiters[turn].prompt for turn in grant.turns]
-        lease = self._open[signed.id] = _OpenLease(signed, grant, policy, terms.message, prompts)
+        deadline = grant.granted_at + grant.seconds
+        lease = self._open[signed.id] = _OpenLease(signed, grant, policy, terms.message, prompts, deadline)
         self._open_by_node.setdefault(grant.node, []).append(lease)
         self._publisher.pin(policy)
         return signed
@@ -230,6 +262,8 @@ class Dispatcher:
 
     def _lose(self, lease: _OpenLease, outcome: Outcome, reason: str, blameless: bool = False) -> None:
         """End a lease that has no result."""
+        if self._is_excused(lease):
+            outcome, reason = Outcome.UNCHECKED, f"the coordinator had an outage, and {reason}"
         self.settle(lease.signed.id, Finding(outcome, reason), blameless=blameless)
 
     def _end_leases_of_banned(self, node: PeerId) -> None:

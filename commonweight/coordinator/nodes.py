@@ -88,6 +88,14 @@ class Nodes:
             state.heard_at = now
             self._present.move_to_end(node)
 
+    def hear_all(self, now: float) -> None:
+        for state in self._present.values():
+            state.heard_at = now
+
+    def are_all_silent(self, now: float) -> bool:
+        """Whether several nodes are here and none has been heard lately, which points to our own network."""
+        return len(self._present) > 1 and now - next(reversed(self._present.values())).heard_at >= SILENCE_S / 2
+
     def remove(self, node: PeerId) -> None:
         self._present.pop(node, None)
         self.changed.notify()

@@ -281,10 +281,11 @@ async def test_a_lease_that_ran_out_keeps_its_one_outcome_and_is_leased_again(be
     bench.nodes.enter(result.signer, ASK, bench.now)
     bench.dispatcher.expire()
     assert bench.dispatcher.open_leases
-    bench.now = 1e6
-    if present:
-        bench.nodes.hear(result.signer, bench.now)
-    bench.dispatcher.expire()
+    while bench.dispatcher.open_leases:
+        bench.now += 1
+        if present:
+            bench.nodes.hear(result.signer, bench.now)
+        bench.dispatcher.expire()
     verdict = bench.deliver(requests, result)
     assert (verdict.outcome, verdict.credit) == (outcome, 0)
     assert (await bench.lease(Identity.generate())).message.attempt == 1
