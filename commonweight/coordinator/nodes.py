@@ -80,7 +80,7 @@ class Nodes:
         if ask:
             state.name, state.engine, state.policies, state.has_asked = ask.name, ask.engine, tuple(ask.policies), True
         if len(self._present) > _MAX_NODES:
-            self._present.popitem(last=False)
+            self.remove(next(iter(self._present)))
 
     def hear(self, node: PeerId, now: float) -> None:
         """Note a request of any kind: delivering many results over a slow link can take longer than `SILENCE_S`."""
@@ -98,11 +98,12 @@ class Nodes:
 
     def remove(self, node: PeerId) -> None:
         self._present.pop(node, None)
+        self._pace.leave(node)
         self.changed.notify()
 
     def remove_silent(self, now: float) -> None:
         while self._present and now - next(iter(self._present.values())).heard_at >= SILENCE_S:
-            self._present.popitem(last=False)
+            self.remove(next(iter(self._present)))
 
     # Who may take part
 

@@ -2,7 +2,8 @@
 
 A node *straggles* if it is slow and has kept the others waiting. Slowness alone proves nothing, as a fast GPU with a
 small load looks slow too. A straggler's load is cut to what it can finish along with the others, and if even one turn
-is too much for that, it rests between leases.
+is too much for that, it rests between leases. Its volunteer is told only once a later lease has been slow too, as one
+slow lease may be an engine's restart.
 """
 
 import math
@@ -36,12 +37,14 @@ class _Lap(NamedTuple):
 
 @dataclass
 class _Straggler:
-    laps_left: int
+    since: float
+    confirmed: bool
+    laps_left: int = _LAPS_HELD_BACK
     rests_until: float | None = None
 
 
 class Pace:
-    """Each node's last lap, and the usual one: the median over the established nodes that were timed last.
+    """Each node's last lap, and the usual one: the median over the established nodes here that were timed last.
 
     Tokens are counted at their cap, as that is all that is known when a lease is given.
     """
@@ -64,8 +67,13 @@ class Pace:
             self._recent[node] = self._laps[node]
             if len(self._recent) > _RECENT_NODES:
                 del self._recent[next(iter(self._recent))]
-            self._usual = _Lap(*map(statistics.median, zip(*self._recent.values(), strict=True)))
+            self._find_usual()
         return tokens / seconds
+
+    def leave(self, node: PeerId) -> None:
+        """Stop comparing others with a node that has left. Its own speed is kept for when it comes back."""
+        if self._recent.pop(node, None):
+            self._find_usual()
 
     def review(self, node: PeerId, turns: int, now: float) -> None:
         """Decide whether the node straggles, by the lap just recorded, which ended a lease of `turns`."""
@@ -73,26 +81,28 @@ class Pace:
         before = self._stragglers.pop(node, None)
         if self.is_brisk(node):
             return
+        since = before.since if before else now
+        straggler = _Straggler(since, confirmed=now - lap.seconds >= since)
         if before and turns == 1 and lap.seconds > _HOPELESS_LAP * usual_s:
-            self._stragglers[node] = _Straggler(_LAPS_HELD_BACK, now + min(_REST_LAPS * lap.seconds, _LONGEST_REST_S))
-        elif lap.seconds > _STRAGGLING_LAP * usual_s:
-            self._stragglers[node] = _Straggler(_LAPS_HELD_BACK)
-        elif before and before.laps_left > 1:
-            self._stragglers[node] = _Straggler(before.laps_left - 1)
+            straggler.rests_until = now + min(_REST_LAPS * lap.seconds, _LONGEST_REST_S)
+        elif lap.seconds <= _STRAGGLING_LAP * usual_s:
+            straggler.laps_left = before.laps_left - 1 if before else 0
+        if straggler.laps_left:
+            self._stragglers[node] = straggler
 
     def is_brisk(self, node: PeerId) -> bool:
         """Whether the node has at least half the usual speed."""
         return self._speed(node) >= _BRISK_SHARE * self._usual.tokens_per_second
 
     def is_resting(self, node: PeerId, now: float) -> bool:
-        straggler = self._stragglers.get(node)
+        straggler = self._straggler(node)
         return bool(straggler and straggler.rests_until and now < straggler.rests_until)
 
     def fair_load(self, node: PeerId) -> float:
         """Return the tokens that the node can sample in twice the usual lap, so that its load can double each time."""
         if node not in self._laps or not self._recent:
             return math.inf  # its quota bounds it
-        if node in self._stragglers:
+        if self._straggler(node):
             return self._speed(node) * self._usual.seconds
         return self._speed(node) * max(2 * self._usual.seconds, _SHORTEST_HORIZON_S)
 
@@ -102,7 +112,7 @@ class Pace:
 
     def warning_for(self, node: PeerId) -> str:
         """Return what a straggler's volunteer is told, or "" for any other node."""
-        if not (straggler := self._stragglers.get(node)):
+        if not ((straggler := self._straggler(node)) and straggler.confirmed):
             return ""
         if straggler.rests_until:
             return (
@@ -110,6 +120,14 @@ class Pace:
                 "It gets little work while faster nodes are here."
             )
         return "This node is much slower than most in the run, so it gets smaller leases."
+
+    def _straggler(self, node: PeerId) -> _Straggler | None:
+        """Return a node's record as a straggler, which counts only while there are others to keep waiting."""
+        return self._stragglers.get(node) if any(other != node for other in self._recent) else None
+
+    def _find_usual(self) -> None:
+        laps = self._recent.values() or [_Lap(0.0, 0.0)]
+        self._usual = _Lap(*map(statistics.median, zip(*laps, strict=True)))
 
     def _speed(self, node: PeerId) -> float:
         return self._laps[node].tokens_per_second if node in self._laps else UNKNOWN_TOKENS_PER_SECOND

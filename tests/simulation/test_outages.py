@@ -100,3 +100,29 @@ def test_silence_is_a_nodes_fault_unless_all_nodes_fall_silent_together(live, cu
             assert (volunteers[0].quota < quota) == (outcome == "lost")
 
     live(story)
+
+
+def test_a_runs_only_node_is_not_compared_with_nodes_that_have_left(live):
+    async def story(run):
+        async with established(run, 3) as volunteers:
+            for each in volunteers:
+                each.is_cut_off = True
+            await asyncio.sleep(60)
+            slow = Volunteer(run, seed=7, tokens_per_second=3)
+            async with in_background(slow.node.run()):
+                await take_steps(run, 2)
+            assert not any(offer.warning for offer in slow.offers)
+
+    live(story)
+
+
+def test_one_slow_lease_such_as_an_engines_restart_brings_no_warning(live):
+    async def story(run):
+        async with established(run, 3) as [restarting, *_]:
+            usual, restarting.node._character = restarting.node._character, Character(tokens_per_second=30)
+            await restarting.next_lease()
+            restarting.node._character = usual
+            await take_steps(run, 20)
+            assert not any(offer.warning for offer in restarting.offers)
+
+    live(story)
