@@ -1,33 +1,25 @@
-"""Begins or resumes a run. What the user may have got wrong is checked before anything is written.
-
-A resume may change every setting but the model, its adapter's shape and its tokenizer.
-"""
+"""Begins or resumes a run. What the user may have got wrong is checked before anything is written."""
 
 import logging
-import os
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack, closing
 from pathlib import Path
-
-import msgspec
 
 from commonweight.coordinator.config import RunConfig
 from commonweight.coordinator.folder import RunFolder, RunIdentity, open_identity
 from commonweight.coordinator.orchestrator import Orchestrator
 from commonweight.coordinator.preparation import read_data, start_parts
+from commonweight.coordinator.resume import changes_between, check_tokenizer, has_begun, hash_files
 from commonweight.coordinator.server import CoordinatorServer
 from commonweight.coordinator.terms import terms_for
 from commonweight.coordinator.training import Checkpoints
-from commonweight.environments.chat import Chat
-from commonweight.errors import CrashError, UsageError
-from commonweight.ledger.reader import LEDGER_NAME
-from commonweight.ledger.receipts import RECEIPTS_NAME
+from commonweight.errors import CrashError
 from commonweight.ledger.records import Launch, Opening
 from commonweight.ledger.writer import Ledger
 from commonweight.protocol import limits
 from commonweight.protocol.blocks import MAX_SEEK_BYTES, TRACKER_PROTOCOL
 from commonweight.protocol.invite import Invite
-from commonweight.protocol.messages import BLOCKS_PROTOCOL, WORK_PROTOCOL, Manifest, Terms
+from commonweight.protocol.messages import BLOCKS_PROTOCOL, WORK_PROTOCOL, Terms
 from commonweight.runtime.files import lock_folder
 from commonweight.runtime.processes import Shutdown
 from commonweight.swarm.home import keep_listen_addresses, kept_listen_addresses
@@ -49,7 +41,7 @@ async def launch(
 ) -> None:
     """Run up to the last step, or until a stop. `from_step` names a checkpoint to go back to."""
     folder = RunFolder(path)
-    data = read_data(config)
+    data, files = read_data(config), hash_files(config)
 
     async with AsyncExitStack() as stack:
         stack.enter_context(lock_folder(folder.path, "stop that run first, or choose another --dir"))
@@ -74,7 +66,7 @@ async def launch(
         keep_listen_addresses(folder.path, peers.listen, swarm.listening)
         # With entry peers the invite leaves out our own address, so it survives a move to another machine.
         invite = identity.invite(peers.entry_peers or await swarm.addresses())
-        _record_launch(config, identity, invite, ledger)
+        _record_launch(config, files, identity, invite, ledger)
 
         supervisor = _Supervisor(lambda: Orchestrator(config, parts, identity, folder.path, ledger), parts.trainer)
         await serve(swarm, lambda: supervisor.orchestrator.server)
@@ -94,13 +86,16 @@ async def serve(swarm: Swarm, server: Callable[[], CoordinatorServer]) -> None:
         await swarm.serve(protocol, handler, max_request_bytes=limit)
 
 
-def _record_launch(config: RunConfig, identity: RunIdentity, invite: Invite, ledger: Ledger) -> None:
+def _record_launch(
+    config: RunConfig, files: dict[str, str], identity: RunIdentity, invite: Invite, ledger: Ledger
+) -> None:
     """Put the launch in the ledger, with its terms and what has changed since the last."""
-    if changed := changed_settings(config, ledger.last_record(Launch)):
+    earlier, launch = ledger.last_record(Launch), Launch(str(invite), config.as_plain_data(), files)
+    if changed := changes_between(earlier, launch) if earlier else []:
         log.info("Changed since the last launch: %s", ", ".join(changed))
     opening = Opening(invite.root_key, invite.nonce, config.steps, changed)
     terms = terms_for(config, identity.signer, ledger.last_message(Terms))
-    ledger.add_launch(opening, Launch(str(invite), config.as_plain_data()), identity.delegation, terms)
+    ledger.add_launch(opening, launch, identity.delegation, terms)
     ledger.seal(identity.signer.sign)
 
 
@@ -126,47 +121,3 @@ class _Supervisor:
                 log.warning("%s Starting another, from the last checkpoint.", error)
             self.orchestrator = self._build()
             await self._trainer.start()
-
-
-def has_begun(config: RunConfig, folder: Path) -> bool:
-    """Whether the folder holds a run with weights. Raises `UsageError` if `config` can't go on with it."""
-    if (folder / RECEIPTS_NAME).exists():
-        raise UsageError(f"{folder} is a node's home; choose another --dir.")
-    if not (folder / LEDGER_NAME).exists():
-        return False
-    with closing(Ledger(folder)) as ledger:
-        launched = ledger.last_record(Launch)
-        if not (launched and ledger.last_message(Manifest)):
-            return False
-    model = launched.config["model"]
-    moved = os.path.isabs(model) and os.path.isabs(config.model) and not os.path.exists(model)
-    if config.model != model and not moved:
-        raise UsageError(f"This run trains {model}, not {config.model}; restore `model`, or start in another --dir.")
-    if launched.config["train"].get("lora") != config.as_plain_data()["train"]["lora"]:
-        raise UsageError("[train.lora] is not as it was when this run began; restore it, or start in another --dir.")
-    return True
-
-
-def check_tokenizer(config: RunConfig, kept: Chat) -> None:
-    """Refuse a local model whose tokenizer has changed. If a hub's model is revised, the run uses the one it kept."""
-    if os.path.isabs(config.model) and not kept.is_same_as(Chat.load(config.model)):
-        raise UsageError(
-            f"The tokenizer or chat template in {config.model} is not the one that this run began with; "
-            "copy the run's `tokenizer` folder over it, or start in another --dir."
-        )
-
-
-def changed_settings(config: RunConfig, earlier: Launch | None) -> list[str]:
-    """Return the dotted names of the settings that differ from an earlier launch's."""
-    now = msgspec.json.decode(msgspec.json.encode(config.as_plain_data()))
-    return list(_differences(earlier.config, now, ())) if earlier else []
-
-
-def _differences(old: object, new: object, place: tuple[object, ...]) -> Iterator[str]:
-    if isinstance(old, dict) and isinstance(new, dict):
-        for key in (key for key in new if key in old):  # one that an earlier release lacked is no change
-            yield from _differences(old[key], new[key], (*place, key))
-    elif place == ("environment",) and isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
-        yield from _differences(dict(enumerate(old)), dict(enumerate(new)), place)
-    elif old != new:
-        yield ".".join(map(str, place))

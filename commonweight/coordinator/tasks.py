@@ -56,6 +56,9 @@ class TaskSampler:
         self._draws = draws
         self._mix = curriculum.mix()
         self._coming = {deck: self._draw_from(deck) for deck in curriculum.decks}
+        for index, deck in enumerate(curriculum.decks):
+            if draws.has_any() and not draws.next_number(deck.name):
+                log.info("environment.%d starts from the beginning: no earlier data began with its first row.", index)
 
     def draw(self) -> Draw:
         return next(self._coming[next(self._mix)])

@@ -26,6 +26,9 @@ class Draws:
         with self._transaction():
             self._db.execute("INSERT INTO draws VALUES (?, ?, ?)", (source, number, task))
 
+    def has_any(self) -> bool:
+        return self._db.execute("SELECT 1 FROM draws LIMIT 1").fetchone() is not None
+
     def next_number(self, source: str) -> int:
         query = "SELECT coalesce(max(number) + 1, 0) FROM draws WHERE source = ?"
         return int(self._db.execute(query, (source,)).fetchone()[0])

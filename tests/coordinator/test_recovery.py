@@ -14,7 +14,7 @@ from benchmarks.simulation.clock import VirtualLoop
 from benchmarks.simulation.coordinator import coordinator, seeded_identity
 from benchmarks.simulation.node import Character, Node
 from commonweight.cli.main import exit_after
-from commonweight.coordinator.launch import check_tokenizer
+from commonweight.coordinator.resume import check_tokenizer
 from commonweight.coordinator.terms import Calibrator
 from commonweight.coordinator.training import Checkpoints
 from commonweight.environments.chat import Chat

@@ -98,6 +98,15 @@ def test_each_environment_keeps_its_place_when_a_resume_changes_the_mix(ledger):
     assert Counter(place.split()[0] for place in places) == {"a": 30, "b": 30, "new": 10}
 
 
+def test_a_resume_says_which_environment_has_no_place_in_its_data(ledger, caplog):
+    caplog.set_level("INFO")
+    for _ in range(2):
+        draw(ledger, [Source("a", 30), Source("b", 30)], 4)
+    assert caplog.messages == []
+    draw(ledger, [Source("a", 30), Source("reordered", 30)], 4)
+    assert [message.partition(":")[0] for message in caplog.messages] == ["environment.1 starts from the beginning"]
+
+
 def test_two_environments_on_the_same_data_have_a_place_each(ledger):
     assert set(Counter(task.place for task in draw(ledger, [Source("a", 9), Source("a", 9)], 18)).values()) == {2}
 

@@ -6,7 +6,7 @@ from commonweight.ledger.reader import read_ledger
 from commonweight.ledger.records import Step
 from commonweight.protocol.messages import Lease, Manifest, Terms
 from tests.commands import Daemon, commonweight, is_alive, report, wait_until
-from tests.toy import write_rows, write_toy_inputs
+from tests.toy import REWARDS, write_rows, write_toy_inputs
 
 
 def steps_in(log):
@@ -64,16 +64,18 @@ def test_the_same_command_resumes_after_ctrl_c_and_after_a_kill(tmp_path):
         assert all(ledger.policy_at(s).message.trained_from for s in range(1, last + 1))
 
 
-def test_a_resume_leases_under_its_own_terms_from_the_start(tmp_path):
+def test_a_resume_leases_under_its_own_terms_from_the_start_and_names_edited_files(tmp_path):
     run = tmp_path / "run"
     command = ["run", write_toy_inputs(tmp_path), "--dir", run, "--local-nodes", 1]
     assert commonweight(*command, "--set=steps=1").returncode == 0
     with read_ledger(run) as ledger:
         earlier = ledger.lease_count()
 
+    (tmp_path / "rewards.py").write_text(REWARDS + "# edited")
     changes = ["steps=4", "train.max_lag=3", "verification.precision=float16"]
     resumed = commonweight(*command, *(f"--set={change}" for change in changes))
     assert resumed.returncode == 0 and "Calibrated step 1 for float16" in resumed.stderr
+    assert "verification.precision, environment.0.reward (its file)\n" in resumed.stderr
     with read_ledger(run) as ledger:
         named = {lease.message.terms for lease in ledger.messages(Lease) if lease.message.number >= earlier}
         terms = [ledger.message(cid, Terms).message for cid in named]

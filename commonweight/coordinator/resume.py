@@ -1,0 +1,87 @@
+"""Checks that a config may resume a run, and finds what has changed since the last launch.
+
+Every setting may change but the model, its adapter's shape and its tokenizer.
+"""
+
+import hashlib
+import os
+from collections.abc import Iterator
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from commonweight.coordinator.config import RunConfig
+from commonweight.environments.chat import Chat
+from commonweight.errors import UsageError
+from commonweight.ledger.reader import LEDGER_NAME
+from commonweight.ledger.receipts import RECEIPTS_NAME
+from commonweight.ledger.records import Launch
+from commonweight.ledger.writer import Ledger
+from commonweight.protocol.messages import Manifest
+
+
+def has_begun(config: RunConfig, folder: Path) -> bool:
+    """Whether the folder holds a run with weights. Raises `UsageError` if `config` can't go on with it."""
+    if (folder / RECEIPTS_NAME).exists():
+        raise UsageError(f"{folder} is a node's home; choose another --dir.")
+    if not (folder / LEDGER_NAME).exists():
+        return False
+    with closing(Ledger(folder)) as ledger:
+        launched = ledger.last_record(Launch)
+        if not (launched and ledger.last_message(Manifest)):
+            return False
+    model = launched.config["model"]
+    moved = os.path.isabs(model) and os.path.isabs(config.model) and not os.path.exists(model)
+    if config.model != model and not moved:
+        raise UsageError(f"This run trains {model}, not {config.model}; restore `model`, or start in another --dir.")
+    if launched.config["train"].get("lora") != config.as_plain_data()["train"]["lora"]:
+        raise UsageError("[train.lora] is not as it was when this run began; restore it, or start in another --dir.")
+    return True
+
+
+def check_tokenizer(config: RunConfig, kept: Chat) -> None:
+    """Refuse a local model whose tokenizer has changed. If a hub's model is revised, the run uses the one it kept."""
+    if os.path.isabs(config.model) and not kept.is_same_as(Chat.load(config.model)):
+        raise UsageError(
+            f"The tokenizer or chat template in {config.model} is not the one that this run began with; "
+            "copy the run's `tokenizer` folder over it, or start in another --dir."
+        )
+
+
+def hash_files(config: RunConfig) -> dict[str, str]:
+    """Return the SHA-256 of each file that the config names, such as data, rewards and tools, by its path."""
+    hashes = {}
+    for path in {path for _, path in _files_in(config.as_plain_data())}:
+        with open(path, "rb") as file:
+            hashes[path] = hashlib.file_digest(file, "sha256").hexdigest()
+    return dict(sorted(hashes.items()))
+
+
+def changes_between(earlier: Launch, launch: Launch) -> list[str]:
+    """Return the dotted names of the settings that differ, and then of those whose file was edited."""
+    config = msgspec.json.decode(msgspec.json.encode(launch.config))  # as the ledger will have it
+    edited = {path for path, digest in launch.files.items() if earlier.files.get(path, digest) != digest}
+    files = (f"{name} (its file)" for name, path in _files_in(config) if path in edited)
+    return [*_differences(earlier.config, config, ()), *files]
+
+
+def _files_in(value: Any, *place: object) -> Iterator[tuple[str, str]]:
+    """Yield the name and path of each setting that names a file. A loaded config has them all as absolute paths."""
+    if isinstance(value, dict | list):
+        for key, inner in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _files_in(inner, *place, key)
+    elif isinstance(value, str) and os.path.isabs(value):
+        for path in filter(os.path.isfile, {value, value.rpartition(":")[0]}):  # the second for "file.py:name"
+            yield ".".join(map(str, place)), path
+
+
+def _differences(old: object, new: object, place: tuple[object, ...]) -> Iterator[str]:
+    if isinstance(old, dict) and isinstance(new, dict):
+        for key in (key for key in new if key in old):  # one that an earlier release lacked is no change
+            yield from _differences(old[key], new[key], (*place, key))
+    elif place == ("environment",) and isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
+        yield from _differences(dict(enumerate(old)), dict(enumerate(new)), place)
+    elif old != new:
+        yield ".".join(map(str, place))
