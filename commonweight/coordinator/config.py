@@ -44,7 +44,7 @@ class DashboardConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
         str | None, Meta(description=f"HOST:PORT. Without it, {USUAL_ADDRESS}, or any free port if that one is taken.")
     ] = None
     hosts: Annotated[
-        list[str], Meta(description="The names that visitors reach it by, besides loopback and the host in `listen`.")
+        list[str], Meta(max_length=256, description="The names that visitors reach it by, besides loopback and the host in `listen`.")
     ] = []
 
     def __post_init__(self) -> None:
@@ -109,13 +109,13 @@ def full_name(device: str) -> str:
 
 class RunConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     model: Annotated[str, Meta(min_length=1, description="A Hugging Face id or a folder.")]
-    steps: Annotated[int, Meta(ge=1, description="Optimizer steps in the whole run.")] = 100
-    seed: Annotated[int, Meta(ge=0, lt=1 << 32, description="Decides the order of the data and the budgets.")] = 0
+    steps: Annotated[int, Meta(ge=1, lt=_MAX_INTEGER, description="Optimizer steps in the whole run.")] = 100
+    seed: Annotated[int, Meta(ge=0, lt=_MAX_INTEGER, description="Decides the order of the data and the budgets.")] = 0
     eval_every: Annotated[
-        Annotated[int, Meta(ge=1)] | None,
+        Annotated[int, Meta(ge=1, lt=_MAX_INTEGER)] | None,
         Meta(description="Steps between evaluations. The first step and the last always have one."),
     ] = None
-    environment: Annotated[list[EnvironmentConfig], Meta(min_length=1)]
+    environment: Annotated[list[EnvironmentConfig], Meta(min_length=1, max_length=1024)]
     budget: BudgetConfig = BudgetConfig(mode="off")
     sampling: SamplingConfig = SamplingConfig()
     warmup: WarmupConfig | None = None
