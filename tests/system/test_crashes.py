@@ -58,6 +58,23 @@ def test_a_child_that_is_killed_is_replaced(life, child):
     assert life.process(child).pid != killed
 
 
+def test_a_node_carries_on_after_the_coordinator_was_frozen_until_their_connection_broke(life):
+    coordinator, node = life.daemons["coordinator"], life.daemons["node"]
+    life.wait_for_steps(1)
+    engine, stopped = life.process("engine"), [life.process("coordinator"), *coordinator.descendants()]
+    for process in stopped:
+        process.suspend()
+    try:
+        wait_until(lambda: node_status(life.home).state == "waiting", node)
+    finally:
+        for process in stopped:
+            process.resume()
+    credit = node_status(life.home).credit
+    life.wait_for_steps(5)
+    wait_until(lambda: node_status(life.home).credit > credit, node)
+    assert life.process("engine") == engine and "Traceback" not in node.log
+
+
 def test_a_node_that_leaves_hands_back_its_leases_and_keeps_its_credit(life):
     node = life.daemons["node"]
     life.wait_for_steps(1)
