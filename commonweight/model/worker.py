@@ -1,11 +1,21 @@
 """Processes that use PyTorch: one that holds a policy, and a probe for GPUs. Importing this does not import torch."""
 
 import asyncio
+from pathlib import Path
 
 from msgspec import Struct
 
+from commonweight.errors import DamageError
 from commonweight.model.config import PolicyFiles
+from commonweight.runtime.tasks import run_together
 from commonweight.runtime.workers import T, Worker, despite_crashes
+from commonweight.weights.store import file_id
+
+_HASHING_THREADS = 4
+
+
+class StoredPolicy(PolicyFiles, frozen=True):
+    """A policy whose shards are named by their content ids, against which they are checked before each load."""
 
 
 class PolicyWorker(Worker):
@@ -17,9 +27,15 @@ class PolicyWorker(Worker):
         self._no_swap = asyncio.Lock()
 
     async def hold(self, policy: PolicyFiles) -> None:
-        """Start the process if it has ended, and load `policy` unless it is loaded."""
+        """Start the process if it has ended, and load `policy` unless it is loaded.
+
+        Raises `DamageError` if a `StoredPolicy` has changed on disk. Loading copies the weights out of their files, so
+        damage that comes later can't reach a policy that is loaded.
+        """
         await self.start()
         if policy != self._loaded:
+            if isinstance(policy, StoredPolicy) and (damaged := await find_damaged(policy.shards)):
+                raise DamageError(f"The shard {damaged[0]} is damaged.")
             self._loaded = None
             await self.call("load", policy)
             self._loaded = policy
@@ -42,6 +58,21 @@ class PolicyWorker(Worker):
     async def stop(self) -> None:
         self._loaded = None
         await super().stop()
+
+
+async def find_damaged(paths: list[Path]) -> list[Path]:
+    """Return the files that can't be read, or whose content id is no longer their name. Hashes off the event loop."""
+    threads = asyncio.Semaphore(_HASHING_THREADS)
+
+    async def is_intact(path: Path) -> bool:
+        async with threads:
+            try:
+                return await asyncio.to_thread(file_id, path) == path.name
+            except OSError:
+                return False
+
+    intact = await run_together(*map(is_intact, paths))
+    return [path for path, is_sound in zip(paths, intact, strict=True) if not is_sound]
 
 
 class Gpu(Struct, frozen=True):

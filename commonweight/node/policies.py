@@ -8,8 +8,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
-from commonweight.errors import CommonweightError, ProtocolError, UnreachableError
-from commonweight.model.config import PolicyFiles, parse_config
+from commonweight.errors import CommonweightError, DamageError, ProtocolError, UnreachableError
+from commonweight.model.config import parse_config
+from commonweight.model.worker import StoredPolicy, find_damaged
 from commonweight.node.client import CoordinatorClient
 from commonweight.protocol.ids import Cid, Identity
 from commonweight.protocol.invite import Invite
@@ -17,12 +18,14 @@ from commonweight.protocol.limits import MAX_POLICIES
 from commonweight.protocol.messages import Manifest
 from commonweight.runtime.tasks import Change, in_background, now
 from commonweight.swarm.host import Swarm
+from commonweight.weights.bundle import Bundle
 from commonweight.weights.exchange import OutdatedError, RunClient
 from commonweight.weights.follower import DiskError, Follower
 from commonweight.weights.store import Policy, Store
 
 _RETRY_S = 2.0
 _MAX_RETRY_S = 60.0
+_MAX_REPAIRS_IN_A_ROW = 2
 _SEED_POLL_S = 1.0
 _JOIN_TIMEOUT_S = 20.0
 
@@ -55,6 +58,8 @@ class PolicyCache:
         self._held: dict[Cid, Policy] = {}
         self._pins: Counter[Cid] = Counter()
         self._failures: dict[Cid, _Failure] = {}
+        self._damaged: list[Policy] = []
+        self._repairs = 0  # since the last sound load
         self._highest = _newest(self.follower.known)
 
     @property
@@ -93,8 +98,21 @@ class PolicyCache:
         newest = self.newest
         return [cid for cid, policy in self._held.items() if cid in self._wanted or policy is newest][-MAX_POLICIES:]
 
-    def files(self, policy: Policy) -> PolicyFiles:
-        return PolicyFiles(policy.message.config, self._store.paths(policy.message.shards))
+    @contextmanager
+    def files(self, policy: Policy) -> Iterator[StoredPolicy]:
+        """Yield a policy's files, for an engine or a verifier to load.
+
+        If the block raises `DamageError`, the policy is no longer held, and `run` fetches it again while it is wanted.
+        """
+        try:
+            yield StoredPolicy(policy.message.config, self._store.paths(policy.message.shards))
+        except DamageError as error:
+            if self._held.pop(policy.id, None):  # once, however many leases were waiting for the load
+                log.warning("%s It will be fetched again.", error)
+                self._damaged.append(policy)
+                self.change.notify()
+            raise
+        self._repairs = 0
 
     def pin(self, cid: Cid) -> None:
         """Keep a policy on disk, even once it is no longer wanted, until a matching `unpin`."""
@@ -116,9 +134,14 @@ class PolicyCache:
                 self.unpin(cid)
 
     async def run(self) -> None:
-        """Fetch the wanted policies, the latest first, and serve their blocks to peers, until cancelled."""
+        """Fetch the wanted policies, the latest first, and serve their blocks to peers, until cancelled.
+
+        Raises `DamageError` if the disk keeps damaging them.
+        """
         async with in_background(self.follower.serve()):
             while True:
+                while self._damaged:
+                    await self._repair()
                 self._failures = {cid: failure for cid, failure in self._failures.items() if cid in self.missing}
                 paused = {cid for cid, failure in self._failures.items() if now() < failure.at + failure.pause_s}
                 if due := [cid for cid in self.missing if cid not in paused]:
@@ -143,9 +166,31 @@ class PolicyCache:
         if is_latest:
             self._check_is_newer(policy)
         self._admit(policy.message)
-        await self.follower.fetch(policy, self._release_unused(), lambda: cid not in self._wanted)
+        try:
+            await self.follower.fetch(policy, self._release_unused(), lambda: cid not in self._wanted)
+        except ProtocolError:
+            await self._delete_damaged([policy])  # the fault may lie in a file that was sound when it arrived
+            raise
         self._held[cid] = policy
         self.follower.keep_only(self._release_unused())
+        self.change.notify()
+
+    async def _repair(self) -> None:
+        if self._repairs == _MAX_REPAIRS_IN_A_ROW:
+            raise DamageError(
+                f"The weights were found damaged {self._repairs + 1} times in a row; "
+                "check this machine's disk and memory, or choose a --home on another disk."
+            )
+        self._repairs += 1
+        policies, self._damaged = self._damaged, []
+        await self._delete_damaged(policies)
+
+    async def _delete_damaged(self, policies: list[Policy]) -> None:
+        """Delete those of the policies' shards and lists of block hashes that no longer match their ids."""
+        parts = {part for policy in policies for part in Bundle(policy).parts}
+        self._store.remove(path.name for path in await find_damaged(self._store.paths(parts)))
+        # Other policies may have had the same shards, as those of a LoRA run share their base.
+        self._held = {cid: policy for cid, policy in self._held.items() if self._store.holds(policy.message.shards)}
         self.change.notify()
 
     def _check_is_newer(self, policy: Policy) -> None:

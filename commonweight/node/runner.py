@@ -9,7 +9,7 @@ from collections import OrderedDict
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from dataclasses import dataclass
 
-from commonweight.errors import ProtocolError, UnreachableError, WorkerError
+from commonweight.errors import DamageError, ProtocolError, UnreachableError, WorkerError
 from commonweight.ledger.receipts import Receipts
 from commonweight.model.config import longest_turn, vocab_size
 from commonweight.node.client import CoordinatorClient
@@ -150,6 +150,8 @@ class LeaseRunner:
         except WorkerError as error:
             log.warning("%s A lease is handed back.", error)
             self._unsent[lease] = self._sign_decline(lease, "its engine crashed")
+        except DamageError:
+            self._unsent[lease] = self._sign_decline(lease, "its copy of the weights was damaged")
         else:
             turns = [TurnResult(pack_tokens(turn.tokens), fingerprint(turn.logprobs)) for turn in sampled]
             self._unsent[lease] = self._coordinator.sign(Result(lease, turns)).raw
@@ -158,7 +160,8 @@ class LeaseRunner:
         self.change.notify()
 
     async def _sample(self, policy: Policy, requests: list[TurnRequest]) -> list[SampledTurn]:
-        return await self._engine.sample(self._policies.files(policy), requests)
+        with self._policies.files(policy) as files:
+            return await self._engine.sample(files, requests)
 
     def _remove(self, lease: Cid) -> _RunningLease:
         running = self._running.pop(lease)

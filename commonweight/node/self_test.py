@@ -2,7 +2,7 @@
 
 import logging
 
-from commonweight.errors import CommonweightError, ProtocolError, UnreachableError
+from commonweight.errors import CommonweightError, DamageError, ProtocolError, UnreachableError
 from commonweight.node.client import CoordinatorClient
 from commonweight.node.policies import PolicyCache
 from commonweight.node.runner import LeaseRunner
@@ -40,6 +40,8 @@ class SelfTest:
             if policy := self._policies.newest:
                 try:
                     await self._take(policy)
+                except DamageError:
+                    continue  # the policy is being fetched again
                 except (ProtocolError, UnreachableError) as error:
                     self._note_refusal(policy, error)
 

@@ -9,7 +9,7 @@ from collections.abc import Container
 from contextlib import suppress
 from itertools import islice
 
-from commonweight.errors import ProtocolError, UnreachableError, WorkerError
+from commonweight.errors import DamageError, ProtocolError, UnreachableError, WorkerError
 from commonweight.ledger.receipts import Receipts
 from commonweight.node.client import CoordinatorClient
 from commonweight.node.policies import PolicyCache
@@ -63,7 +63,7 @@ class Session:
                 self._engine.run(), self._policies.run(), self._runner.run(), self._self_test.run()
             ):
                 return await self._work()
-        except (asyncio.CancelledError, WorkerError):
+        except (asyncio.CancelledError, WorkerError, DamageError):
             await self._leave()
             raise
 

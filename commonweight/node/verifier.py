@@ -2,12 +2,12 @@
 
 import asyncio
 import logging
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
 from pathlib import Path
 
 import numpy as np
 
-from commonweight.errors import ProtocolError, UnreachableError
+from commonweight.errors import DamageError, ProtocolError, UnreachableError
 from commonweight.model.config import PolicyFiles
 from commonweight.node.client import CoordinatorClient
 from commonweight.node.policies import PolicyCache
@@ -61,7 +61,9 @@ async def _replay_cases(
                 policies.want(case.policies)
                 found = []
                 if case.policy in usable:
-                    found = await _replay(verifier, case, policies.files(usable[case.policy]))
+                    # If the weights are damaged, nothing is found, which hands the case back.
+                    with suppress(DamageError), policies.files(usable[case.policy]) as files:
+                        found = await _replay(verifier, case, files)
         except (ProtocolError, UnreachableError) as error:
             activity.report_waiting(f"the coordinator. {error}")
             await asyncio.sleep(_RETRY_S)

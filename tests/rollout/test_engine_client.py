@@ -3,12 +3,14 @@ import asyncio
 import pytest
 from msgspec.structs import replace
 
-from commonweight.errors import ProtocolError
+from commonweight.errors import DamageError, ProtocolError
 from commonweight.model.loading import write_policy
+from commonweight.model.worker import StoredPolicy
 from commonweight.rollout.client import EngineClient
 from commonweight.rollout.interface import EngineSettings, TurnRequest
 from commonweight.rollout.transformers_engine import TransformersEngine
 from commonweight.runtime.tasks import Change, in_background
+from commonweight.weights.store import file_id
 from tests.tiny import tiny_model
 
 SETTINGS = EngineSettings("float32", "cpu", 1)
@@ -45,3 +47,34 @@ async def test_short_turns_overtake_a_long_one_survive_a_crash_and_never_mix_pol
             with pytest.raises(ProtocolError):
                 await engine.sample(replace(old, config="{}"), SHORT)
             assert await tokens(new) == on_new
+
+
+async def test_damage_on_disk_never_reaches_a_turn(tmp_path):
+    def stored(seed):
+        policy = write_policy(tiny_model("llama", seed=seed), tmp_path)
+        return StoredPolicy(policy.config, [path.rename(tmp_path / file_id(path)) for path in policy.shards])
+
+    def overwrite(data):
+        with policy.shards[0].open("r+b") as file:
+            file.write(data)
+
+    policy, other = stored(0), stored(1)
+    sound = policy.shards[0].read_bytes()
+    damaged = sound[: len(sound) // 2].ljust(len(sound), b"\0")
+    # In the shards' own precision, a model could go on reading its weights from the files.
+    settings = replace(SETTINGS, precision="bfloat16")
+    async with EngineClient("transformers", settings) as engine, in_background(engine.run()):
+        turns = await engine.sample(policy, SHORT)
+        overwrite(damaged)
+        assert await engine.sample(policy, SHORT) == turns
+
+        await engine.sample(other, SHORT)
+        with pytest.raises(DamageError):
+            await engine.sample(policy, SHORT)
+        overwrite(sound)
+        assert await engine.sample(policy, SHORT) == turns
+
+        overwrite(damaged)
+        engine._worker._process.kill()
+        with pytest.raises(DamageError):
+            await engine.sample(policy, SHORT)

@@ -14,6 +14,9 @@ from commonweight.ledger.reader import read_ledger
 from commonweight.ledger.receipts import RECEIPTS_NAME
 from commonweight.ledger.records import Opening
 from commonweight.ledger.status import node_status
+from commonweight.swarm.home import load_identity
+from commonweight.verification.standing import PROBATION_TOKENS
+from commonweight.weights.store import Store, file_id
 from tests.commands import is_alive, report, wait_until
 from tests.life import CHILDREN, Life
 
@@ -125,6 +128,43 @@ def test_a_resume_passes_over_a_damaged_checkpoint_records_what_changed_and_lose
     assert (audit["ok"], audit["step"]) == (True, last)
     kept, logged = life.receipts()
     assert kept == logged and all(kept.values())
+
+
+def test_a_node_and_a_verifier_mend_a_shard_that_was_damaged_on_their_disks_and_nobody_is_banned(tmp_path):
+    listed = load_identity(tmp_path / "listed" / "verifier.key").peer_id
+    settings = ["sampling.group_size=4", "budget.weight=0", f"verification.verifiers=['{listed}']"]
+    with Life(tmp_path, *settings, initializer_range=0.25) as life:
+        (tmp_path / "rewards.py").write_text("def score(completion, row):\n    return 1.0\n")  # so no step is taken
+        life.start("coordinator")
+        verifier = life.start("remote verifier", "verifier", life.invite, "--home", tmp_path / "listed")
+        node = life.start("node")
+        node.wait_for_log("passed its test")
+        [shard] = life.policy().shards
+
+        def damage_and_see_it_mended(daemon, home, word):
+            path = Store(home).path(shard.id)
+            with path.open("r+b") as file:
+                file.seek(shard.size // 2)
+                file.write(bytes(4096))
+            [worker] = [child for child in daemon.descendants() if word in " ".join(child.cmdline())]
+            worker.kill()
+            daemon.wait_for_log(f"{path} is damaged")
+            wait_until(lambda: path.exists() and file_id(path) == shard.id, daemon)
+
+        damage_and_see_it_mended(node, life.home, "Engine")
+        credit = node_status(life.home).credit
+        wait_until(lambda: node_status(life.home).credit > credit + PROBATION_TOKENS, *life.daemons.values())
+
+        local = life.process("verifier")
+        local.suspend()  # or it might take every result
+        try:
+            verifier.wait_for_log("Verifying results")
+            damage_and_see_it_mended(verifier, tmp_path / "listed" / "verifier", ":Replayer")
+        finally:
+            local.resume()
+        with read_ledger(life.run) as ledger:
+            [summary] = ledger.nodes()
+        assert summary.outcomes["rejected"] == summary.outcomes["doubtful"] == life.policy().step == 0
 
 
 @contextmanager

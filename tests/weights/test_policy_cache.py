@@ -9,6 +9,8 @@ from contextlib import asynccontextmanager
 import pytest
 import zstandard
 
+from commonweight.errors import DamageError
+from commonweight.model.worker import find_damaged
 from commonweight.node.policies import PolicyCache
 from commonweight.protocol.ids import Identity
 from commonweight.protocol.messages import Patch
@@ -33,6 +35,12 @@ class Node:
         self.cache.want([policy.id for policy in policies])
         await self.until(lambda: self.cache.problem or not self.cache.missing)
         return self.cache.problem
+
+    async def load(self, policy):
+        """As an engine's process does."""
+        with self.cache.files(policy) as files:
+            if await find_damaged(files.shards):
+                raise DamageError("A shard is damaged.")
 
 
 @pytest.fixture
@@ -172,6 +180,53 @@ async def test_the_disk_cap_holds_and_the_next_policy_waits_for_room(origin, sto
         node.cache.unpin(leased)
         await node.until(lambda: third.id in node.cache.held)
     assert 2 * origin.size < max(used) <= store.max_bytes
+
+
+def zero_the_start(store, shard):
+    with store.path(shard.id).open("r+b") as file:
+        file.write(bytes(4096))
+
+
+def delete(store, shard):
+    store.path(shard.id).unlink()
+
+
+def spoil_its_block_hashes_too(store, shard):
+    zero_the_start(store, shard)
+    store.path(shard.blocks).write_bytes(b"rust")
+
+
+async def damage_and_load(node, store, policy, damage):
+    damage(store, policy.message.shards[0])
+    with pytest.raises(DamageError):
+        await node.load(policy)
+    assert policy.id not in node.cache.usable()
+    await node.until(lambda: policy.id in node.cache.held)
+
+
+async def test_a_damaged_shard_is_fetched_again_whenever_a_load_finds_one(origin, store, running):
+    async with running() as node:
+        await node.want(policy := origin.publish())
+        for damage in (zero_the_start, delete, spoil_its_block_hashes_too, zero_the_start):
+            await damage_and_load(node, store, policy, damage)
+            await node.load(policy)
+
+
+async def test_a_disk_that_keeps_damaging_the_weights_ends_the_node(origin, store, running):
+    with pytest.raises(DamageError, match="3 times in a row; check this machine's disk"):
+        async with running() as node:
+            await node.want(policy := origin.publish())
+            for _ in range(3):
+                await damage_and_load(node, store, policy, zero_the_start)
+
+
+async def test_a_damaged_shard_that_the_next_policy_shares_does_not_keep_it_out(origin, store, running):
+    async with running() as node:
+        await node.want(old := origin.publish())
+        zero_the_start(store, old.message.shards[0])
+        await node.want(new := origin.publish(shards=old.message.shards, patches=[]))
+        await node.until(lambda: new.id in node.cache.held)
+        assert holds(store, new)
 
 
 async def test_files_and_memory_are_flat_over_many_policies(origin, store, running):
