@@ -110,11 +110,8 @@ class PolicyModel:
         """
         tensors = PolicyWeights(policy.shards, self._device)
         layout = tensors.layout
-        if (
-            self._model is not None
-            and (policy.config, layout) == (self._config, self._layout)
-            and self._update_in_place(tensors)
-        ):
+        is_same_layout = (policy.config, layout) == (self._config, self._layout)
+        if self._model is not None and is_same_layout and self._update_in_place(tensors):
             return
         skeleton = build_skeleton(policy.config)
         check_layout(layout, skeleton)

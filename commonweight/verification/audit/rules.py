@@ -183,8 +183,8 @@ class RuleChecker:
             verdict.lease, verdict=cid, verdict_position=position, outcome=outcome, credit=credit, replayed=replayed
         )
         _require((verdict.node, verdict.result) == (lease["node"], lease["result"]), "It names another node or result.")
-        judged = verdict.outcome in (Outcome.ACCEPTED, Outcome.REJECTED, Outcome.DOUBTFUL)
-        _require(verdict.result or not judged, f"A lease without a result can't be {outcome}.")
+        needs_result = verdict.outcome in (Outcome.ACCEPTED, Outcome.REJECTED, Outcome.DOUBTFUL)
+        _require(verdict.result or not needs_result, f"A lease without a result can't be {outcome}.")
 
     def _add_ban(self, ban: Ban) -> None:
         self.rows("INSERT OR REPLACE INTO bans VALUES (?, ?)", ban.node, ban.reason)
