@@ -44,7 +44,11 @@ class DashboardConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
         str | None, Meta(description=f"HOST:PORT. Without it, {USUAL_ADDRESS}, or any free port if that one is taken.")
     ] = None
     hosts: Annotated[
-        list[str], Meta(max_length=256, description="The names that visitors reach it by, besides loopback and the host in `listen`.")
+        list[str],
+        Meta(
+            max_length=256,
+            description="The names that visitors reach it by, besides loopback and the host in `listen`.",
+        ),
     ] = []
 
     def __post_init__(self) -> None:
