@@ -1,7 +1,6 @@
 """`grade`: scores saved answers with the rewards that a run would use."""
 
 import asyncio
-import pkgutil
 from argparse import Namespace
 from collections import deque
 from collections.abc import Sequence
@@ -10,6 +9,7 @@ from pathlib import Path
 from commonweight.cli.output import print_json
 from commonweight.coordinator.config import load_config
 from commonweight.environments.budgets import answer_of
+from commonweight.environments.code.environment import CodeReward
 from commonweight.environments.config import GENERATED_KIND, BudgetConfig, EnvironmentConfig
 from commonweight.environments.data import open_file, read_problem
 from commonweight.environments.grading import Grade, Grader
@@ -24,10 +24,7 @@ _ROWS_AT_ONCE = 64
 
 def grade(options: Namespace) -> None:
     config, budget = _settings(options.kind)
-    own = None
-    if config.kind == "code":
-        own = pkgutil.resolve_name("commonweight.environments.code.environment:CodeReward")(config)
-    grader = Grader(config, own)
+    grader = Grader(config, CodeReward(config) if config.kind == "code" else None)
     rows = open_file(options.file, config)
     for row in rows:
         _completion(row)

@@ -1,8 +1,8 @@
 """Environments of one turn: a prompt, one reply, and its grade."""
 
+from contextlib import AsyncExitStack
 from dataclasses import dataclass
 from itertools import chain
-from typing import Self
 
 from commonweight.environments import budgets
 from commonweight.environments.chat import Chat
@@ -10,10 +10,11 @@ from commonweight.environments.config import BudgetConfig, EnvironmentConfig
 from commonweight.environments.data import open_rows, read_problem
 from commonweight.environments.grading import Grader, Reward
 from commonweight.environments.interface import Sampler, Score
+from commonweight.environments.lifecycle import Managed
 from commonweight.environments.rows import Problem, Row, with_system
 
 
-class SingleTurnSource:
+class SingleTurnSource(Managed):
     """Reads and checks every row at once, so that bad data stops a run before it has begun.
 
     `own` is the reward of a kind that the grader does not know.
@@ -31,12 +32,8 @@ class SingleTurnSource:
         for row in chain(self.training_rows, self.held_out_rows):
             self.grader.check(self.problem(row))
 
-    async def __aenter__(self) -> Self:
-        await self.grader.__aenter__()
-        return self
-
-    async def __aexit__(self, *exception: object) -> None:
-        await self.grader.__aexit__(*exception)
+    async def _start(self, stack: AsyncExitStack) -> None:
+        await stack.enter_async_context(self.grader)
 
     def problem(self, row: Row) -> Problem:
         return read_problem(row, self.config)

@@ -44,7 +44,7 @@ async def echo(text: str) -> str:
             pass
     return text
 
-def open_episode() -> str:
+def meet() -> str:
     _together.wait(200)
     return "met"
 
@@ -107,9 +107,9 @@ async def test_typed_functions_are_described_called_and_their_answer_graded(tmp_
         both = call("paint", name="red", coats=2, shade="dark") + call("echo", text="hi")
         score, sample = await play(source, both, "Red.")
         wrong, _ = await play(source, "blue")
-        met = await asyncio.gather(*(result_of(source, call("open_episode")) for _ in range(8)))
+        met = await asyncio.gather(*(result_of(source, call("meet")) for _ in range(8)))
     listed = json.loads(sample.given[0].removeprefix("<|system|>").partition("<eos>")[0])
-    assert [tool["function"]["name"] for tool in listed] == ["paint", "echo", "open_episode", "misbehave", "score"]
+    assert [tool["function"]["name"] for tool in listed] == ["paint", "echo", "meet", "misbehave", "score"]
     paint = listed[0]["function"]
     assert (paint["description"], paint["parameters"]["required"]) == ("Paints.", ["name"])
     assert paint["parameters"]["properties"]["name"] == {"type": "string", "description": "The colour, in English."}

@@ -5,13 +5,13 @@ from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import msgspec
 
 from commonweight.environments.agents.episode import EpisodeEnv
 from commonweight.environments.agents.host import Host
-from commonweight.environments.agents.tool_calls import Tool, Toolbox, ToolCall, ToolError
+from commonweight.environments.agents.tool_calls import Tool, ToolCall, ToolError
 from commonweight.environments.agents.tools import ToolSource
 from commonweight.environments.config import BudgetConfig, EnvironmentConfig
 from commonweight.environments.data import read_problem
@@ -41,26 +41,24 @@ class CustomSource(ToolSource):
 
     @asynccontextmanager
     async def open_episode(self, problem: Problem) -> AsyncIterator[EpisodeEnv]:
-        episode = _Remote(self._host, next(self._numbers), problem.row.place)
+        env = _CustomEnv(self._host, next(self._numbers), problem.row, self._has_reward)
         try:
-            opened = await episode.ask("open", problem.row.fields)
-            tools = msgspec.convert(opened["tools"], list[Tool])
-            prompt = self._prompt(opened["prompt"], problem)
-            yield _CustomEnv(prompt, self.toolboxes, tools, episode, self._has_reward)
+            prompt, tools = await env.open()
+            env.set_up(self._prompt(prompt, problem), self.toolboxes, tools)
+            yield env
         finally:
-            episode.tell("close")
+            env.close()
 
     @property
     def _has_reward(self) -> bool:
-        return bool(self._host.description["has_reward"]) and not self.config.reward
+        return bool(self._host.description) and not self.config.reward
 
     def _check_rows(self) -> None:
         """Whether they need answers is known only once the class is loaded."""
         for _ in self._problems():
             pass
 
-    async def _start(self, stack: AsyncExitStack) -> None:
-        await super()._start(stack)
+    async def _prepare(self, stack: AsyncExitStack) -> None:
         await stack.enter_async_context(self._host)
         self._grade_by(None if self._has_reward else self._usual_reward())
         faults = []
@@ -84,52 +82,47 @@ class CustomSource(ToolSource):
         return messages
 
 
-class _Remote:
-    """One instance of the user's class."""
+class _CustomEnv(EpisodeEnv):
+    """One instance of the user's class, which `services.Episodes` holds under `number` in the host's process."""
 
-    def __init__(self, host: Host, number: int, place: str) -> None:
+    def __init__(self, host: Host, number: int, row: Row, has_reward: bool) -> None:
+        super().__init__([], [])
         self._host = host
         self._number = number
-        self._place = place
+        self._row = row
+        self._has_reward = has_reward
+
+    async def open(self) -> tuple[str | list[Message] | None, list[Tool]]:
+        """Create the instance, and return its prompt and tools."""
+        prompt, tools = await self._ask("open", self._row.fields)
+        return prompt, msgspec.convert(tools, list[Tool])
 
     async def call(self, call: ToolCall) -> str:
+        if call.name in self._toolboxes:
+            return await super().call(call)
         return str(await self._host.request("call", self._number, call.name, call.arguments))
 
-    async def ask(self, method: str, *arguments: object) -> Any:
+    def observe(self, messages: Sequence[Message]) -> None:
+        self._host.notify("observe", self._number, messages)
+
+    async def respond(self, reply: str) -> str | None:
+        return cast(str | None, await self._ask("respond", reply))
+
+    async def end_turn(self) -> tuple[float, bool]:
+        return msgspec.convert(await self._ask("turn_reward"), tuple[float, bool])
+
+    async def reward(self, answer: str) -> float | None:
+        return float(await self._ask("reward", answer)) if self._has_reward else None
+
+    def close(self) -> None:
+        self._host.notify("close", self._number)
+
+    async def _ask(self, method: str, *arguments: object) -> Any:
         try:
             return await self._host.request(method, self._number, *arguments)
         except ToolError as error:
             raise RewardError(
-                f"{self._place}: {self._host.title} failed at `{method}`. {error} Mend it, or raise tool_timeout_s."
+                f"{self._row.place}: {self._host.title} failed at `{method}`. {error} Mend it, or raise tool_timeout_s."
             ) from None
         except RewardError as error:
-            raise RewardError(f"{self._place}: {error}") from None
-
-    def tell(self, method: str, *arguments: object) -> None:
-        self._host.notify(method, self._number, *arguments)
-
-
-class _CustomEnv(EpisodeEnv):
-    def __init__(
-        self, prompt: list[Message], toolboxes: Sequence[Toolbox], tools: list[Tool], remote: _Remote, has_reward: bool
-    ) -> None:
-        super().__init__(prompt, toolboxes, tools)
-        self._remote = remote
-        self._has_reward = has_reward
-
-    async def call(self, call: ToolCall) -> str:
-        return await (super().call(call) if call.name in self._toolboxes else self._remote.call(call))
-
-    def observe(self, messages: Sequence[Message]) -> None:
-        self._remote.tell("observe", messages)
-
-    async def respond(self, reply: str) -> str | None:
-        response: str | None = await self._remote.ask("respond", reply)
-        return response
-
-    async def end_turn(self) -> tuple[float, bool]:
-        reward, done = await self._remote.ask("turn_reward")
-        return reward, done
-
-    async def reward(self, answer: str) -> float | None:
-        return float(await self._remote.ask("reward", answer)) if self._has_reward else None
+            raise RewardError(f"{self._row.place}: {error}") from None

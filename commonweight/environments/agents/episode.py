@@ -83,9 +83,12 @@ class PromptBuilder:
 class EpisodeEnv:
     """This one has tools and nothing to say: the first reply that calls none is the answer."""
 
-    def __init__(self, prompt: list[Message], toolboxes: Sequence[Toolbox], own_tools: Sequence[Tool] = ()) -> None:
-        self.prompt = prompt
+    def __init__(self, prompt: list[Message], toolboxes: Sequence[Toolbox]) -> None:
         self.counts: dict[str, int] = {}
+        self.set_up(prompt, toolboxes)
+
+    def set_up(self, prompt: list[Message], toolboxes: Sequence[Toolbox], own_tools: Sequence[Tool] = ()) -> None:
+        self.prompt = prompt
         self._toolboxes = {tool.name: toolbox for toolbox in toolboxes for tool in toolbox.tools}
         self.tools: dict[str, Tool] = {}
         for tool in [*own_tools, *(tool for toolbox in toolboxes for tool in toolbox.tools)]:

@@ -4,24 +4,24 @@ import asyncio
 import json
 import os
 from contextlib import AsyncExitStack
-from typing import Any, Self
+from typing import Any
 
 from commonweight.environments.agents.tool_calls import MAX_RESULT_CHARACTERS, ToolError
+from commonweight.environments.lifecycle import Managed
 from commonweight.errors import UsageError, missing_extra
 
 _CONNECT_S = 120.0
 _MAX_PAGES = 100
 
 
-class McpTools:
+class McpTools(Managed):
     """`server` is a URL, or a command."""
 
     def __init__(self, server: str | list[str]) -> None:
         self._server = server
-        self._stack = AsyncExitStack()
         self._tools: list[Any] = []
 
-    async def __aenter__(self) -> Self:
+    async def _start(self, stack: AsyncExitStack) -> None:
         try:
             from mcp import Client, StdioServerParameters, stdio_client
         except ImportError:
@@ -32,20 +32,16 @@ class McpTools:
         else:
             client = Client(stdio_client(StdioServerParameters(command=server[0], args=server[1:], env={**os.environ})))
         try:
-            async with asyncio.timeout(_CONNECT_S), AsyncExitStack() as stack:
-                self._client = await stack.enter_async_context(client)
+            async with asyncio.timeout(_CONNECT_S), AsyncExitStack() as connecting:
+                self._client = await connecting.enter_async_context(client)
                 await self._list_tools()
-                self._stack = stack.pop_all()
+                stack.push_async_exit(connecting.pop_all())
         except Exception as error:
             while isinstance(error, ExceptionGroup):
                 error = error.exceptions[0]
             raise UsageError(
                 f"The MCP server did not answer ({str(error) or type(error).__name__}); check `mcp_server`."
             ) from None
-        return self
-
-    async def __aexit__(self, *_: object) -> None:
-        await self._stack.aclose()
 
     def describe(self) -> list[dict[str, Any]]:
         if not self._tools:

@@ -8,8 +8,9 @@ import time
 import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import AsyncExitStack
 from itertools import chain, islice
-from typing import Any, Self
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -19,6 +20,7 @@ from commonweight.environments.agents.tools import ToolSource
 from commonweight.environments.data import open_file, open_rows
 from commonweight.environments.data.sources import DiskRows
 from commonweight.environments.grading.rewards import ExactReward
+from commonweight.environments.lifecycle import Managed
 from commonweight.environments.rows import Message, Problem, Row
 from commonweight.errors import UsageError
 
@@ -115,7 +117,7 @@ def _passages(rows: Iterable[Row]) -> Iterator[str]:
         yield f"{title.replace('_', ' ')}: {text}" if isinstance(title, str) else text
 
 
-class Passages:
+class Passages(Managed):
     """A `Toolbox`. Its index is a temporary file, which SQLite removes however we end."""
 
     def __init__(self, passages: Iterable[str], results: int, timeout_s: float) -> None:
@@ -136,11 +138,8 @@ class Passages:
             self._db.executemany("INSERT OR IGNORE INTO passages VALUES (?)", ((text,) for text in passages))
             self._db.execute("INSERT INTO words (rowid, text) SELECT rowid, spaced(text) FROM passages")
 
-    async def __aenter__(self) -> Self:
-        return self
-
-    async def __aexit__(self, *_: object) -> None:
-        self._db.interrupt()
+    async def _start(self, stack: AsyncExitStack) -> None:
+        stack.callback(self._db.interrupt)
 
     async def call(self, name: str, arguments: dict[str, Any]) -> str:
         return await asyncio.wrap_future(self._thread.submit(self.search, arguments["query"]))

@@ -9,15 +9,16 @@ import reprlib
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Self, get_type_hints
+from typing import Any, get_type_hints
 
 import msgspec
 
 from commonweight.environments.agents.environment import Environment
 from commonweight.environments.agents.tool_calls import MAX_RESULT_CHARACTERS, Tool, ToolError
+from commonweight.environments.lifecycle import Managed
 from commonweight.environments.user_code import describe, finite, load_module
 from commonweight.errors import RewardError, UsageError
 
@@ -136,14 +137,14 @@ def _as_text(value: object) -> str:
         return str(value)
 
 
-class FileTools:
+class FileTools(Managed):
     """The functions in a file's `__all__`, or else the public ones that it defines, but for those in `hidden`."""
 
     def __init__(self, path: str, hidden: list[str]) -> None:
         self._path = Path(path)
         self._hidden = hidden
 
-    async def __aenter__(self) -> Self:
+    async def _start(self, stack: AsyncExitStack) -> None:
         module = load_module(self._path)
         own = [
             name
@@ -155,10 +156,6 @@ class FileTools:
             raise UsageError(f"{self._path} has no tools; define a function like `def add(a: int, b: int) -> int`.")
         tools = [FunctionTool(getattr(module, name, name), self._path) for name in names]
         self._tools = {each.tool.name: each for each in tools}
-        return self
-
-    async def __aexit__(self, *_: object) -> None:
-        return None
 
     def describe(self) -> Any:
         return msgspec.to_builtins([each.tool for each in self._tools.values()])
@@ -175,7 +172,7 @@ class _Episode:
     tools: dict[str, FunctionTool] = field(default_factory=dict)
 
 
-class Episodes:
+class Episodes(Managed):
     """An instance of the user's class for each episode, by a number that the parent gives."""
 
     def __init__(self, path: str, name: str) -> None:
@@ -183,7 +180,7 @@ class Episodes:
         self._name = name
         self._episodes: dict[int, _Episode] = {}
 
-    async def __aenter__(self) -> Self:
+    async def _start(self, stack: AsyncExitStack) -> None:
         found = getattr(load_module(self._path), self._name, None)
         if not (isinstance(found, type) and issubclass(found, Environment)):
             raise UsageError(
@@ -191,15 +188,12 @@ class Episodes:
                 f"define `class {self._name}(commonweight.Environment)`."
             )
         self._class = found
-        return self
 
-    async def __aexit__(self, *_: object) -> None:
-        return None
+    def describe(self) -> bool:
+        """Return whether the class has a reward of its own."""
+        return self._class.reward is not Environment.reward
 
-    def describe(self) -> dict[str, bool]:
-        return {"has_reward": self._class.reward is not Environment.reward}
-
-    async def open(self, number: int, row: dict[str, Any]) -> dict[str, Any]:
+    async def open(self, number: int, row: dict[str, Any]) -> tuple[object, object]:
         episode = self._episodes[number] = _Episode()
         async with episode.opening:
             environment = episode.environment = await self._run(episode, "__init__", self._class, row)
@@ -214,7 +208,7 @@ class Episodes:
             prompt = msgspec.convert(msgspec.to_builtins(prompt), str | list[dict[str, Any]] | None)
         except (TypeError, ValueError):
             raise self._returned("prompt", prompt, "text or a list of messages") from None
-        return {"prompt": prompt, "tools": msgspec.to_builtins([each.tool for each in episode.tools.values()])}
+        return prompt, msgspec.to_builtins([each.tool for each in episode.tools.values()])
 
     async def observe(self, number: int, messages: list[dict[str, Any]]) -> None:
         with suppress(RewardError):  # the next request says so

@@ -1,13 +1,12 @@
 """The `tools` kind, which the other kinds with many turns extend: rows, the config's tools, and a graded answer."""
 
-import pkgutil
 import re
 from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import msgspec
 
@@ -15,37 +14,34 @@ from commonweight.environments.agents.episode import AgentEpisode, EpisodeEnv, P
 from commonweight.environments.agents.host import Host
 from commonweight.environments.agents.tool_calls import Tool, Toolbox
 from commonweight.environments.chat import Chat
+from commonweight.environments.code.sandbox import PythonTool
 from commonweight.environments.config import BudgetConfig, EnvironmentConfig
 from commonweight.environments.data import open_rows, read_problem
 from commonweight.environments.grading import Grader, Reward
 from commonweight.environments.interface import Sampler, Score
+from commonweight.environments.lifecycle import Managed
 from commonweight.environments.rows import Problem, Row
 from commonweight.errors import UsageError
 
-_BUILT_IN = {"python": "commonweight.environments.code.sandbox:PythonTool"}
 # One number, or LaTeX. A date or a telephone number would be worked out as a sum, and 007 would equal 7.
 _MATHEMATICAL = re.compile(r"[-+]?\$?(?!0\d)(\d[\d,]*(\.\d+)?|\.\d+)(/\d+)?%?|.*(\\[a-z]+|####).*", re.DOTALL)
 
 
-class ToolSource:
+class ToolSource(Managed):
     def __init__(self, config: EnvironmentConfig, budget: BudgetConfig, max_tokens: int) -> None:
         self.config = config
         self.budget = budget
         self.max_tokens = max_tokens
         self.toolboxes = list(_toolboxes(config))
-        self._stack = AsyncExitStack()
         self.training_rows, self.held_out_rows = self._read_rows()
         self._check_rows()
 
-    async def __aenter__(self) -> Self:
-        async with AsyncExitStack() as stack:
-            await self._start(stack)
-            await stack.enter_async_context(self.grader)
-            self._stack = stack.pop_all()
-        return self
-
-    async def __aexit__(self, *_: object) -> None:
-        await self._stack.aclose()
+    async def _start(self, stack: AsyncExitStack) -> None:
+        for toolbox in self.toolboxes:
+            await stack.enter_async_context(toolbox)
+        EpisodeEnv([], self.toolboxes)  # refuses two tools of one name
+        await self._prepare(stack)
+        await stack.enter_async_context(self.grader)
 
     def problem(self, row: Row) -> Problem:
         return read_problem(row, self.config)
@@ -84,10 +80,8 @@ class ToolSource:
         for problem in self._problems():
             self.grader.check(problem)
 
-    async def _start(self, stack: AsyncExitStack) -> None:
-        for toolbox in self.toolboxes:
-            await stack.enter_async_context(toolbox)
-        EpisodeEnv([], self.toolboxes)  # refuses two tools of one name
+    async def _prepare(self, stack: AsyncExitStack) -> None:
+        """Start what a subclass needs once the tools run, and before the grader does."""
 
 
 @dataclass(frozen=True)
@@ -123,8 +117,8 @@ class _HostedToolbox(Host):
 def _toolboxes(config: EnvironmentConfig) -> Iterator[Toolbox]:
     rewards = [config.reward or "", *(function.reward for function in config.function)]
     for name in [config.tools] if isinstance(config.tools, str) else config.tools:
-        if name in _BUILT_IN:
-            yield pkgutil.resolve_name(_BUILT_IN[name])(config)
+        if name == "python":
+            yield PythonTool(config)
         elif name.endswith(".py"):
             hidden = [reward.removeprefix(f"{name}:") for reward in rewards]  # the model must not grade itself
             yield _HostedToolbox(Path(name).name, config.tool_timeout_s, "services:FileTools", name, hidden)

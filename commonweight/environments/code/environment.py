@@ -1,8 +1,8 @@
 """The `code` kind: one turn, whose program runs against hidden tests."""
 
 import os
-from contextlib import ExitStack
-from typing import BinaryIO, Self
+from contextlib import AsyncExitStack, ExitStack
+from typing import BinaryIO
 
 from msgspec.structs import replace
 
@@ -43,9 +43,8 @@ class CodeReward(Reward):
         self._limits = config.sandbox
         self._prompt_column = config.prompt_column
 
-    async def __aenter__(self) -> Self:
+    async def _start(self, stack: AsyncExitStack) -> None:
         await require_sandbox(self._limits)
-        return self
 
     def check(self, problem: Problem) -> None:
         read_exercise(problem.row, self._prompt_column)

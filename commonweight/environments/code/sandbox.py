@@ -13,11 +13,11 @@ import sys
 import sysconfig
 import time
 from collections.abc import AsyncIterator, Mapping, Sequence
-from contextlib import ExitStack, asynccontextmanager, suppress
+from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import Any, BinaryIO, Literal, Self
+from typing import Any, BinaryIO, Literal
 from weakref import WeakKeyDictionary
 
 import psutil
@@ -25,6 +25,7 @@ import psutil
 from commonweight.environments.agents.tool_calls import Tool, ToolError
 from commonweight.environments.code.inside import READY
 from commonweight.environments.config import EnvironmentConfig, SandboxConfig
+from commonweight.environments.lifecycle import Managed
 from commonweight.errors import RewardError
 from commonweight.runtime.tasks import in_background
 
@@ -234,17 +235,13 @@ def _check(status: int) -> None:
         raise OSError(-status, f"libseccomp: {os.strerror(-status)}")
 
 
-class PythonTool:
+class PythonTool(Managed):
     def __init__(self, config: EnvironmentConfig) -> None:
         self._config = config
         self.tools = [_PYTHON]
 
-    async def __aenter__(self) -> Self:
+    async def _start(self, stack: AsyncExitStack) -> None:
         await require_sandbox(self._config.sandbox)
-        return self
-
-    async def __aexit__(self, *_: object) -> None:
-        return None
 
     async def call(self, name: str, arguments: dict[str, Any]) -> str:
         async with a_core(), sandboxed("script", {"code": arguments["code"]}, self._config.sandbox) as sandbox:

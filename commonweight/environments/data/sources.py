@@ -25,18 +25,15 @@ from commonweight.environments.rows import ANSWER_COLUMNS, Row
 from commonweight.errors import CommonweightError, UsageError
 from commonweight.runtime.files import move_durably
 
+MAX_ROWS = 100_000_000
+
 _BEGINS_JSON = re.compile(r'[\s\ufeff]*(?:```\w*\s*)?(?:\[\s*)?\{\s*"')
 _OTHER_FORMATS = {
     b"PK\x03\x04": "is an Excel workbook or a zip archive",
     b"\xd0\xcf\x11\xe0": "is an Excel workbook",
     b"version https://git-lfs": "is only a Git LFS pointer",
 }
-
-MAX_ROWS = 100_000_000
-
-
 _PIECE_CHARACTERS = 1 << 16
-_WIDE_ENCODINGS = ("utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be")  # UTF-32's mark begins with UTF-16's
 
 
 class DiskRows(Sequence[Row]):
@@ -128,13 +125,13 @@ def _read_file(path: Path, columns: Columns) -> Iterator[Row]:
         for mark, what in _OTHER_FORMATS.items():
             if start.startswith(mark):
                 raise UsageError(f"{path} {what}; save the data itself as CSV, JSONL or Parquet.")
-        encoding = detect_encoding(start)
+        encoding = json.detect_encoding(start)  # UTF-8, -16 or -32
         if start.startswith(b"PAR1") or suffix == ".parquet":
             yield from read_parquet(path)
         elif suffix in (".json", ".jsonl", ".ndjson") or _BEGINS_JSON.match(start.decode(encoding, "replace")):
-            yield from read_json_rows(read_pieces(file, encoding, path.name), path.name, suffix == ".json")
+            yield from read_json_rows(_read_pieces(file, encoding, path.name), path.name, suffix == ".json")
         else:
-            yield from read_table(read_pieces(file, encoding, path.name), path.name, columns)
+            yield from read_table(_read_pieces(file, encoding, path.name), path.name, columns)
 
 
 @contextmanager
@@ -148,19 +145,11 @@ def _opened(path: Path) -> Iterator[io.BufferedReader]:
         raise UsageError(f"Can't read {path} ({error.strerror}); check the data's path.") from None
 
 
-def detect_encoding(start: bytes) -> str:
-    """By the byte-order mark, or else by the zero bytes around a first character that is ASCII."""
-    for encoding in _WIDE_ENCODINGS:
-        first = start[:4].decode(encoding, "replace")[:1]
-        if first == "\ufeff" or "\0" < first <= "~":
-            return encoding
-    return "utf-8"
-
-
-def read_pieces(file: BinaryIO, encoding: str, name: str) -> Iterator[str]:
+def _read_pieces(file: BinaryIO, encoding: str, name: str) -> Iterator[str]:
     """The file's lines, each ending in a plain newline. A long one comes in several pieces."""
     # Bad bytes are let through here and caught line by line, as the decoder runs ahead of the line count.
-    errors = "surrogateescape" if encoding == "utf-8" else "surrogatepass"
+    shown = encoding.upper().removesuffix("-SIG")
+    errors = "surrogateescape" if shown == "UTF-8" else "surrogatepass"
     line = 1
     with io.TextIOWrapper(file, encoding, errors) as reader:
         try:
@@ -171,6 +160,5 @@ def read_pieces(file: BinaryIO, encoding: str, name: str) -> Iterator[str]:
                 line += piece.endswith("\n")
         except UnicodeError:
             raise UsageError(
-                f"{name}, line {line} is not valid {encoding.upper()} text; "
-                'save the file as UTF-8 (in Excel, "CSV UTF-8").'
+                f'{name}, line {line} is not valid {shown} text; save the file as UTF-8 (in Excel, "CSV UTF-8").'
             ) from None

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Callable, Sequence
 from contextlib import AsyncExitStack
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 from msgspec import Struct
 
@@ -11,6 +11,7 @@ from commonweight.environments.config import GENERATED_KIND, EnvironmentConfig
 from commonweight.environments.grading.judges import open_judge
 from commonweight.environments.grading.pooled import FormatReward, FunctionReward, GeneratedReward, MathReward
 from commonweight.environments.grading.rewards import Attempt, ChoiceReward, ExactReward, Reward
+from commonweight.environments.lifecycle import Managed
 from commonweight.environments.rows import ANSWER_COLUMNS, Message, Problem
 from commonweight.errors import UsageError
 
@@ -36,12 +37,11 @@ class _Part(NamedTuple):
     for_turns: bool
 
 
-class Grader:
+class Grader(Managed):
     """`own` is the kind's reward, or the name of a built-in one, for a kind that is not itself built in."""
 
     def __init__(self, config: EnvironmentConfig, own: Reward | str | None = None) -> None:
         self._parts: dict[str, _Part] = {}
-        self._started = AsyncExitStack()
         if config.kind == "judge" and not config.judge:
             raise UsageError('kind = "judge" needs a judge; add an [[environment.judge]] with a model and a rubric.')
         if config.reward:
@@ -60,17 +60,10 @@ class Grader:
         if config.format:
             self._add("format", FormatReward(config.format, config.reward_workers), config.format.weight)
         self.needs_answer = any(part.reward.needs_answer for part in self._parts.values())
-        self.judges_turns = any(part.for_turns for part in self._parts.values())
 
-    async def __aenter__(self) -> Self:
-        async with AsyncExitStack() as stack:
-            for part in self._parts.values():
-                await stack.enter_async_context(part.reward)
-            self._started = stack.pop_all()
-        return self
-
-    async def __aexit__(self, *_: object) -> None:
-        await self._started.aclose()
+    async def _start(self, stack: AsyncExitStack) -> None:
+        for part in self._parts.values():
+            await stack.enter_async_context(part.reward)
 
     def check(self, problem: Problem) -> None:
         """Raises `UsageError` if no attempt at `problem` could be graded."""
@@ -112,12 +105,12 @@ class Grader:
 
     async def grade_turn(self, problem: Problem, conversation: Sequence[Message]) -> Grade | None:
         """What the judges of turns make of the last reply in `conversation`; None if there are no such judges."""
-        if not self.judges_turns:
+        if not (names := [name for name, part in self._parts.items() if part.for_turns]):
             return None
         end = max(index for index, message in enumerate(conversation, 1) if message["role"] == "assistant")
         reply = conversation[end - 1]["content"]
         attempt = Attempt(problem, reply, reply, list(conversation[:end]))
-        return await self._grade(attempt, [name for name, part in self._parts.items() if part.for_turns])
+        return await self._grade(attempt, names)
 
     async def _grade(self, attempt: Attempt, names: list[str]) -> Grade:
         # One that fails doesn't cancel the others, which would cost them their workers.

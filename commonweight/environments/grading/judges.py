@@ -1,4 +1,4 @@
-"""What every judge is asked, and how its verdict is read."""
+"""Models as judges: behind an OpenAI-compatible server, or in a worker process of ours."""
 
 import asyncio
 import json
@@ -7,10 +7,9 @@ import random
 import re
 import time
 from abc import abstractmethod
-from collections import deque
-from contextlib import suppress
+from contextlib import AsyncExitStack, suppress
 from email.utils import mktime_tz, parsedate_tz
-from typing import Any, Self
+from typing import Any
 
 import httpx
 import msgspec
@@ -20,7 +19,6 @@ from commonweight.environments.config import JudgeConfig
 from commonweight.environments.grading.rewards import Attempt, Reward
 from commonweight.environments.rows import Message
 from commonweight.errors import CommonweightError, RewardError, UsageError
-from commonweight.runtime.tasks import Change
 from commonweight.runtime.workers import Worker
 
 GRADES = (1, 2, 3, 4, 5)
@@ -36,11 +34,8 @@ _CONTROL_TOKEN_START = re.compile(r"<(?=[|\uff5c]|/?[\w:]+[>|])|\[(?=/?[A-Za-z_]
 
 MAX_RESPONSE_BYTES = 4_000_000
 MAX_RETRY_AFTER_S = 600.0
-
 _FIRST_BACKOFF_S, _MAX_BACKOFF_S = 1.0, 30.0
 _PASSING_STATUSES = {408, 409, 425, 429, 500, 502, 503, 504, 529}
-
-_SERVICE = "commonweight.environments.grading.judge_models:JudgeService"
 
 
 class Judge(Reward):
@@ -123,7 +118,7 @@ class EndpointJudge(Judge):
         self._slots = asyncio.Semaphore(config.concurrency)
         self._quiet_until = 0.0  # a server that asks one request to wait means all of them
 
-    async def __aenter__(self) -> Self:
+    async def _start(self, stack: AsyncExitStack) -> None:
         variable = self._config.api_key_variable
         self._key = os.environ.get(variable, "").strip() if variable else ""
         if variable and not (self._key and self._key.isascii() and self._key.isprintable()):
@@ -134,10 +129,7 @@ class EndpointJudge(Judge):
             raise UsageError(f"The judge's `url` can't be used ({error}); mend it.") from None
         headers = {"Accept-Encoding": "identity"} | ({"Authorization": f"Bearer {self._key}"} if self._key else {})
         self._client = httpx.AsyncClient(headers=headers, timeout=None, limits=httpx.Limits(max_connections=None))
-        return self
-
-    async def __aexit__(self, *_: object) -> None:
-        await self._client.aclose()
+        stack.push_async_callback(self._client.aclose)
 
     async def _judge(self, attempt: Attempt) -> float:
         messages = question(self._config, attempt)
@@ -227,29 +219,24 @@ def _retry_after_s(headers: httpx.Headers) -> float:
 
 
 class LocalJudge(Judge):
+    """Asks a model in a worker process, in batches of the attempts that are waiting."""
+
     def __init__(self, config: JudgeConfig) -> None:
         super().__init__(config)
-        self._worker = Worker("judge", _SERVICE, config)
-        self._waiting: deque[tuple[list[Message], asyncio.Future[float | str]]] = deque()
-        self._arrival = Change()
+        self._worker = Worker("judge", f"{__package__}.judge_models:JudgeService", config)
+        self._waiting: asyncio.Queue[tuple[list[Message], asyncio.Future[float | str]]] = asyncio.Queue()
 
-    async def __aenter__(self) -> Self:
-        await self._worker.start()
+    async def _start(self, stack: AsyncExitStack) -> None:
+        await stack.enter_async_context(self._worker)
         # In a task of its own: a caller that is cancelled within a call would take the loaded model with it.
         self._serving = asyncio.create_task(self._serve())
-        return self
-
-    async def __aexit__(self, *_: object) -> None:
-        self._serving.cancel()
-        await asyncio.wait([self._serving])
-        await self._worker.stop()
+        stack.push_async_callback(asyncio.wait, [self._serving])
+        stack.callback(self._serving.cancel)
 
     async def _judge(self, attempt: Attempt) -> float:
         verdict: asyncio.Future[float | str] = asyncio.Future()
-        self._waiting.append(
-            (question(self._config, attempt) if self._config.rubric else attempt.conversation, verdict)
-        )
-        self._arrival.notify()
+        messages = question(self._config, attempt) if self._config.rubric else attempt.conversation
+        self._waiting.put_nowait((messages, verdict))
         try:
             either: list[asyncio.Future[Any]] = [verdict, self._serving]
             await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
@@ -262,9 +249,9 @@ class LocalJudge(Judge):
 
     async def _serve(self) -> None:
         while True:
-            while not self._waiting:
-                await self._arrival.wait()
-            taken = [self._waiting.popleft() for _ in range(min(len(self._waiting), self._config.concurrency))]
+            taken = [await self._waiting.get()]
+            while len(taken) < self._config.concurrency and not self._waiting.empty():
+                taken.append(self._waiting.get_nowait())
             if batch := [(messages, verdict) for messages, verdict in taken if not verdict.done()]:
                 outcomes = await self._judge_batch([messages for messages, _ in batch])
                 for (_, verdict), outcome in zip(batch, outcomes, strict=True):

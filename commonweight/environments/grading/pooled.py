@@ -1,58 +1,58 @@
-"""The rewards that may hang or crash on what a model writes, and so run in workers."""
+"""Rewards that may hang or crash on what a model writes, and so are computed in a pool of worker processes."""
 
 import asyncio
 import faulthandler
 import inspect
 import json
+import pkgutil
 import re
 import reprlib
-from abc import ABC, abstractmethod
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import AsyncExitStack, suppress
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 from commonweight.environments.config import EnvironmentConfig, FormatConfig
 from commonweight.environments.grading.extraction import holds_gold_answer
 from commonweight.environments.grading.rewards import Attempt, Reward
+from commonweight.environments.lifecycle import Managed
 from commonweight.environments.rows import Problem
 from commonweight.environments.user_code import describe, finite, load_module
 from commonweight.errors import CommonweightError, RewardError, UsageError, WorkerError
 from commonweight.runtime.workers import Worker
 
-_SERVICES = "commonweight.environments.grading.pooled"
-_PATIENCE_S = 0.25  # a worker takes seconds to start, so a short queue is no reason for another
-
 TIME_LIMIT_S = 10.0
 
+_PATIENCE_S = 0.25  # a worker takes seconds to start, so a short queue is no reason for another
 _SIGNATURE = "score(completion: str, row: dict) -> float"
 
+Scorer = Callable[[str, Any], float]  # of a model's text, and what to score it against
 
-class Pool:
-    """One worker starts at once, so that a reward that can't be loaded fails early. The others start when needed."""
 
-    def __init__(self, service: str, size: int, time_limit_s: float, *arguments: object) -> None:
+class RewardPool(Managed):
+    """Runs the `Scorer` that `make_scorer(*arguments)` returns in up to `size` workers.
+
+    One worker starts at once, so that a reward that can't be loaded fails early. The others start when calls queue.
+    """
+
+    def __init__(self, size: int, time_limit_s: float, make_scorer: Callable[..., Scorer], *arguments: object) -> None:
         self.time_limit_s = time_limit_s
-        self._workers = [Worker("reward", f"{_SERVICES}:{service}", time_limit_s, *arguments) for _ in range(size)]
-        self._unused: list[Worker] = []
-        self._idle: asyncio.LifoQueue[Worker] = asyncio.LifoQueue()
+        service = f"{__name__}:ScorerService", time_limit_s, f"{__name__}:{make_scorer.__name__}", arguments
+        self._workers = [Worker("reward", *service) for _ in range(size)]
         self._open = False
 
-    async def __aenter__(self) -> Self:
+    async def _start(self, stack: AsyncExitStack) -> None:
+        for worker in self._workers:
+            stack.push_async_callback(worker.stop)
+        stack.callback(setattr, self, "_open", False)
         first, *self._unused = self._workers
         await first.start()
-        self._idle = asyncio.LifoQueue()
+        self._idle: asyncio.LifoQueue[Worker] = asyncio.LifoQueue()
         self._idle.put_nowait(first)
         self._open = True
-        return self
 
-    async def __aexit__(self, *_: object) -> None:
-        self._open = False
-        for worker in self._workers:
-            await worker.stop()
-
-    async def score(self, place: str, *arguments: object) -> float | None:
-        """None if time ran out. Neither the queue nor a new worker's start counts against the limit."""
+    async def score(self, place: str, text: str, reference: object) -> float | None:
+        """Return the score, or None if time ran out. Neither the queue nor a worker's start counts as time."""
         worker = await self._take()
         try:
             if self._open:
@@ -61,7 +61,7 @@ class Pool:
                 await worker.stop()
                 raise RewardError("The reward was shut down before it gave a score.")
             async with asyncio.timeout(self.time_limit_s):
-                return await worker.call("score", *arguments, returns=float)
+                return await worker.call("score", text, reference, returns=float)
         except TimeoutError:
             return None
         except CommonweightError as error:
@@ -77,15 +77,27 @@ class Pool:
         return self._unused.pop() if self._unused else await self._idle.get()
 
 
+class ScorerService:
+    """The worker's side of a `RewardPool`."""
+
+    def __init__(self, time_limit_s: float, make_scorer: str, arguments: list[Any]) -> None:
+        self._time_limit_s = time_limit_s
+        self._scorer: Scorer = pkgutil.resolve_name(make_scorer)(*arguments)
+
+    def score(self, text: str, reference: Any) -> float:
+        # Our parent enforces the limit. Should it be killed first, this ends us even while C code holds the GIL.
+        faulthandler.dump_traceback_later(2 * self._time_limit_s + 5, exit=True)
+        try:
+            return self._scorer(text, reference)
+        finally:
+            faulthandler.cancel_dump_traceback_later()
+
+
 class _PooledReward(Reward):
-    _pool: Pool
+    _pool: RewardPool
 
-    async def __aenter__(self) -> Self:
-        await self._pool.__aenter__()
-        return self
-
-    async def __aexit__(self, *exception: object) -> None:
-        await self._pool.__aexit__(*exception)
+    async def _start(self, stack: AsyncExitStack) -> None:
+        await stack.enter_async_context(self._pool)
 
     async def _score_against(self, reference: object, answer: str, harmless: str, place: str) -> float:
         """An answer that takes too long is wrong, provided that a `harmless` one can be compared in time."""
@@ -102,7 +114,7 @@ class MathReward(_PooledReward):
     needs_answer = True
 
     def __init__(self, config: EnvironmentConfig, time_limit_s: float = TIME_LIMIT_S) -> None:
-        self._pool = Pool("MathService", config.reward_workers, time_limit_s)
+        self._pool = RewardPool(config.reward_workers, time_limit_s, _math_scorer)
 
     def check(self, problem: Problem) -> None:
         for answer in problem.answers:
@@ -120,7 +132,7 @@ class GeneratedReward(_PooledReward):
     """Each reasoning-gym task has a scorer of its own, and some give part marks."""
 
     def __init__(self, config: EnvironmentConfig) -> None:
-        self._pool = Pool("GeneratedService", config.reward_workers, TIME_LIMIT_S, config.generator)
+        self._pool = RewardPool(config.reward_workers, TIME_LIMIT_S, _generated_scorer, config.generator)
 
     def check(self, problem: Problem) -> None:
         if not isinstance(problem.row.column("metadata.source_dataset"), str):
@@ -134,10 +146,11 @@ class GeneratedReward(_PooledReward):
 class FormatReward(_PooledReward):
     def __init__(self, config: FormatConfig, workers: int) -> None:
         self._config = config
-        self._pool = Pool("PatternService", workers, TIME_LIMIT_S)
+        self._pool = RewardPool(workers, TIME_LIMIT_S, _pattern_scorer)
 
-    async def __aenter__(self) -> Self:
-        return await super().__aenter__() if self._config.pattern else self
+    async def _start(self, stack: AsyncExitStack) -> None:
+        if self._config.pattern:
+            await super()._start(stack)
 
     async def score(self, attempt: Attempt) -> float:
         answer, place = attempt.answer.strip(), attempt.problem.row.place
@@ -157,12 +170,12 @@ class FunctionReward(_PooledReward):
         if not path or not self.name.isidentifier():
             raise UsageError(f'The reward {spec!r} must name a file and a function in it, like "rewards.py:score".')
         self._title = f"The reward {Path(path).name}:{self.name}"
-        arguments = Path(path).absolute(), self.name
-        self._pool = Pool("FunctionService", config.reward_workers, config.reward_timeout_s, *arguments)
+        arguments = Path(path).absolute(), self.name, self._title
+        self._pool = RewardPool(config.reward_workers, config.reward_timeout_s, _function_scorer, *arguments)
 
-    async def __aenter__(self) -> Self:
+    async def _start(self, stack: AsyncExitStack) -> None:
         try:
-            return await super().__aenter__()
+            await super()._start(stack)
         except WorkerError as error:
             raise UsageError(f"{self._title} crashed as it loaded; mend the file. {error}") from None
 
@@ -178,76 +191,43 @@ class FunctionReward(_PooledReward):
         return score
 
 
-class _Service(ABC):
-    def __init__(self, time_limit_s: float) -> None:
-        self._time_limit_s = time_limit_s
+def _math_scorer() -> Scorer:
+    from commonweight.environments.grading.math_answers import is_right  # sympy is slow to load
 
-    def score(self, text: str, reference: Any) -> float:
-        # Our parent enforces the limit. Should it be killed first, this ends us even while C code holds the GIL.
-        faulthandler.dump_traceback_later(2 * self._time_limit_s + 5, exit=True)
-        try:
-            return self._score(text, reference)
-        finally:
-            faulthandler.cancel_dump_traceback_later()
-
-    @abstractmethod
-    def _score(self, text: str, reference: Any) -> float: ...
+    is_right(r"\boxed{\sqrt{2} + x}", r"\frac{1}{2}")  # the parser's slow first use belongs to start-up
+    return lambda answer, golds: float(any(is_right(answer, gold) for gold in golds))
 
 
-class MathService(_Service):
-    def __init__(self, time_limit_s: float) -> None:
-        from commonweight.environments.grading.math_answers import is_right  # sympy is slow to load
+def _generated_scorer(settings: dict[str, Any]) -> Scorer:
+    from commonweight.environments.generated import Scorers
 
-        super().__init__(time_limit_s)
-        self._is_right = is_right
-        is_right(r"\boxed{\sqrt{2} + x}", r"\frac{1}{2}")  # the parser's slow first use belongs to start-up
-
-    def _score(self, answer: str, golds: list[str]) -> float:
-        return float(any(self._is_right(answer, gold) for gold in golds))
+    scorers = Scorers(settings)
+    return lambda answer, row_json: scorers.score(answer, json.loads(row_json))
 
 
-class GeneratedService(_Service):
-    def __init__(self, time_limit_s: float, settings: dict[str, Any]) -> None:
-        from commonweight.environments.generated import Scorers
-
-        super().__init__(time_limit_s)
-        self._scorers = Scorers(settings)
-
-    def _score(self, answer: str, row_json: str) -> float:
-        return self._scorers.score(answer, json.loads(row_json))
+def _pattern_scorer() -> Scorer:
+    return lambda answer, pattern: float(re.search(pattern, answer, re.DOTALL) is not None)
 
 
-class PatternService(_Service):
-    def _score(self, answer: str, pattern: str) -> float:
-        return float(re.search(pattern, answer, re.DOTALL) is not None)
-
-
-class FunctionService(_Service):
-    def __init__(self, time_limit_s: float, path: Path, name: str) -> None:
-        super().__init__(time_limit_s)
-        self._path = path
-        self._title = f"The reward {path.name}:{name}"
-        self._function = _load_function(path, name)
-        self._runner = asyncio.Runner()  # one loop for all calls, as the function may keep a client open
-
-    def _score(self, completion: str, row_json: str) -> float:
-        try:
-            value = self._function(completion, json.loads(row_json))
-            if inspect.isawaitable(value):
-                value = self._runner.get_loop().run_until_complete(value)
-        except BaseException as error:
-            raise RewardError(f"{self._title} raised {describe(error, self._path)}; mend the function.") from None
-        if (number := finite(value)) is None:
-            raise RewardError(f"{self._title} returned {reprlib.repr(value)}; it must return a finite number.")
-        return number
-
-
-def _load_function(path: Path, name: str) -> Callable[[str, dict[str, Any]], Any]:
-    function: Callable[[str, dict[str, Any]], Any] | None = getattr(load_module(path), name, None)
+def _function_scorer(file: str, name: str, title: str) -> Scorer:
+    function = getattr(load_module(Path(file)), name, None)
     if not callable(function):
-        raise UsageError(f"{path} has no function {name!r}; define one like {_SIGNATURE}.")
+        raise UsageError(f"{file} has no function {name!r}; define one like {_SIGNATURE}.")
     try:
         inspect.signature(function).bind("", {})
     except (TypeError, ValueError):
-        raise UsageError(f"{name!r} in {path} must take two arguments, like {_SIGNATURE}.") from None
-    return function
+        raise UsageError(f"{name!r} in {file} must take two arguments, like {_SIGNATURE}.") from None
+    runner = asyncio.Runner()  # one loop for all calls, as the function may keep a client open
+
+    def score(completion: str, row_json: str) -> float:
+        try:
+            value = function(completion, json.loads(row_json))
+            if inspect.isawaitable(value):
+                value = runner.get_loop().run_until_complete(value)
+        except BaseException as error:
+            raise RewardError(f"{title} raised {describe(error, Path(file))}; mend the function.") from None
+        if (number := finite(value)) is None:
+            raise RewardError(f"{title} returned {reprlib.repr(value)}; it must return a finite number.")
+        return number
+
+    return score

@@ -5,11 +5,11 @@ import unicodedata
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from string import ascii_uppercase
-from typing import Self
 
 from msgspec import Struct
 
 from commonweight.environments.grading.extraction import stated
+from commonweight.environments.lifecycle import Managed
 from commonweight.environments.rows import Message, Problem
 
 _TYPEWRITER = str.maketrans(
@@ -41,16 +41,10 @@ class Attempt(Struct, frozen=True):
     conversation: list[Message]
 
 
-class Reward(ABC):
+class Reward(Managed, ABC):
     """Entering starts whatever it needs, so that one that can't be loaded fails before any work is done."""
 
     needs_answer = False
-
-    async def __aenter__(self) -> Self:
-        return self
-
-    async def __aexit__(self, *_: object) -> None:
-        return None
 
     def check(self, problem: Problem) -> None:
         """Raises `UsageError` if no attempt at `problem` could be scored. It is called for every row, so is quick."""

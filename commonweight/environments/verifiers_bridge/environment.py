@@ -10,12 +10,13 @@ from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Self
+from typing import Any
 
 from commonweight.environments.agents.tool_formats import tool_format_of
 from commonweight.environments.chat import Chat
 from commonweight.environments.config import BudgetConfig, EnvironmentConfig
 from commonweight.environments.interface import Sampler, Score
+from commonweight.environments.lifecycle import Managed
 from commonweight.environments.rows import Problem, Row
 from commonweight.environments.verifiers_bridge.messages import (
     MAX_LINE_BYTES,
@@ -38,7 +39,9 @@ _NOT_OURS_TO_SET = ("eval_data", "reward", "format", "function", "judge", "syste
 log = logging.getLogger(__name__)
 
 
-class VerifiersSource:
+class VerifiersSource(Managed):
+    """The `TaskSource` of a verifiers environment. Its rows are the taskset's tasks."""
+
     def __init__(self, config: EnvironmentConfig, budget: BudgetConfig, max_tokens: int) -> None:
         _check(config)
         self.config = config
@@ -48,21 +51,10 @@ class VerifiersSource:
         with ThreadPoolExecutor() as thread:  # our caller's event loop may be running
             self.training_rows, self.held_out_rows = thread.submit(asyncio.run, self._read_tasks()).result()
         self._places = asyncio.Semaphore(config.max_rollouts)  # most harnesses take a process for each
-        self._starting = asyncio.Lock()
-        self._serving: asyncio.Task[None] | None = None
 
-    async def __aenter__(self) -> Self:
-        async with AsyncExitStack() as stack:
-            self._folder = Path(stack.enter_context(TemporaryDirectory(prefix="commonweight-")))
-            self._address = self._folder / "socket"
-            self._worker = Worker("verifiers", f"{_SERVICES}:Episodes", *self._arguments, self._address)
-            stack.push_async_callback(self._stop)
-            await self._start()
-            self._stack = stack.pop_all()
-        return self
-
-    async def __aexit__(self, *_: object) -> None:
-        await self._stack.aclose()
+    async def _start(self, stack: AsyncExitStack) -> None:
+        self._tokenizer = Path(stack.enter_context(TemporaryDirectory(prefix="commonweight-")), "tokenizer")
+        self._server = await stack.enter_async_context(_EpisodeServer(self._arguments))
 
     def problem(self, row: Row) -> Problem:
         prompt, system, answer = (row.fields.get(name) for name in ("prompt", "system_prompt", "answer"))
@@ -75,26 +67,18 @@ class VerifiersSource:
         return Rollout(self, chat, row, chat.encode(tool_format_of(chat).opening(self.problem(row).messages, [])))
 
     @asynccontextmanager
-    async def begin(self, row: Row, chat: Chat) -> AsyncIterator[Connection]:
-        if not (tokenizer := self._folder / "tokenizer").exists():
-            chat.save(tokenizer)
-        async with self._places:
-            serving = await self._start()
-            try:
-                with closing(
-                    Connection(*await asyncio.open_unix_connection(self._address, limit=MAX_LINE_BYTES))
-                ) as connection:
-                    connection.send(Start(row.fields, str(tokenizer)))
-                    yield connection
-            except (EOFError, ConnectionError):
-                await asyncio.wait([serving], timeout=_CLEAN_UP_S)  # so that the next episode finds it dead
-                raise
+    async def open_episode(self, row: Row, chat: Chat) -> AsyncIterator[Connection]:
+        if not self._tokenizer.exists():
+            chat.save(self._tokenizer)
+        async with self._places, self._server.connect() as connection:
+            connection.send(Start(row.fields, str(self._tokenizer)))
+            yield connection
 
     async def _read_tasks(self) -> tuple[list[Row], list[Row]]:
         name, held_out = self.config.verifiers["taskset"]["id"], self.config.eval_taskset
 
-        async def read(title: str, *arguments: object) -> list[Row]:
-            if not (tasks := json.loads(await worker.call("read", *arguments, returns=str))):
+        async def read(title: str, changes: dict[str, Any], limit: int | None) -> list[Row]:
+            if not (tasks := json.loads(await worker.call("read", changes, limit, returns=str))):
                 raise UsageError(f"{title} has no tasks; check its settings in `environment.verifiers`.")
             return [Row(task, f"{title}, task {index}") for index, task in enumerate(tasks)]
 
@@ -102,8 +86,33 @@ class VerifiersSource:
             training = await read(name, {}, None)
             return training, [] if held_out is None else await read(f"held-out {name}", held_out, self.config.eval_rows)
 
-    async def _start(self) -> asyncio.Task[None]:
-        """Or start again, after a crash."""
+
+class _EpisodeServer(Managed):
+    """The worker that plays an episode for each connection. It is started again after a crash."""
+
+    def __init__(self, arguments: tuple[object, ...]) -> None:
+        self._arguments = arguments
+        self._starting = asyncio.Lock()
+        self._serving: asyncio.Task[None] | None = None
+
+    async def _start(self, stack: AsyncExitStack) -> None:
+        self._address = Path(stack.enter_context(TemporaryDirectory(prefix="commonweight-")), "socket")
+        self._worker = Worker("verifiers", f"{_SERVICES}:Episodes", *self._arguments, self._address)
+        stack.push_async_callback(self._stop)
+        await self._running()
+
+    @asynccontextmanager
+    async def connect(self) -> AsyncIterator[Connection]:
+        serving = await self._running()
+        try:
+            ends = await asyncio.open_unix_connection(self._address, limit=MAX_LINE_BYTES)
+            with closing(Connection(*ends)) as connection:
+                yield connection
+        except (EOFError, ConnectionError):
+            await asyncio.wait([serving], timeout=_CLEAN_UP_S)  # so that the next episode finds it dead
+            raise
+
+    async def _running(self) -> asyncio.Task[None]:
         async with self._starting:
             if self._serving is None or self._serving.done():
                 await self._worker.start()
@@ -147,7 +156,7 @@ class Rollout:
         tokens: list[int] = []
         turns, cut_off = 0, False
         try:
-            async with self.environment.begin(self.row, self.chat) as connection:
+            async with self.environment.open_episode(self.row, self.chat) as connection:
                 while True:
                     match await asyncio.wait_for(connection.receive(Prompt | Scored | Failed), patience_s):
                         case Prompt(prompt):
