@@ -52,7 +52,7 @@ def _settings(kind: str) -> tuple[EnvironmentConfig, BudgetConfig]:
 
 
 async def _print_grades(grader: Grader, rows: Sequence[Row], config: EnvironmentConfig, budget: BudgetConfig) -> None:
-    """A line for each row, in order. One that can't be scored has a null reward, and fails the command at the end."""
+    """Print a line for each row, in order. One that can't be scored has a null reward, and fails the command."""
     first_error, failures = "", 0
 
     async def outcome(row: Row) -> Grade | dict[str, object]:

@@ -15,7 +15,11 @@ _EFFORT_INSTRUCTION = "Reasoning effort: {effort}."
 
 @dataclass(frozen=True)
 class Reply:
-    """`text` and `tokens` hold a forced ending, which the counts leave out. Only `tokens` hold the stop id."""
+    """A sampled reply, split into thought and answer.
+
+    `text` and `tokens` hold a forced ending, which the counts leave out. Only `tokens` hold the stop id. `calls` counts
+    the calls of the `Sampler` that it took.
+    """
 
     text: str
     thinking_tokens: int
@@ -29,7 +33,7 @@ class Reply:
 def with_budget(
     config: BudgetConfig, budget: int | None, messages: Sequence[Mapping[str, Any]]
 ) -> list[dict[str, Any]]:
-    """A copy of `messages` that states the budget, at the end of the system message or of the user's last."""
+    """Return a copy of `messages` that states the budget, at the end of the system message or the user's last."""
     worded = [dict(message) for message in messages]
     if budget is None:
         return worded
@@ -45,7 +49,7 @@ def with_budget(
 
 
 def prefill(config: BudgetConfig, budget: int | None) -> str:
-    """What begins the model's answer."""
+    """Return the text that begins the model's answer."""
     if budget is None:
         return "" if "{budget}" in config.prefill or "{effort}" in config.prefill else config.prefill
     return _fill_in(config, budget, config.prefill)
@@ -114,19 +118,23 @@ def read_reply(
 
 
 def answer_of(config: BudgetConfig, text: str, opened: bool) -> str:
-    """What follows the last end of a thought. A thought that never ends leaves no answer."""
+    """Return what follows the last end of a thought. A thought that never ends leaves no answer."""
     if config.think_end in text:
         return text.rpartition(config.think_end)[2].partition(config.think_start)[0].strip()
     return "" if opened or config.think_start in text else text.strip()
 
 
 def miss(config: BudgetConfig, budget: int, thinking_tokens: int) -> int:
+    """Return by how many tokens a thought missed its budget."""
     over = thinking_tokens - budget
     return abs(over) if config.mode == "target" else max(over, 0)
 
 
 def cost(config: BudgetConfig, budget: int | None, reply: Reply) -> float:
-    """Without `alpha` or `token_cost`, below `weight` for any answer: right beats wrong, and giving up never wins."""
+    """Return the length penalty of a reply.
+
+    Without `alpha` or `token_cost` it is below `weight` for any answer, so right beats wrong, and giving up never wins.
+    """
     if budget is None and not config.token_cost:
         return 0.0
     missed = 0 if budget is None else miss(config, budget, reply.thinking_tokens)
@@ -141,7 +149,7 @@ def _fill_in(config: BudgetConfig, budget: int, text: str) -> str:
 
 
 def _forced_ending(config: BudgetConfig, thought: str, opened: bool) -> str:
-    """What must follow `thought` for an answer to begin."""
+    """Return the text that must follow `thought` for an answer to begin."""
     marker = config.think_end
     if marker in thought:
         return ""

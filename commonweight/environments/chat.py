@@ -1,4 +1,4 @@
-"""The one place where text becomes token ids, and ids text."""
+"""Converts between text and token ids. No other module does."""
 
 import re
 from collections import defaultdict
@@ -57,7 +57,7 @@ class Chat:
         return bool(ours.get_vocab() == theirs.get_vocab() and ours.chat_template == theirs.chat_template)
 
     def render(self, messages: list[dict[str, Any]], tools: list[dict[str, Any]] | None = None) -> str:
-        """The prompt up to where the model's answer begins."""
+        """Return the prompt's text, up to where the model's answer begins."""
         if not self._tokenizer.chat_template:
             start = self._tokenizer.bos_token if self._adds_bos() else ""
             return start + "".join(f"{m['role'].title()}: {m['content']}\n" for m in messages) + "Assistant:"
@@ -71,11 +71,11 @@ class Chat:
         return self._encode(first) + [token for piece in others for token in self._encode_after_others(piece)]
 
     def encode_more(self, text: str) -> list[int]:
-        """For text that follows other tokens."""
+        """Encode text that follows other tokens, without the space that some tokenizers put at a text's start."""
         return self.encode(_BREAK + text)
 
     def as_text(self, text: str) -> str:
-        """`text`, changed so that `encode` finds no special token in it, even once a template has rendered it."""
+        """Escape `text`, so that `encode` finds no special token in it, even once a template has rendered it."""
         text = text.encode(errors="replace").decode()  # tokenizers refuse half a surrogate pair
         return self._special_starts.sub(rf"\g<0>{_BREAK}", text)
 

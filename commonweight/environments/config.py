@@ -1,4 +1,4 @@
-"""The keys of an `[[environment]]` that say where problems come from, and how answers are graded."""
+"""The `[[environment]]`, `[sampling]` and `[budget]` sections of run.toml."""
 
 import os
 import re
@@ -93,7 +93,9 @@ class EnvironmentConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields
     first_choice: Annotated[
         Literal[0, 1] | None, Meta(description="The first option's number, where answers are numbers of options.")
     ] = None
-    decimal_mark: Annotated[Literal[".", ","] | None, Meta(description="That of the answers in a table.")] = None
+    decimal_mark: Annotated[
+        Literal[".", ","] | None, Meta(description="The decimal mark of answers in a CSV file.")
+    ] = None
     weight: Annotated[float, Meta(gt=0, le=1e6, description="Its share of the tasks, beside the others'.")] = 1.0
     reward: Annotated[str | None, Meta(description='In place of the kind\'s own reward, as "file.py:function".')] = None
     reward_workers: Annotated[int, Meta(ge=1, le=256, description="The most processes for each reward.")] = 4
@@ -141,7 +143,7 @@ class EnvironmentConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields
 
     @property
     def has_numeric_answers(self) -> bool:
-        """Whether 1.10 and 1.1 are one answer."""
+        """Whether answers are numbers, so that 1.10 and 1.1 are one answer."""
         return self.kind == "math"
 
     def located(self, locate: Callable[[str], Path]) -> Self:
@@ -232,7 +234,7 @@ class BudgetConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
 
     @property
     def budgets(self) -> list[int | None]:
-        """Those that are evaluated: all, or a few evenly spaced ones of a range."""
+        """The budgets to evaluate at: all that are listed, or a few evenly spaced ones of a range."""
         return [None] if self.mode == "off" else [*self._evaluated]
 
     @property
@@ -240,17 +242,17 @@ class BudgetConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
         return self.efforts if isinstance(self.efforts, dict) else {name: _USUAL_EFFORTS[name] for name in self.efforts}
 
     def draw(self, chance: float) -> int | None:
-        """A budget to train with, for a `chance` from 0 up to 1."""
+        """Return a budget to train with, given a uniform random number from 0 up to 1."""
         choices = range(self.between[0], self.between[1] + 1) if self.between else self.tokens or self._evaluated
         return None if self.mode == "off" else choices[int(chance * len(choices))]
 
     def effort(self, budget: int) -> str:
-        """The name of the nearest effort, if there are any."""
+        """Return the name of the effort nearest to `budget`, or an empty one if there are no efforts."""
         tokens = self.effort_tokens
         return min(tokens, key=lambda name: abs(tokens[name] - budget), default="")
 
     def longest_thought(self) -> int:
-        """How many tokens a turn must hold before its answer begins."""
+        """Return how many tokens a turn must have room for before its answer begins."""
         if self.mode == "off" or (self.mode == "max" and not self.force):
             return 0
         return self._evaluated[-1] + (self.grace if self.force else 0)
@@ -264,5 +266,5 @@ class BudgetConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
 
 
 def is_hub_id(name: str) -> bool:
-    """Whether it could be one, like openai/gsm8k. A mistyped data/train.jsonl is not looked for on the hub."""
+    """Whether `name` looks like openai/gsm8k. A mistyped data/train.jsonl is not looked for on the hub."""
     return bool(_HUB_ID.fullmatch(name)) and not name.lower().endswith(_FILE_SUFFIXES)

@@ -1,4 +1,4 @@
-"""Which task comes when. Each environment's tasks are numbered, so a resumed run finds its place in each again."""
+"""Orders the training tasks. Each environment's are numbered, so that a resumed run finds its place again."""
 
 import hashlib
 import json
@@ -27,7 +27,7 @@ class Deck:
         self._seed = seed, int(name, 16)
 
     def numbers(self, first: int = 0) -> Iterator[int]:
-        """Of the tasks whose prompts fit."""
+        """Yield the numbers of the tasks whose prompts fit the model's context, from `first` on."""
         return (number for number in count(first) if self._index(number) not in self.too_long)
 
     def row(self, number: int) -> Row:
@@ -39,7 +39,7 @@ class Deck:
         )
 
     def chance(self, number: int, which: int) -> float:
-        """A task's own random numbers, from 0 up to 1."""
+        """Return the task's `which`-th random number, from 0 up to 1. It depends only on the run's seed."""
         return float(np.random.default_rng([*self._seed, number, which, 1]).random())
 
     def held_out_task(self, row: int, budget: int | None) -> Task:
@@ -52,13 +52,15 @@ class Deck:
 
 
 class Curriculum:
+    """The decks of all the run's environments."""
+
     def __init__(self, environments: Sequence[TaskSource], chat: Chat, seed: int) -> None:
         self.decks = [
             Deck(name, each, chat, seed) for name, each in zip(_names(environments), environments, strict=True)
         ]
 
     def mix(self) -> Iterator[Deck]:
-        """Whose turn it is. At any point each deck's share of the turns is as near its weight as can be."""
+        """Yield the deck to draw from next, keeping each deck's share of the draws as near its weight as can be."""
         turns = Counter[Deck]()
         while True:
             deck = min(self.decks, key=lambda each: (turns[each] + 0.5) / each.environment.config.weight)
@@ -66,12 +68,12 @@ class Curriculum:
             yield deck
 
     def task(self, draw: int) -> Task:
-        """A sample of the run's tasks, from each environment in turn whatever its weight."""
+        """Return a sample task, from each environment in turn whatever its weight."""
         turn, index = divmod(draw, len(self.decks))
         return self.decks[index].task(next(self.decks[index].numbers(turn)))
 
     def held_out(self) -> list[tuple[Deck, int, int | None]]:
-        """The index of each held-out row that fits, once with each budget."""
+        """Return (deck, row index, budget) for each held-out row that fits, once with each budget."""
         return [
             (deck, row, budget)
             for deck in self.decks
@@ -87,7 +89,7 @@ def shuffled(count: int, *seed: int) -> NDArray[np.int64]:
 
 
 def _names(environments: Sequence[TaskSource]) -> Iterator[str]:
-    """Each is known by its first prompt, which survives moving the file, adding rows, and reordering the config."""
+    """Name each environment by its first prompt, which survives moving the file, adding rows or reordering."""
     alike = Counter[str]()
     for environment in environments:
         prompt = json.dumps(environment.problem(environment.training_rows[0]).messages, default=str)

@@ -1,4 +1,4 @@
-"""Rows made by one of reasoning-gym's tasks."""
+"""Generates problems with reasoning-gym's tasks, and scores answers with their scorers."""
 
 import difflib
 import inspect
@@ -26,7 +26,7 @@ _WITHOUT_CALLS = re.compile(r"""[\w\s+*/^.,\[\]'"-]*+""", re.ASCII)
 _ATTRIBUTE = re.compile(r"\.\s*[a-zA-Z_]")
 
 
-def import_tasks() -> Any:
+def _import_tasks() -> Any:
     try:
         from reasoning_gym import factory
     except ImportError:
@@ -34,8 +34,8 @@ def import_tasks() -> Any:
     return factory
 
 
-def open_task(name: str, settings: dict[str, Any]) -> Any:
-    factory = import_tasks()
+def _open_task(name: str, settings: dict[str, Any]) -> Any:
+    factory = _import_tasks()
     if name not in factory.DATASETS:
         nearest = difflib.get_close_matches(name, factory.DATASETS, n=1, cutoff=0)[0]
         raise UsageError(f"reasoning-gym has no task {name!r}; the nearest is {nearest!r}.")
@@ -47,9 +47,9 @@ def open_task(name: str, settings: dict[str, Any]) -> Any:
 
 
 def generate_rows(name: str, config: EnvironmentConfig, held_out: bool) -> Iterator[Row]:
-    task = open_task(name, config.generator)
+    task = _open_task(name, config.generator)
     if held_out:
-        task = open_task(name, config.generator | {"seed": task.seed + _HELD_OUT_SEED, "size": config.eval_rows})
+        task = _open_task(name, config.generator | {"seed": task.seed + _HELD_OUT_SEED, "size": config.eval_rows})
     progress = Progress(f"generating {name}", len(task))
     for index in range(len(task)):
         place = f"{name}{' (held out)' if held_out else ''}, problem {index + 1}"
@@ -66,15 +66,17 @@ def _plain(value: Any) -> object:
 
 
 class Scorers:
+    """Scores answers with the scorer of the task that each row names. It runs only in a worker."""
+
     def __init__(self, settings: dict[str, Any]) -> None:
-        import_tasks()  # the slow import belongs to start-up
+        _import_tasks()  # the slow import belongs to start-up
         self._settings = settings
         self._tasks: dict[str, tuple[Any, bool]] = {}
 
     def score(self, text: str, entry: dict[str, Any]) -> float:
         name = entry["metadata"]["source_dataset"]
         if name not in self._tasks:
-            task = open_task(name, self._settings)
+            task = _open_task(name, self._settings)
             self._tasks[name] = task, bool(_RUNS_ITS_INPUT.search(inspect.getsource(task.score_answer)))
         task, runs_its_input = self._tasks[name]
         gold = entry.get("answer")
@@ -104,5 +106,5 @@ def _with_tuples(value: Any) -> Any:
 
 
 def _is_harmless(answer: str) -> bool:
-    """Some scorers hand the answer to Python's `eval`. They get only formulas, and literals that can call nothing."""
+    """Whether `answer` is a formula, or a literal that can call nothing. Some scorers hand it to `eval`."""
     return not _ATTRIBUTE.search(answer) and bool(_FORMULA.fullmatch(answer) or _WITHOUT_CALLS.fullmatch(answer))

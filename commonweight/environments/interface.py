@@ -1,4 +1,4 @@
-"""What passes between an environment and the coordinator."""
+"""The interface between environments and the coordinator."""
 
 from collections.abc import Sequence
 from typing import Protocol, Self
@@ -11,7 +11,7 @@ from commonweight.environments.rows import Problem, Row
 
 
 class Sampler(Protocol):
-    """One episode's access to the swarm."""
+    """Samples one episode's turns on the swarm."""
 
     @property
     def room(self) -> int:
@@ -22,11 +22,12 @@ class Sampler(Protocol):
 
 
 class Score(Struct, frozen=True):
-    """`accuracy` is the task's own reward. `reward` is the weighted `parts`, less the budget's cost.
+    """An episode's rewards and statistics.
 
-    `turn_rewards` is empty, or has an entry for each call of the `Sampler`: None where that call ends no turn of the
-    conversation, as when a thought is cut at its budget and the next call answers. `counts` say what happened: tool
-    calls, malformed ones, limits met.
+    `accuracy` is the task's own reward. `reward` is the weighted `parts`, less the budget's cost. `turn_rewards` is
+    empty, or has an entry for each call of the `Sampler`: None where that call ends no turn of the conversation, as
+    when a thought is cut at its budget and the next call answers. `counts` say what happened: tool calls, malformed
+    ones, limits met.
     """
 
     reward: float
@@ -47,7 +48,7 @@ class Task(Protocol):
 
     @property
     def prompt(self) -> list[int]:
-        """Of its first turn; where only playing tells, that of a task like it."""
+        """The first turn's prompt, or that of a similar task if it is known only once an episode starts."""
 
     @property
     def budget(self) -> int | None: ...

@@ -18,6 +18,7 @@ _KINDS = {
 
 
 def open_environment(config: EnvironmentConfig, budget: BudgetConfig, max_tokens: int) -> TaskSource:
+    """Read and check the environment's rows, and return its source of tasks, not yet started."""
     target = "agents.custom:CustomSource" if ":" in config.kind else _KINDS.get(config.kind)
     if target is None:
         [nearest] = difflib.get_close_matches(config.kind.lower(), _KINDS, n=1, cutoff=0)

@@ -19,11 +19,13 @@ Message = dict[str, Any]  # `role` and `content`, and perhaps `tool_calls`, `nam
 
 
 class Row(Struct, frozen=True):
+    """One record of a data set. `place` names its file and line, for messages."""
+
     fields: dict[str, Any]
     place: str
 
     def column(self, *names: str) -> Any | None:
-        """The value under the first of `names`, in any letter case, that isn't null or blank.
+        """Return the value under the first of `names`, in any letter case, that isn't null or blank.
 
         A dot reaches into an object, as in "reward_model.ground_truth".
         """
@@ -42,7 +44,10 @@ class Row(Struct, frozen=True):
 
 
 class Problem(Struct, frozen=True):
-    """`aliases` are further answers that count as right. With `choices`, an answer is an option's letter."""
+    """A row's prompt and gold answer.
+
+    `aliases` are further answers that count as right. With `choices`, an answer is an option's letter.
+    """
 
     messages: list[Message]
     answer: str | None
@@ -56,7 +61,7 @@ class Problem(Struct, frozen=True):
 
 
 def with_system(system: str | None, messages: list[Message]) -> list[Message]:
-    """The config's system message serves a prompt that has none."""
+    """Return `messages` with `system` as their system message, unless they have one."""
     if system is None or messages[0]["role"] == "system":
         return messages
     return [{"role": "system", "content": system}, *messages]

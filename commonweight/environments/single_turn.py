@@ -15,9 +15,10 @@ from commonweight.environments.rows import Problem, Row, with_system
 
 
 class SingleTurnSource(Managed):
-    """Reads and checks every row at once, so that bad data stops a run before it has begun.
+    """The `TaskSource` of the one-turn kinds.
 
-    `own` is the reward of a kind that the grader does not know.
+    It checks every row at once, so that bad data stops a run before it has begun. `own` is the reward of a kind that
+    the grader does not know.
     """
 
     def __init__(
@@ -48,6 +49,8 @@ class SingleTurnSource(Managed):
 
 @dataclass(frozen=True)
 class SingleTurnTask:
+    """One prompt with one thinking budget. `thought_opened` says that the prompt has begun a thought."""
+
     environment: SingleTurnSource
     chat: Chat
     problem: Problem

@@ -1,4 +1,4 @@
-"""One pass over an environment's rows, for prompts that are too long and for held-out rows that are trained on too."""
+"""Scans the data for prompts that are too long, and for held-out rows that are trained on too."""
 
 import asyncio
 import json
@@ -30,7 +30,7 @@ class Survey(Struct, frozen=True):
 
 
 async def survey(curriculum: Curriculum, chat: Chat, context_length: int, max_tokens: int) -> Survey:
-    """Warns of what it finds, and marks the rows that are too long, so that they are never posed."""
+    """Count and warn of both, and mark the rows that are too long, so that they are never drawn."""
     decks, held_out, repeated = curriculum.decks, _held_out_by_question(curriculum), list[tuple[str, str]]()
     fault = f"leave no room for {max_tokens} more tokens in the model's context of {context_length}"
     rows = sum(len(deck.environment.training_rows) for deck in decks)
@@ -69,7 +69,10 @@ def _warn_of(too_long: set[int], rows: Sequence[Row], fault: str) -> None:
 
 
 def _length_test(environment: TaskSource, chat: Chat, room: int) -> Callable[[Row], bool]:
-    """Tokenizing a million prompts takes minutes. No token is shorter than a byte, so short rows are spared it."""
+    """Return a test of whether a row's prompt has over `room` tokens.
+
+    Tokenizing a million prompts takes minutes. No token is shorter than a byte, so short rows are spared it.
+    """
 
     def tokens(row: Row) -> int:
         return len(environment.make_task(row, environment.budget.budgets[-1], chat).prompt)
@@ -91,7 +94,7 @@ def _held_out_by_question(curriculum: Curriculum) -> dict[str, list[str]]:
 
 
 def _question(environment: TaskSource, row: Row) -> str:
-    """The same whatever its letter case, spacing and system message."""
+    """Return a key for the row's question that ignores letter case, spacing and the system message."""
     if _is_the_users_own(environment):  # any column may be what sets a task apart
         return json.dumps(row.fields, default=str)
     texts = (str(each.get("content") or "") for each in environment.problem(row).messages if each["role"] != "system")

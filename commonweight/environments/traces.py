@@ -1,4 +1,4 @@
-"""The user's worked examples, for the supervised warm-up. They are posed exactly as tasks are."""
+"""Tokenizes the user's worked examples for the supervised warm-up, with the same prompts as tasks get."""
 
 from itertools import groupby
 from pathlib import Path
@@ -22,7 +22,7 @@ Drawn = tuple[list[int], list[int], list[tuple[int, int]]]
 
 
 class Traces:
-    """Each row is a task with its `completion`, or `messages` in which the assistant's turns are to be imitated."""
+    """The warm-up's examples: tasks with a `completion`, or `messages` whose assistant turns are imitated."""
 
     def __init__(self, path: Path, environment: TaskSource) -> None:
         self._rows = open_file(path)
@@ -35,7 +35,7 @@ class Traces:
                 self._conversation(row)
 
     def draw(self, number: int, chat: Chat, seed: int) -> Drawn:
-        """A prompt, the tokens after it, and the spans of those that are given and not imitated."""
+        """Return example `number`: its prompt, the tokens after it, and the spans of those that take no loss."""
         epoch, position = divmod(number, len(self._rows))
         row = self._rows[int(shuffled(len(self._rows), seed, epoch)[position])]
         if not self._is_one_turn(row):
@@ -48,7 +48,7 @@ class Traces:
         return isinstance(row.column(*COMPLETION_COLUMNS), str) and not isinstance(self._environment, ToolSource)
 
     def _conversation(self, row: Row) -> tuple[Problem, list[tuple[Message, list[Message]]]]:
-        """The prompt, and each of the assistant's turns with what answered it."""
+        """Return the prompt, and each of the assistant's turns with the messages that answered it."""
         config, completion = replace(self._environment.config, answer_column=None), row.column(*COMPLETION_COLUMNS)
         if completion is None and row.column("messages"):
             config = replace(config, prompt_column="messages")
@@ -93,12 +93,12 @@ class Traces:
         return first.tokens, tokens, given
 
     def _continuing(self, text: str) -> str:
-        """`text`, after a prompt that has begun a thought."""
+        """Rewrite `text` to follow a prompt that has begun a thought."""
         start, end = self._environment.budget.think_start, self._environment.budget.think_end
         return text.removeprefix(start).lstrip("\n") if end in text else f"{end}\n\n{text}"
 
     def _fitting_budget(self, row: Row, turns: list[list[int]], chat: Chat) -> int | None:
-        """A trace that names no budget teaches that its own length is what was asked for."""
+        """Return the row's budget, or else its thought's own length, so that the example keeps to it."""
         config = self._environment.budget
         if config.mode == "off":
             return None
@@ -120,7 +120,7 @@ class Traces:
 
 
 def _answers_to(replies: list[Message], observations: list[Message]) -> list[Message]:
-    """`observations`, where each result has its tool's name."""
+    """Check that `observations` answer the reply, and return them with each result's tool named."""
     if replies[1:]:
         raise UsageError("The assistant speaks twice in a row; join those messages.")
     calls = calls_of(replies[0])

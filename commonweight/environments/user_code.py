@@ -14,7 +14,7 @@ from commonweight.errors import UsageError
 
 
 def load_module(path: Path) -> ModuleType:
-    """It can import the modules that lie beside it."""
+    """Import the Python file at `path`, which may import the modules beside it."""
     if not path.is_file():
         raise UsageError(f"There is no file {path}; check the path.")
     if str(path.parent) not in sys.path:
@@ -39,7 +39,7 @@ def finite(value: Any) -> float | None:
 
 
 def describe(error: BaseException, path: Path) -> str:
-    """Like "KeyError ('answer') at line 7", where that is the last line of `path` that ran."""
+    """Return text like "KeyError ('answer') at line 7", where that is the last line of `path` that ran."""
     lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
     detail = " ".join(str(error).split())[:300]
     return type(error).__name__ + (f" ({detail})" if detail else "") + (f" at line {lines[-1]}" if lines else "")

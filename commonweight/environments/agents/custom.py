@@ -22,6 +22,8 @@ _PREVIEWS = 8
 
 
 class CustomSource(ToolSource):
+    """The `TaskSource` of a user's class, whose instances live in a `Host`'s process."""
+
     def __init__(self, config: EnvironmentConfig, budget: BudgetConfig, max_tokens: int) -> None:
         path, _, name = config.kind.rpartition(":")
         if not (path and name.isidentifier()):
@@ -35,7 +37,7 @@ class CustomSource(ToolSource):
         return read_problem(row, self.config, needs_prompt=False)
 
     def preview(self, problem: Problem) -> EpisodeEnv:
-        """Only playing tells a row's prompt, so for most rows one of the first rows' stands in."""
+        """Return the opened episode of one of the first rows, since only opening a row tells its own prompt."""
         previews = list(self._previews.values())
         return self._previews.get(problem.row.place, previews[zlib.crc32(problem.row.place.encode()) % len(previews)])
 
@@ -54,7 +56,7 @@ class CustomSource(ToolSource):
         return bool(self._host.description) and not self.config.reward
 
     def _check_rows(self) -> None:
-        """Whether they need answers is known only once the class is loaded."""
+        """Read every row. Whether rows need answers is known only once the class is loaded."""
         for _ in self._problems():
             pass
 

@@ -1,4 +1,4 @@
-"""One episode, turn by turn. Training and evaluation both play it here.
+"""Plays one multi-turn episode, for training and evaluation alike.
 
 Whatever the model gets wrong is answered with an error that it can read, and counted. What goes wrong on our side
 raises `RewardError`, so that it is never taken for the model's doing.
@@ -30,13 +30,15 @@ _COUNTED = ("turns", "tool_calls", "malformed_calls", "failed_calls", "cut_resul
 
 @dataclass(frozen=True)
 class TurnPrompt:
-    """`opened` says that `tokens` have begun a thought."""
+    """The tokens that are added before a turn. `opened` says that they have begun a thought."""
 
     tokens: list[int]
     opened: bool
 
 
 class PromptBuilder:
+    """Builds each turn's prompt in the model's tool format, with the thinking budget stated."""
+
     def __init__(self, config: EnvironmentConfig, budget: BudgetConfig, chat: Chat) -> None:
         self._config = config
         self._budget = budget
@@ -49,19 +51,19 @@ class PromptBuilder:
         return TurnPrompt(self.chat.encode(text + budgets.prefill(self._budget, budget)), self._opens(text, budget))
 
     def next(self, observations: Sequence[Message], stopped: bool, budget: int | None) -> TurnPrompt:
-        """`observations` answers the last turn: tools' results, or one message of the user's."""
+        """Return the tokens that follow a turn, given tools' results or one message of the user's."""
         text = self._bridge(observations, stopped)
         return TurnPrompt(
             self.chat.encode_more(text + budgets.prefill(self._budget, budget)), self._opens(text, budget)
         )
 
     def stop_before(self, observations: Sequence[Message]) -> list[int]:
-        """How a turn should end. Some models have one stop token for calls, and another for replies."""
+        """Return the stop tokens before `observations`. Some models have one for calls, and another for replies."""
         ending = self._bridge(observations, stopped=False).removesuffix(self._bridge(observations, stopped=True))
         return self.chat.encode_more(ending) or self.chat.stop[:1]
 
     def fitted(self, result: str) -> str:
-        """Within `max_result_tokens`, and marked if it had to be cut."""
+        """Cut `result` to `max_result_tokens`, and mark it if it had to be cut."""
         limit = self._config.max_result_tokens
         head = result[: limit * _MOST_CHARACTERS_PER_TOKEN]
         tokens = self.chat.encode_more(self.chat.as_text(head))
@@ -81,7 +83,7 @@ class PromptBuilder:
 
 
 class EpisodeEnv:
-    """This one has tools and nothing to say: the first reply that calls none is the answer."""
+    """The environment's side of one episode. By default it has tools, and a reply that calls none is the answer."""
 
     def __init__(self, prompt: list[Message], toolboxes: Sequence[Toolbox]) -> None:
         self.counts: dict[str, int] = {}
@@ -96,7 +98,7 @@ class EpisodeEnv:
                 raise UsageError(f"Two tools are named {tool.name!r}; rename one of them.")
 
     def fault_in(self, call: ToolCall) -> str | None:
-        """What the model must be told, if the call can't be made."""
+        """Return why the call can't be made, in words for the model, or None if it can."""
         if call.name not in self.tools:
             return f"There is no tool {call.name[:100]!r}. The tools are: {', '.join(self.tools)}."
         # With an empty registry, a schema's references are never fetched.
@@ -116,17 +118,18 @@ class EpisodeEnv:
         return await self._toolboxes[call.name].call(call.name, call.arguments)
 
     def observe(self, messages: Sequence[Message]) -> None:
-        """Is told each message of the conversation once, as the model saw it."""
+        """Take note of new messages of the conversation, as the model saw them."""
 
     async def respond(self, reply: str) -> str | None:
+        """Return the user's answer to a reply that called no tool, or None to end the episode."""
         return None
 
     async def end_turn(self) -> tuple[float, bool]:
-        """The turn's reward, and whether the episode must end."""
+        """Return the turn's reward, and whether the episode must end."""
         return 0.0, False
 
     async def reward(self, answer: str) -> float | None:
-        """None leaves it to the grader."""
+        """Return the episode's reward, or None to leave it to the grader."""
         return None
 
 
@@ -143,6 +146,8 @@ class Rules:
 
 @dataclass
 class AgentEpisode:
+    """Samples turns and answers them until the episode ends or meets a limit, and then scores it."""
+
     rules: Rules
     problem: Problem
     budget: int | None
@@ -179,7 +184,7 @@ class AgentEpisode:
         return bool(self._counts["turn_limit"] or self._counts["token_limit"])
 
     async def _take_turn(self, prompt: TurnPrompt) -> list[Message]:
-        """Returns what the model is to observe next, which is nothing once the episode is over."""
+        """Play a turn, and return what the model observes next, which is nothing once the episode is over."""
         reply = await self._sample_reply(prompt)
         content, calls, fault = self._read(reply.answer)
         self._answered = not (calls or fault)
@@ -212,7 +217,7 @@ class AgentEpisode:
         return reply
 
     def _read(self, answer: str) -> tuple[str, list[ToolCall], str]:
-        """The text, the calls, and what is wrong with them."""
+        """Return the answer's text, its tool calls, and what is wrong with them."""
         if not self.env.tools:
             return answer, [], ""
         try:

@@ -1,7 +1,7 @@
-"""Keeps the user's tools and environments in a process of their own, where any number of calls may be under way.
+"""Runs the user's tools and environments in a process of their own, where any number of calls may be under way.
 
 Unlike a `Worker`, the process outlives a call that runs out of time, since other episodes have their state in it. It
-ends itself if it freezes, and the next call starts another. `hosted.py` is its side.
+ends itself if it freezes, and the next call starts another.
 """
 
 import asyncio
@@ -31,11 +31,10 @@ MAX_LINE_BYTES = 64 << 20
 
 _LOAD_S = 300.0
 _FAREWELL_S = 5.0
-_TRIES = 3
-_ERRORS = {kind.__name__: kind for kind in (ToolError, RewardError, UsageError)}
-
 _FROZEN_S = 5.0  # beyond a call's time limit
 _LAST_CALLS_S = 3.0
+_TRIES = 3
+_ERRORS = {kind.__name__: kind for kind in (ToolError, RewardError, UsageError)}
 
 
 class _EndedError(Exception):
@@ -50,7 +49,11 @@ class _Pending:
 
 
 class Host:
-    """`service` names an async context manager as "module:Class". `description` is what its `describe` returns."""
+    """Calls a service in its process.
+
+    `service` names an async context manager in this package as "module:Class". `description` is what its `describe`
+    returns.
+    """
 
     def __init__(self, title: str, timeout_s: float, service: str, *arguments: object) -> None:
         self.title = title
@@ -70,7 +73,7 @@ class Host:
             await process.stop()
 
     async def request(self, method: str, *arguments: object) -> Any:
-        """Raises `ToolError` if the call ran out of time or the process ended under it, or what the method raised."""
+        """Call a method, and return or raise what it does. A time-out, or a crash during it, is a `ToolError`."""
         for _ in range(_TRIES):
             try:
                 return await (await self._running()).request(method, arguments)
@@ -80,6 +83,7 @@ class Host:
         raise RewardError(f"{self.title} keeps crashing or freezing; see the log for where.")
 
     def notify(self, method: str, *arguments: object) -> None:
+        """Call a method without waiting for it. The call is lost if the process has ended."""
         if self._process and not self._process.has_ended:
             self._process.send(method, arguments)
 
@@ -107,6 +111,8 @@ class Host:
 
 
 class _Process:
+    """One process of a host, and its calls that await a reply."""
+
     def __init__(self, process: asyncio.subprocess.Process, reader: asyncio.StreamReader, writer: asyncio.StreamWriter):
         self._process = process
         self._writer = writer
@@ -151,7 +157,7 @@ class _Process:
         return reply["value"]
 
     async def stop(self) -> None:
-        """Ends whatever it has started too, such as an MCP server, which has a session of its own."""
+        """End the process and whatever it has started, such as an MCP server, which has a session of its own."""
         descendants = []
         try:
             if not self.has_ended:
@@ -182,7 +188,8 @@ class _Process:
                 pending.reply.set_result(None)
 
 
-async def serve(connection: socket.socket) -> None:
+async def _serve(connection: socket.socket) -> None:
+    """Load the service and answer calls until the parent hangs up. This is the process's own side."""
     reader, writer = await asyncio.open_unix_connection(sock=connection, limit=MAX_LINE_BYTES)
 
     def send(number: int, **reply: object) -> None:
@@ -224,14 +231,14 @@ async def serve(connection: socket.socket) -> None:
 
 
 async def _end_if_frozen(after_s: float) -> None:
-    """Works even while C code holds the GIL, and shows where."""
+    """Exit with a traceback if the loop stalls for `after_s`, even while C code holds the GIL."""
     while True:
         faulthandler.dump_traceback_later(after_s, exit=True)
         await asyncio.sleep(1)
 
 
 def _end_if_failed(call: asyncio.Task[None]) -> None:
-    """A call that nobody will answer must not be waited for."""
+    """Exit if a call failed in an unforeseen way, since the parent would wait for its answer for ever."""
     if call.cancelled() or call.exception():
         if not call.cancelled():
             traceback.print_exception(call.exception())
@@ -247,7 +254,7 @@ if __name__ == "__main__":
     os.register_at_fork(after_in_child=parent.close)
     try:
         with suppress(ConnectionError):
-            asyncio.new_event_loop().run_until_complete(serve(parent))
+            asyncio.new_event_loop().run_until_complete(_serve(parent))
     except BaseException:
         traceback.print_exc()
     sys.stdout.flush()

@@ -1,4 +1,4 @@
-"""What a `Host` runs for an MCP server: the official SDK's client."""
+"""The service that a `Host` runs for an MCP server: the official SDK's client."""
 
 import asyncio
 import json
@@ -15,7 +15,7 @@ _MAX_PAGES = 100
 
 
 class McpTools(Managed):
-    """`server` is a URL, or a command."""
+    """Serves the tools of the MCP server at a URL, or of one that a command starts."""
 
     def __init__(self, server: str | list[str]) -> None:
         self._server = server
@@ -80,5 +80,5 @@ class McpTools(Managed):
 
 
 def _text_of(block: Any) -> str:
-    """Of text, or of a resource that is text."""
+    """Return the text of a block or of its resource, or a placeholder if it has none."""
     return str(getattr(getattr(block, "resource", block), "text", f"[{block.type}, which can't be shown]"))

@@ -41,6 +41,8 @@ _SEARCH = Tool(
 
 
 class SearchSource(ToolSource):
+    """A `ToolSource` with a `search` tool, whose answers are compared much as SQuAD does."""
+
     def preview(self, problem: Problem) -> EpisodeEnv:
         return _SearchEnv(problem, self.toolboxes)
 
@@ -59,7 +61,7 @@ class SearchSource(ToolSource):
 
 
 class _SearchEnv(EpisodeEnv):
-    """Finding the answer pays once, so that there is nothing to gain by searching again."""
+    """Rewards the first turn that finds the answer, and no other, so that searching again gains nothing."""
 
     def __init__(self, problem: Problem, toolboxes: Sequence[Toolbox]) -> None:
         super().__init__(problem.messages, toolboxes)
@@ -81,14 +83,14 @@ class _SearchEnv(EpisodeEnv):
 
 
 def bare_words(text: str) -> str:
-    """Without letter case, punctuation and articles, much as SQuAD compares answers."""
+    """Return `text` without letter case, punctuation and articles, much as SQuAD compares answers."""
     text = spaced(unicodedata.normalize("NFKC", text).casefold())
     words = "".join(" " if unicodedata.category(c)[0] in "PS" else c for c in text).split()
     return " ".join([word for word in words if word not in _ARTICLES] or words)
 
 
 def _unnested(row: Row) -> Iterator[Row]:
-    """SQuAD's file holds articles, which hold paragraphs, which hold questions. Any other row is left as it is."""
+    """Flatten SQuAD's articles, paragraphs and questions to a row for each question. Other rows pass as they are."""
     for key, level in _SQUAD_LEVELS.items():
         inner = row.fields.get(key)
         if isinstance(inner, list) and inner and all(isinstance(each, dict) for each in inner):
@@ -118,7 +120,7 @@ def _passages(rows: Iterable[Row]) -> Iterator[str]:
 
 
 class Passages(Managed):
-    """A `Toolbox`. Its index is a temporary file, which SQLite removes however we end."""
+    """The `Toolbox` with `search`, by BM25. Its index is a temporary file, which SQLite removes however we end."""
 
     def __init__(self, passages: Iterable[str], results: int, timeout_s: float) -> None:
         self.tools = [_SEARCH]
@@ -145,7 +147,7 @@ class Passages(Managed):
         return await asyncio.wrap_future(self._thread.submit(self.search, arguments["query"]))
 
     def search(self, query: str) -> str:
-        """The query is only ever words, never FTS5's syntax, and is not repeated in the result."""
+        """Return the best passages. The query is only ever words, never FTS5's syntax, and is not repeated."""
         words = list(dict.fromkeys(_WORD.findall(spaced(query))))[:_MAX_WORDS]
         deadline = time.monotonic() + self._timeout_s
         self._db.set_progress_handler(lambda: time.monotonic() > deadline, 10_000)
@@ -161,5 +163,5 @@ class Passages(Managed):
 
 
 def spaced(text: str) -> str:
-    """In scripts that don't part their words, each character counts as one."""
+    """Put spaces around each character of the scripts that don't part their words, so that it counts as a word."""
     return _UNSPACED.sub(r" \g<0> ", text)

@@ -1,4 +1,4 @@
-"""What a `Host` runs for the user's Python files: their functions as tools, or their `Environment`."""
+"""The services that a `Host` runs for the user's Python files: their functions as tools, or their `Environment`."""
 
 import asyncio
 import ctypes
@@ -30,7 +30,7 @@ _reported: set[tuple[str, type]] = set()
 
 
 class UserCodeError(Exception):
-    """Stands for whatever the user's code raised, even `SystemExit`."""
+    """Wraps whatever the user's code raised, even `SystemExit`."""
 
     def __init__(self, raised: BaseException) -> None:
         self.raised = raised
@@ -69,7 +69,7 @@ class CallThread:
 
 
 class FunctionTool:
-    """Raises `UsageError` unless the parameters of `function` can be told to a model."""
+    """A typed function as a tool. Raises `UsageError` unless its parameters can be described to a model."""
 
     def __init__(self, function: Callable[..., Any], path: Path) -> None:
         self._function = function
@@ -138,7 +138,7 @@ def _as_text(value: object) -> str:
 
 
 class FileTools(Managed):
-    """The functions in a file's `__all__`, or else the public ones that it defines, but for those in `hidden`."""
+    """Serves as tools the functions in a file's `__all__`, or else its public ones, but for those in `hidden`."""
 
     def __init__(self, path: str, hidden: list[str]) -> None:
         self._path = Path(path)
@@ -173,7 +173,7 @@ class _Episode:
 
 
 class Episodes(Managed):
-    """An instance of the user's class for each episode, by a number that the parent gives."""
+    """Holds an instance of the user's class for each episode, under a number that the parent gives."""
 
     def __init__(self, path: str, name: str) -> None:
         self._path = Path(path)
@@ -226,7 +226,7 @@ class Episodes(Managed):
         return response and response[:MAX_RESULT_CHARACTERS]
 
     async def turn_reward(self, number: int) -> tuple[float, bool]:
-        """And whether the episode is done."""
+        """Return the turn's reward, and whether the episode is done."""
         episode, environment = self._find(number)
         reward = await self._run(episode, "turn_reward", environment.turn_reward)
         return self._finite("turn_reward", reward), bool(environment.done)

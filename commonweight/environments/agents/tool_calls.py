@@ -1,4 +1,7 @@
-"""Reads tool calls out of what a model wrote. A model's parser is learned from a call that its template rendered."""
+"""Tools and tool calls, and the parsers that read calls out of what a model wrote.
+
+A model's parser is learned from a call that its template rendered.
+"""
 
 import ast
 import json
@@ -14,7 +17,6 @@ from msgspec import Struct
 MAX_RESULT_CHARACTERS = 1 << 20
 ERROR_MARK = "Error: "
 CUT_MARK = " [cut short]"
-
 MAX_CALLS_PER_TURN = 16
 
 _NAME = r"([\w.-]{1,128})"
@@ -23,7 +25,7 @@ _BARE_OBJECT = re.compile(r'\s*(<\|\w+\|>)?\s*(?=\{\s*"(name|type)")')
 
 
 class Tool(Struct, frozen=True):
-    """`parameters` is the JSON schema of an object."""
+    """A tool as the model is told of it. `parameters` is the JSON schema of an object."""
 
     name: str
     description: str
@@ -35,18 +37,18 @@ class ToolError(Exception):
 
 
 class Toolbox(Protocol):
-    """Shared by all episodes. Entering it starts what it needs, or raises `UsageError`."""
+    """A set of tools that all episodes share. Entering it starts what it needs, or raises `UsageError`."""
 
     @property
     def tools(self) -> list[Tool]:
-        """Known once it has been entered."""
+        """Its tools, which are known once it has been entered."""
 
     async def __aenter__(self) -> Self: ...
 
     async def __aexit__(self, *_: object) -> None: ...
 
     async def call(self, name: str, arguments: dict[str, Any]) -> str:
-        """`arguments` fit the tool's schema. Never blocks the event loop, and keeps to `tool_timeout_s`.
+        """Call a tool with `arguments` that fit its schema, within `tool_timeout_s` and without blocking the loop.
 
         Raises `ToolError` where the call is at fault, and `RewardError` where we are.
         """
@@ -63,13 +65,13 @@ PROBE = ToolCall("probe_tool", {"a_key": "a value", "b_key": "b value"})
 
 @dataclass(frozen=True)
 class ToolParser:
-    """`mark` is what calls begin with. Where it is empty, a reply that is a JSON object is a call."""
+    """Reads one syntax of calls, which begin with `mark`. Without a mark, a reply that is a JSON object is a call."""
 
     mark: str
     read: Callable[[str, ToolsByName], Iterator[ToolCall]]
 
     def split(self, reply: str, tools: ToolsByName) -> tuple[str, list[ToolCall]]:
-        """The text before any call, and the calls. Raises `ToolError` if one is malformed."""
+        """Return the text before any call, and the calls. Raises `ToolError` if one is malformed."""
         bare = None if self.mark else _BARE_OBJECT.match(reply)
         start = reply.find(self.mark) if self.mark else bare.end() if bare else -1
         if start < 0:
@@ -92,7 +94,7 @@ def json_parser(mark: str) -> ToolParser:
 
 
 def likely_parsers(once: str, twice: str) -> Iterator[ToolParser]:
-    """Guesses from `PROBE` as a template writes it once, and twice in a row. The caller must try them."""
+    """Yield parsers to try, guessed from `PROBE` as a template writes it once, and twice in a row."""
     (a_key, a_value), (b_key, b_value) = PROBE.arguments.items()
     parts = re.fullmatch("(.*?)".join(["", PROBE.name, a_key, a_value, b_key, b_value, ""]), once, re.DOTALL)
     if parts is None:
@@ -124,7 +126,7 @@ def _loosely(text: str) -> str:
 
 
 def _read_objects(mark: str, text: str, _: ToolsByName) -> Iterator[ToolCall]:
-    """<tool_call>{"name": "f", "arguments": {"x": 1}}</tool_call>, or a list of such objects after one mark."""
+    """Read <tool_call>{"name": "f", "arguments": {"x": 1}}</tool_call>, or a list of such objects after one mark."""
     position = 0
     while position >= 0:
         start = re.compile(r"\s*(```(json)?)?\s*").match(text, position + len(mark))
@@ -139,7 +141,7 @@ def _read_objects(mark: str, text: str, _: ToolsByName) -> Iterator[ToolCall]:
 
 
 def _read_named_objects(lead: re.Pattern[str], quote: str, text: str, _: ToolsByName) -> Iterator[ToolCall]:
-    """[TOOL_CALLS]f[ARGS]{"x": 1}. With a `quote` of its own, a model leaves keys bare and escapes nothing."""
+    """Read [TOOL_CALLS]f[ARGS]{"x": 1}. With a `quote` of its own, a model leaves keys bare and escapes nothing."""
     if quote not in ("", '"'):
         bare_key = re.compile(r"(?<=[{,])\s*([\w-]+)\s*:")
         pieces = enumerate(text.split(quote))
@@ -153,7 +155,7 @@ def _read_named_objects(lead: re.Pattern[str], quote: str, text: str, _: ToolsBy
 def _read_tagged(
     lead: re.Pattern[str], key: re.Pattern[str], value_end: str, call_end: str, text: str, tools: ToolsByName
 ) -> Iterator[ToolCall]:
-    """<function=f><parameter=x>1</parameter></function>, where only the schema tells a number from text."""
+    """Read <function=f><parameter=x>1</parameter></function>, where only the schema tells a number from text."""
     closing = next(iter(_FIRST_TAG.findall(call_end)), "")
     position = 0
     while named := lead.search(text, position):
@@ -167,7 +169,7 @@ def _read_tagged(
 
 
 def _read_python(mark: str, closing: str, text: str, _: ToolsByName) -> Iterator[ToolCall]:
-    """[f(x=1), g()], or a call on each line."""
+    """Read [f(x=1), g()], or a call on each line."""
     source = text[len(mark) : _after(text, closing, len(mark)) - len(closing)] if closing else text[len(mark) :]
     for statement in ast.parse(source.strip()).body:
         value = statement.value if isinstance(statement, ast.Expr) else statement
@@ -191,7 +193,7 @@ def _after(text: str, wanted: str, position: int) -> int:
 
 
 def _typed(value: str, schema: object) -> Any:
-    """Text stays text wherever the schema allows it."""
+    """Parse `value` as a literal, unless the schema allows text."""
     options = [schema, *schema.get("anyOf", [])] if isinstance(schema, dict) else []
     if any("string" in each.get("type", "") or value in each.get("enum", []) for each in options if each is not True):
         return value
@@ -202,7 +204,7 @@ def _typed(value: str, schema: object) -> Any:
 
 
 def _literal(node: ast.expr) -> Any:
-    """In Python's spelling, or JSON's."""
+    """Evaluate a literal in Python's spelling or JSON's."""
 
     class Constants(ast.NodeTransformer):
         def visit_Name(self, name: ast.Name) -> ast.AST:

@@ -46,6 +46,8 @@ _PROBE_TOOL = Tool(
 
 
 class ToolFormat(ABC):
+    """Renders tools, calls and results for one model, and parses its calls."""
+
     def __init__(self, chat: Chat, parser: ToolParser) -> None:
         self._chat = chat
         self._parser = parser
@@ -53,18 +55,18 @@ class ToolFormat(ABC):
 
     @abstractmethod
     def opening(self, messages: list[Message], tools: Sequence[Tool]) -> str:
-        """The first prompt."""
+        """Render the first prompt."""
 
     @abstractmethod
     def write(self, calls: Sequence[ToolCall]) -> str:
-        """As the model should."""
+        """Render `calls` as the model should write them."""
 
     @abstractmethod
     def after_calls(self, results: Sequence[Message], stopped: bool) -> str:
-        """From the end of a turn to the start of the next. `stopped` says that the turn ended with a stop id."""
+        """Render tools' results, from a turn's end to the next one's start. `stopped`: it ended with a stop id."""
 
     def after_reply(self, content: str, stopped: bool) -> str:
-        """The same, where the user's `content` follows."""
+        """Render a message of the user's, from a turn's end to the next one's start."""
         answered = [_QUESTION, {"role": "assistant", "content": _REPLY}]
         _, found, rest = self._chat.render([*answered, self._guarded("user", content)]).partition(_REPLY)
         if not found:
@@ -73,14 +75,14 @@ class ToolFormat(ABC):
         return rest[stop.end() :] if stopped and stop and not rest[: stop.start()].strip() else rest
 
     def read(self, reply: str, tools: ToolsByName) -> tuple[str, list[ToolCall]]:
-        """The text before any call, and the calls. Raises `ToolError` if one is malformed."""
+        """Return the text before any call, and the calls. Raises `ToolError` if one is malformed."""
         try:
             return self._parser.split(reply, tools)
         except ToolError as error:
             raise ToolError(f"{error} Write it like this: {self.write([_EXAMPLE]).strip()}") from None
 
     def written(self, message: Message) -> str:
-        """A message of the assistant's, as the model should write it."""
+        """Render a message of the assistant's as the model should write it."""
         calls = calls_of(message)
         return "\n".join(filter(None, [message["content"], self.write(calls) if calls else ""]))
 
@@ -94,7 +96,7 @@ class ToolFormat(ABC):
 
 
 class PlainFormat(ToolFormat):
-    """Needs nothing of a template but turns of user and assistant."""
+    """Puts tools, calls and results in ordinary messages, for a template that knows no tools."""
 
     def __init__(self, chat: Chat) -> None:
         super().__init__(chat, json_parser("<tool_call>"))
@@ -126,7 +128,7 @@ class PlainFormat(ToolFormat):
 
 
 class NativeFormat(ToolFormat):
-    """Raises `UsageError` unless the template shows tools, calls and results, and its calls can be read back."""
+    """The template's own format. Raises `UsageError` unless it shows tools and results, and its calls parse."""
 
     def __init__(self, chat: Chat, arguments_as_text: bool) -> None:
         super().__init__(chat, json_parser(""))
@@ -170,7 +172,7 @@ class NativeFormat(ToolFormat):
         raise UsageError("The chat template writes calls in a way that can't be read.")
 
     def _around_stop(self, calls: Sequence[ToolCall], results: Sequence[str]) -> tuple[str, str, str]:
-        """A turn of `calls`, its stop token, and all that follows up to the next turn."""
+        """Render a turn of `calls`, and return its text, its stop token, and what follows up to the next turn."""
         answers = [{"role": "tool", "content": result} for result in results]
         text = self._chat.render(self._native([_QUESTION, assistant_message("", calls), *answers]), self._probe_tools)
         shared = shared_start(text, self._prompt)
@@ -182,7 +184,7 @@ class NativeFormat(ToolFormat):
         return text[: stop.start()], stop[0], text[stop.end() :]
 
     def _native(self, messages: list[Message]) -> list[Message]:
-        """With the ids and names that templates look for. Some insist on ids of nine letters and digits."""
+        """Add the call ids and names that templates look for. Some insist on ids of nine letters and digits."""
         native, unanswered, count = [], list[Message](), 0
         for message in messages:
             if message["role"] == "tool":
@@ -206,6 +208,7 @@ class NativeFormat(ToolFormat):
 
 @cache
 def tool_format_of(chat: Chat) -> ToolFormat:
+    """Return the template's native format if it has one that works, and otherwise the plain one."""
     for arguments_as_text in (False, True):
         with suppress(UsageError):
             return NativeFormat(chat, arguments_as_text)
@@ -213,13 +216,13 @@ def tool_format_of(chat: Chat) -> ToolFormat:
 
 
 def assistant_message(content: str, calls: Sequence[ToolCall]) -> Message:
-    """The assistant's message, in the layout of transformers."""
+    """Return the assistant's message, in the layout of transformers."""
     written = [{"type": "function", "function": {"name": call.name, "arguments": call.arguments}} for call in calls]
     return {"role": "assistant", "content": content} | ({"tool_calls": written} if calls else {})
 
 
 def calls_of(message: Message) -> list[ToolCall]:
-    """From the layout of transformers or of OpenAI's API, with or without the `function` around each."""
+    """Return a message's calls, from the layout of transformers or OpenAI, with or without `function` around each."""
     try:
         functions = [each.get("function", each) for each in message.get("tool_calls") or []]
         given = [(str(each["name"]), each.get("arguments") or {}) for each in functions]

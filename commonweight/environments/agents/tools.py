@@ -28,6 +28,8 @@ _MATHEMATICAL = re.compile(r"[-+]?\$?(?!0\d)(\d[\d,]*(\.\d+)?|\.\d+)(/\d+)?%?|.*
 
 
 class ToolSource(Managed):
+    """The `TaskSource` of episodes in which the model may call tools before it answers."""
+
     def __init__(self, config: EnvironmentConfig, budget: BudgetConfig, max_tokens: int) -> None:
         self.config = config
         self.budget = budget
@@ -53,12 +55,12 @@ class ToolSource(Managed):
         return AgentTask(self, rules, self.problem(row), budget)
 
     def preview(self, problem: Problem) -> EpisodeEnv:
-        """For its prompt and tools only."""
+        """Return an environment that shows the problem's prompt and tools, without starting an episode."""
         return EpisodeEnv(problem.messages, self.toolboxes)
 
     @asynccontextmanager
     async def open_episode(self, problem: Problem) -> AsyncIterator[EpisodeEnv]:
-        """For one episode."""
+        """Give the environment of one episode, and clean up after it."""
         yield self.preview(problem)
 
     def _read_rows(self) -> tuple[Sequence[Row], Sequence[Row]]:
@@ -73,6 +75,7 @@ class ToolSource(Managed):
         self._grade_by(self._usual_reward())
 
     def _usual_reward(self) -> str:
+        """Return "math" if every gold answer is a number or LaTeX, and otherwise "exact"."""
         return "math" if all(_MATHEMATICAL.fullmatch(each.answer or "") for each in self._problems()) else "exact"
 
     def _grade_by(self, reward: Reward | str | None) -> None:

@@ -23,7 +23,7 @@ class CodeSource(SingleTurnSource):
         super().__init__(config, budget, max_tokens, CodeReward(config))
 
     def problem(self, row: Row) -> Problem:
-        """A prompt that is one message gains what the tests need of a program. A conversation is left as written."""
+        """Add to a prompt of one message what the tests need of a program. A conversation is left as written."""
         config = self.config
         if not config.prompt_column and row.column("text") is not None:  # MBPP's name for it
             config = replace(config, prompt_column="text")

@@ -19,8 +19,9 @@ _PYTHON = ("", "py", "python", "python3")
 
 @dataclass(frozen=True)
 class Exercise:
-    """`tests` run after `helpers`, and take only `names` from the program. `stub` is what HumanEval's answers complete.
+    """A row's hidden tests.
 
+    `tests` run after `helpers`, and take only `names` from the program. `stub` is what HumanEval's answers complete.
     `hint` follows the row's prompt. It gives away at most the first test, and never the only one.
     """
 
@@ -31,7 +32,7 @@ class Exercise:
     hint: str = ""
 
     def readings(self, answer: str) -> list[str]:
-        """The programs that `answer` may mean, likeliest first."""
+        """Return the programs that `answer` may mean, likeliest first."""
         blocks = [code for language, code in _FENCE.findall(answer) if language.lower() in _PYTHON and code.strip()]
         unfenced = answer.partition("```")[0]  # the prompt may have opened the block
         # A model often follows its program with an example of its use, or corrects itself.
@@ -95,7 +96,7 @@ def _read_human_eval(row: Row, prompt_column: str) -> Exercise:
 
 
 def _stub(prompt: object, entry_point: str) -> str:
-    """The prompt as a program that runs, if it is the start of one and not prose."""
+    """Return the prompt as a program that runs, if it is the start of one and not prose."""
     if isinstance(prompt, str) and re.search(rf"^def {entry_point}\b", prompt, re.MULTILINE):
         for ending in ("\n", "\n    pass\n"):
             try:
@@ -117,7 +118,7 @@ def _sources(row: Row, column: str) -> list[str]:
 
 
 def _undefined_names(source: str) -> tuple[list[str], list[str]]:
-    """Imports for the standard modules that `source` uses without one, and the other names that it never defines."""
+    """Return imports for the standard modules that `source` uses without one, and its other undefined names."""
     compile(source, "tests", "exec")
     if "assert" not in source and "raise" not in source:
         raise ValueError("they assert nothing")

@@ -1,4 +1,4 @@
-"""One Python process under bubblewrap: no network, nothing to write to, and a view of nothing but libraries."""
+"""Runs Python under bubblewrap, with no network, nothing to write to, and a view of nothing but libraries."""
 
 import asyncio
 import ctypes
@@ -39,6 +39,8 @@ _INSTALL = (
 
 _cores: WeakKeyDictionary[asyncio.AbstractEventLoop, asyncio.Semaphore] = WeakKeyDictionary()
 
+# Any other system call fails with EPERM. The kernel exempts root from its limit on processes, and counts memory and CPU
+# time for each process alone. With no way to start a process or thread, one process's limits are the whole sandbox's.
 _ALLOWED = (
     "execve exit exit_group wait4 arch_prctl set_tid_address set_robust_list rseq futex restart_syscall",
     "brk mmap munmap mremap mprotect madvise",
@@ -62,7 +64,7 @@ _PYTHON = Tool(
 
 @dataclass(frozen=True)
 class Outcome:
-    """`status` is the exit status, or 128 plus a signal's number. `output` is stdout and stderr together."""
+    """How a sandbox ended. `status` is the exit status, or 128 plus a signal. `output` holds stdout and stderr."""
 
     status: int
     output: str
@@ -78,7 +80,7 @@ class Sandbox:
         self._limits = limits
 
     async def outcome(self, timeout_s: float = math.inf, partner: "Sandbox | None" = None) -> Outcome:
-        """Waits for its end, or ends it at a limit. `partner` is a sandbox that it waits for."""
+        """Wait for the process to end, or end it at a limit. `partner` is a sandbox that it waits for."""
         output = bytearray()
         exceeded: Literal["time", "output"] | None = None
         timeout_s = min(timeout_s, _CLOCK_TIME_FOR_CPU_TIME * self._limits.cpu_seconds)
@@ -94,7 +96,7 @@ class Sandbox:
         return Outcome(await self.end(), output[:MAX_OUTPUT_BYTES].decode(errors="replace"), exceeded)
 
     def queued_s(self) -> float:
-        """How long its processes have waited for a core."""
+        """Return how long its processes have waited for a core."""
         with suppress(OSError, psutil.Error):
             processes = psutil.Process(self._process.pid).children(recursive=True)
             return sum(int(Path(f"/proc/{each.pid}/schedstat").read_text().split()[1]) for each in processes) / 1e9
@@ -109,7 +111,7 @@ class Sandbox:
 
 
 def a_core() -> asyncio.Semaphore:
-    """To be held while a program runs. It bounds the memory that all of them take together."""
+    """Return the semaphore to hold while a program runs. It bounds the memory that all of them take together."""
     return _cores.setdefault(asyncio.get_running_loop(), asyncio.Semaphore(len(os.sched_getaffinity(0))))
 
 
@@ -117,7 +119,7 @@ def a_core() -> asyncio.Semaphore:
 async def sandboxed(
     role: str, arguments: Mapping[str, object], limits: SandboxConfig, pipes: Sequence[BinaryIO] = ()
 ) -> AsyncIterator[Sandbox]:
-    """Runs `main(**arguments)` of the module `inside.<role>`, which takes over `pipes`.
+    """Run the function `inside.<role>` in a new sandbox, with `pipes`, which it takes over, and `arguments`.
 
     Raises `RewardError` if it doesn't start: no foreign code has run by then, so the fault is ours.
     """
@@ -150,13 +152,13 @@ async def sandboxed(
 
 
 async def require_sandbox(limits: SandboxConfig) -> None:
-    """So that a machine without one is refused before any work is done."""
+    """Raise `RewardError` unless a sandbox starts, so that a machine without one is refused before any work."""
     async with sandboxed("script", {"code": ""}, limits):
         pass
 
 
 async def _time_out(seconds: float, sandboxes: list[Sandbox]) -> None:
-    """Waiting for a core doesn't count, or a busy trainer would fail right answers."""
+    """Raise `TimeoutError` after `seconds`, not counting waits for a core, or a busy trainer would fail answers."""
     deadline = time.monotonic() + seconds
     await asyncio.sleep(seconds)
     while (left_s := deadline + sum(each.queued_s() for each in sandboxes) - time.monotonic()) > 0:
@@ -178,7 +180,7 @@ def _unavailable(cause: str) -> RewardError:
 
 
 def _in_memory(data: bytes) -> BinaryIO:
-    """A file to read `data` from. It is sealed, or its holder could fill memory by writing to it."""
+    """Return a file to read `data` from. It is sealed, or its holder could fill memory by writing to it."""
     file = open(os.memfd_create("sandbox", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING), "r+b")  # noqa: SIM115
     file.write(data)
     file.seek(0)
@@ -213,7 +215,7 @@ def _command(role: str) -> list[str]:
 
 @cache
 def seccomp_filter() -> bytes:
-    """Compiled by libseccomp for this architecture. Raises `OSError` if it can't be."""
+    """Compile the filter that admits only `_ALLOWED`, for this architecture. Raises `OSError` if it can't."""
     library = ctypes.CDLL("libseccomp.so.2")
     library.seccomp_init.restype = ctypes.c_void_p
     context = ctypes.c_void_p(library.seccomp_init(_FAIL_WITH | errno.EPERM))
@@ -236,6 +238,8 @@ def _check(status: int) -> None:
 
 
 class PythonTool(Managed):
+    """The `Toolbox` with `python`, which runs each call's code in a new sandbox."""
+
     def __init__(self, config: EnvironmentConfig) -> None:
         self._config = config
         self.tools = [_PYTHON]

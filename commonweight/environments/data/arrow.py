@@ -1,4 +1,4 @@
-"""Rows from Arrow's columns: Parquet files, and Hugging Face data sets."""
+"""Reads rows from Arrow's columns: Parquet files, and Hugging Face data sets."""
 
 import os
 from collections.abc import Iterable, Iterator
@@ -31,7 +31,7 @@ def read_parquet(path: Path) -> Iterator[Row]:
 
 
 def read_data_set(name: str, subset: str | None, split: str) -> Iterator[Row]:
-    """`name` is an id on the hub, or a folder with a copy of one."""
+    """Yield the rows of a split. `name` is an id on the hub, or a folder with a copy of a data set."""
     os.environ.setdefault("HF_UPDATE_DOWNLOAD_COUNTS", "0")
     try:
         import datasets

@@ -1,4 +1,4 @@
-"""Rows from JSON: objects one after another, as in JSONL, or in a list, or within one document."""
+"""Reads rows from JSON: objects one after another, as in JSONL, or in a list, or within one document."""
 
 import itertools
 import json
@@ -33,7 +33,7 @@ class _Scanner:
         return f"{self._name}, line {self._line}"
 
     def peek(self) -> str:
-        """The next character that matters, or "" at the end."""
+        """Return the next character that is no space, comma or comment, or an empty string at the end."""
         while True:
             gap = _BETWEEN_ROWS.match(self._text, self._position)
             assert gap
@@ -50,7 +50,7 @@ class _Scanner:
         self._move_to(self._position + 1)
 
     def take(self, max_characters: int) -> Any:
-        """The object or list that begins here."""
+        """Parse and return the object or list that begins here."""
         while True:
             try:
                 value, end = self._decoder.raw_decode(self._text, self._position)
@@ -82,7 +82,7 @@ class _Scanner:
         return UsageError(f"{self.place} is not a JSON object; {_MEND}.")
 
     def _read_more(self) -> bool:
-        """Doubles what is held, so that a long value is parsed only a few times."""
+        """Double the text held, so that a long value is parsed only a few times. Returns False at the end."""
         held, more, size = self._text[self._position :], [], 0
         for piece in self._pieces:
             more.append(piece)
@@ -136,7 +136,7 @@ def read_json_rows(pieces: Iterator[str], name: str, may_be_document: bool) -> I
 
 
 def _rows_within(document: dict[str, Any], name: str) -> list[dict[str, Any]] | None:
-    """None if the document is itself a row."""
+    """Return the rows that `document` wraps, or None if it is itself a row."""
     values = list(document.values())
     lists = [key for key, value in document.items() if _is_list_of_rows(value)]
     if len(lists) > 1:

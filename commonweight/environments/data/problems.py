@@ -1,4 +1,4 @@
-"""The problem that a row poses."""
+"""Finds the prompt, the gold answers and the options in a row's columns."""
 
 import ast
 import json
@@ -20,6 +20,7 @@ _ROLES = {"human": "user", "gpt": "assistant"}  # ShareGPT's
 _BEGINS_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](?:role|content|from)["']""")
 _LETTERS = string.ascii_uppercase
 
+# Numbers, as people and spreadsheets write them.
 _PLAIN_SIGNS = str.maketrans(
     {chr(0xFEE0 + ord(sign)): sign for sign in "0123456789+-.,"}  # full-width
     | dict.fromkeys("\N{MINUS SIGN}\N{EN DASH}", "-")
@@ -35,7 +36,7 @@ _FRACTION_MADE_A_DATE = re.compile(rf"\d\d?-{_MONTH}|{_MONTH}-\d\d")
 
 
 def read_problem(row: Row, config: EnvironmentConfig, needs_prompt: bool = True) -> Problem:
-    """The answer may be absent, as a user's own reward needs none, unless its column is named."""
+    """Return the row's problem. It may lack an answer, as a user's reward needs none, unless its column is named."""
     prompt = _find(row, "prompt", config.prompt_column, PROMPT_COLUMNS, required=needs_prompt)
     messages = [] if prompt is None else _read_messages(prompt, row.place)
     system = _as_text(row.column(*_SYSTEM_COLUMNS))
@@ -89,7 +90,7 @@ def _read_message(item: Row) -> Message:
 
 
 def _read_answers(row: Row, config: EnvironmentConfig) -> list[str]:
-    """A list gives several that are accepted."""
+    """Return the accepted answers: one, or several if the column holds a list."""
     value = _find(row, "answer", config.answer_column, ANSWER_COLUMNS, required=bool(config.answer_column))
     texts = [_as_text(_squad_text(each)) for each in _as_list(_squad_text(value))]
     if None in texts:
@@ -108,7 +109,7 @@ def _as_list(value: object) -> list[Any]:
 
 
 def _read_options(row: Row, config: EnvironmentConfig) -> dict[str, str]:
-    """By their labels in the data. There are none if the question itself lists them."""
+    """Return the options by their labels in the data. There are none if the question itself lists them."""
     value = _find(row, "choices", config.choices_column, _CHOICES_COLUMNS, required=bool(config.choices_column))
     if value is None:
         value = {}
@@ -149,7 +150,7 @@ def _letter(answer: str, options: dict[str, str], first_choice: int | None, plac
 
 
 def _unpacked(cell: str, place: str) -> Any:
-    """A list that was saved in a table's cell, as JSON or as pandas prints it."""
+    """Parse a list that was saved in a table's cell, as JSON or as pandas prints it."""
     for parse in (json.loads, ast.literal_eval):
         with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
             return json.loads(json.dumps(parse(cell.strip()), ensure_ascii=False).encode())
@@ -157,7 +158,7 @@ def _unpacked(cell: str, place: str) -> Any:
 
 
 def _as_text(value: object) -> str | None:
-    """Differences that nobody can see are dropped: outer and no-break spaces, and how accents are stored."""
+    """Return a scalar as text, without invisible differences: outer and no-break spaces, how accents are stored."""
     if isinstance(value, bool):
         return str(value).lower()
     if isinstance(value, float):
@@ -168,7 +169,7 @@ def _as_text(value: object) -> str | None:
 
 
 def plain_number(text: str) -> str:
-    """Turns 1,200.0 and 1.2E+03 into 1200. Anything but a number is returned as it is."""
+    """Turn 1,200.0 and 1.2E+03 into 1200. Anything but a number is returned as it is."""
     plain = text.translate(_PLAIN_SIGNS)
     if not _WITH_POINT.fullmatch(plain):
         return text
@@ -177,7 +178,7 @@ def plain_number(text: str) -> str:
 
 
 def read_number_cell(cell: str, decimal_mark: str | None, separator: str, place: str) -> str:
-    """The cell with a decimal point. Spreadsheets write numbers by their locale, which the file doesn't name."""
+    """Return the cell with a decimal point, or refuse it if its meaning depends on the spreadsheet's locale."""
     plain = cell.strip().translate(_PLAIN_SIGNS)
     if _ACCOUNTANTS_NEGATIVE.fullmatch(plain):
         raise UsageError(f"{place} has the answer {plain!r}, which may be negative; write it like -7 or 7.")

@@ -37,6 +37,8 @@ _PIECE_CHARACTERS = 1 << 16
 
 
 class DiskRows(Sequence[Row]):
+    """Rows copied to a temporary file, so that they take 8 bytes of memory each and outlive their source."""
+
     def __init__(self, rows: Iterable[Row]) -> None:
         self._descriptor, path = tempfile.mkstemp(prefix="commonweight-rows-")
         os.unlink(path)
@@ -69,7 +71,7 @@ class DiskRows(Sequence[Row]):
 
 
 def open_rows(config: EnvironmentConfig, held_out: bool = False) -> Sequence[Row]:
-    """The training rows, or the first `eval_rows` held-out ones."""
+    """Read the training rows, or the first `eval_rows` held-out ones."""
     source = config.eval_data if held_out else config.data
     if source is None and held_out:
         return []
@@ -86,12 +88,12 @@ def open_rows(config: EnvironmentConfig, held_out: bool = False) -> Sequence[Row
 
 
 def open_file(path: Path, config: EnvironmentConfig | None = None) -> Sequence[Row]:
-    """With `config`, a table's header and numbers are read as that environment's own data is."""
+    """Read a data file. With `config`, a table's header and numbers are read as in that environment's data."""
     return _spooled(_read_file(path, _columns(config) if config else Columns()), os.fspath(path))
 
 
 def write_rows(path: Path, rows: Iterable[Row]) -> int:
-    """Saves JSONL, whole or not at all. Returns the number of rows."""
+    """Save `rows` as JSONL, whole or not at all, and return their number."""
     partial, count = path.with_name(f".partial-{os.getpid()}-{path.name}"), 0
     try:
         with partial.open("w", encoding="utf-8") as file:
@@ -146,7 +148,7 @@ def _opened(path: Path) -> Iterator[io.BufferedReader]:
 
 
 def _read_pieces(file: BinaryIO, encoding: str, name: str) -> Iterator[str]:
-    """The file's lines, each ending in a plain newline. A long one comes in several pieces."""
+    """Yield the file's lines, each ending in a plain newline. A long one comes in several pieces."""
     # Bad bytes are let through here and caught line by line, as the decoder runs ahead of the line count.
     shown = encoding.upper().removesuffix("-SIG")
     errors = "surrogateescape" if shown == "UTF-8" else "surrogatepass"

@@ -1,4 +1,4 @@
-"""Rows from CSV and TSV, as spreadsheets and people write them."""
+"""Reads rows from CSV and TSV, as spreadsheets and people write them."""
 
 import csv
 import itertools
@@ -29,7 +29,7 @@ log = logging.getLogger(__name__)
 
 
 class Columns(Struct, frozen=True):
-    """What is known of a table before it is read."""
+    """The column names to expect in a table's header, and which of them hold numbers."""
 
     expected: Collection[str] = (*PROMPT_COLUMNS, *ANSWER_COLUMNS, *COMPLETION_COLUMNS, "text")
     numeric: Collection[str] = ()
@@ -81,7 +81,7 @@ def _lines(pieces: Iterator[str], name: str) -> Iterator[str]:
 
 
 def _find_header(top: list[str], name: str, columns: Columns) -> _Header | None:
-    """The first line with the most names that we expect; failing that, the first that is as wide as the table."""
+    """Return the first line with the most expected names, or else the first that is as wide as the table."""
     expected = set(map(column_key, columns.expected))
     candidates = [
         _Header(number, separator, names)
@@ -112,7 +112,7 @@ def _find_header(top: list[str], name: str, columns: Columns) -> _Header | None:
 
 
 def _records(lines: Iterable[str], header: _Header, name: str) -> Iterator[tuple[int, list[str]]]:
-    """Each record's cells, and the line that it begins on."""
+    """Yield the line that each record begins on, and its cells."""
     number, taken, size = header.line + 1, list[str](), 0
 
     def feed() -> Iterator[str]:

@@ -1,9 +1,4 @@
-"""Finds what a text gives as its answer, as LaTeX. It never sees the gold answer, so guessing widely gains nothing.
-
-Only what is in <answer> tags is read, if there are any.
-The most explicit form wins: boxes, then `####`, then "the final answer is", then "the answer is", then the last value
-in the text, unless another in its sentence is in bold.
-"""
+"""Extracts the final answer from a text. It never sees the gold answer, so guessing widely gains nothing."""
 
 import re
 import unicodedata
@@ -67,11 +62,12 @@ _MISSING = re.compile(r"nan|null|n/a|#[a-z/0]+[!?]?", re.IGNORECASE)  # as panda
 
 
 def tagged(text: str) -> list[str]:
+    """Return the contents of the <answer> tags."""
     return [content.strip() for content in _TAG.findall(text) if content.strip()]
 
 
 def boxed(text: str) -> list[str]:
-    """Of boxes within boxes, the innermost."""
+    """Return the contents of the boxes; of boxes within boxes, the innermost."""
     boxes: list[str] = []
     start, depth = None, 0
     for brace in _BRACE.finditer(text):
@@ -85,13 +81,17 @@ def boxed(text: str) -> list[str]:
 
 
 def stated(text: str) -> list[str]:
-    """All that is given in the most explicit form used: tags, boxes, or the rest of the line after "the answer is"."""
+    """Return the answers in the most explicit form used: tags, boxes, or the line's rest after "the answer is"."""
     boxes = (re.sub(r"\\(?:text[a-z]*|math[a-z]{2})\{([^{}]*)\}", r"\1", box) for box in boxed(text))
     return tagged(text) or list(boxes) or _STATEMENT.findall(text)
 
 
 def final_answers(text: str) -> list[str]:
-    """Usually one; none if the text has no mathematics; several if it lists several."""
+    """Return the text's mathematical answers as LaTeX: usually one, but several if it lists several.
+
+    Only what is in <answer> tags is read, if there are any. The most explicit form wins: boxes, then `####`, then "the
+    final answer is", then "the answer is", then the last value in the text, unless another in its sentence is in bold.
+    """
     text = _normalize("\n".join(tagged(text)) or text)
     answers = _boxes(text)
     for marker in _MARKERS:
@@ -100,13 +100,13 @@ def final_answers(text: str) -> list[str]:
 
 
 def holds_gold_answer(text: str) -> bool:
-    """Quick enough for every row of a large data set."""
+    """Whether `text` can serve as a gold answer. It is quick enough for every row of a large data set."""
     return not _MISSING.fullmatch(text) and bool(re.search("[0-9]", text) or gold_answer(text))
 
 
 @lru_cache(maxsize=256)
 def gold_answer(text: str) -> str:
-    """As LaTeX, from a bare answer or a worked solution; "" if it has none. One word, like Monday, is an answer."""
+    """Return a bare answer or a worked solution's as LaTeX, or nothing. One word, like Monday, is an answer."""
     return ", ".join(final_answers(text)) or (rf"\text{{{text}}}" if _ONE_WORD.fullmatch(text) else "")
 
 
@@ -126,7 +126,7 @@ def _boxes(text: str) -> list[str]:
 
 
 def _as_formula(text: str) -> list[str]:
-    """LaTeX with no delimiters and no prose around it. Bare numbers are left to be read as a list."""
+    """Return [text] if it is LaTeX with no delimiters or prose. Bare numbers are left to be read as a list."""
     text = text.strip("*. ")
     if re.fullmatch(_FORMULA, text) and re.search(r"[a-zA-Z(\[{!]", text) and not re.search(r"(?<!\\)\\[(\[]", text):
         return [text]
@@ -159,7 +159,7 @@ def _concluded(text: str) -> list[str]:
 
 
 def _lists(text: str) -> list[list[str]]:
-    """The values in `text`, grouped where they are offered side by side."""
+    """Return the values in `text`, grouped where they are offered side by side."""
     lists: list[list[str]] = []
     previous = None
     for match in _VALUE.finditer(text):

@@ -24,7 +24,7 @@ _BUILT_IN: dict[str, Callable[[EnvironmentConfig], Reward]] = {
 
 
 class Grade(Struct, frozen=True):
-    """`reward` is the weighted sum of `parts`. `accuracy` is the first of them, which is the kind's own if any is."""
+    """`reward`, the weighted sum of `parts`; and `accuracy`, the first part, which is the kind's own if any is."""
 
     reward: float
     accuracy: float
@@ -38,7 +38,10 @@ class _Part(NamedTuple):
 
 
 class Grader(Managed):
-    """`own` is the kind's reward, or the name of a built-in one, for a kind that is not itself built in."""
+    """Scores answers with all the rewards of an environment.
+
+    `own` is the kind's reward, or the name of a built-in one, for a kind that is not itself built in.
+    """
 
     def __init__(self, config: EnvironmentConfig, own: Reward | str | None = None) -> None:
         self._parts: dict[str, _Part] = {}
@@ -66,7 +69,7 @@ class Grader(Managed):
             await stack.enter_async_context(part.reward)
 
     def check(self, problem: Problem) -> None:
-        """Raises `UsageError` if no attempt at `problem` could be graded."""
+        """Raise `UsageError` if no attempt at `problem` could be graded."""
         if problem.messages and problem.messages[-1]["role"] == "assistant":
             raise UsageError(
                 f"{problem.row.place} has a prompt that ends with the assistant's reply, which would give it away; "
@@ -90,7 +93,7 @@ class Grader(Managed):
         conversation: Sequence[Message] | None = None,
         accuracy: float | None = None,
     ) -> Grade:
-        """`completion` is all the sampled text, and `answer` what follows the thinking.
+        """Grade an episode. `completion` is all the sampled text, and `answer` what follows the thinking.
 
         An episode of several turns gives its `conversation`, and judges of turns are then left to `grade_turn`.
         `accuracy` is the reward that an environment has worked out itself, and counts if the kind has no other.
@@ -104,7 +107,7 @@ class Grader(Managed):
         return Grade(accuracy + grade.reward, accuracy, {"environment": accuracy} | grade.parts)
 
     async def grade_turn(self, problem: Problem, conversation: Sequence[Message]) -> Grade | None:
-        """What the judges of turns make of the last reply in `conversation`; None if there are no such judges."""
+        """Grade the last reply in `conversation` with the judges of turns. Returns None if there are none."""
         if not (names := [name for name, part in self._parts.items() if part.for_turns]):
             return None
         end = max(index for index, message in enumerate(conversation, 1) if message["role"] == "assistant")

@@ -23,6 +23,8 @@ _VERDICT_TOKENS = 16
 
 
 class JudgeService:
+    """The worker's side of a `LocalJudge`."""
+
     def __init__(self, config: JudgeConfig) -> None:
         try:
             architectures = AutoConfig.from_pretrained(config.model, trust_remote_code=False).architectures or []
@@ -38,7 +40,7 @@ class JudgeService:
             ) from None
 
     def judge(self, batch: list[list[Message]]) -> list[float | str]:
-        """For each a reward, or why there is none."""
+        """Return a reward for each conversation, or the reason why there is none."""
         with torch.inference_mode():
             return self._judge.judge(batch)
 
@@ -57,7 +59,7 @@ class _Model:
         self._special = re.compile("|".join(map(re.escape, special)) or "(?!)")
 
     def _as_text(self, messages: list[Message]) -> list[Message]:
-        """A space breaks up whatever spells one of the model's control tokens."""
+        """Break up with a space whatever spells one of the model's control tokens."""
 
         def broken(text: str) -> str:
             return self._special.sub(lambda token: f"{token[0][0]} {token[0][1:]}", text)
@@ -70,6 +72,8 @@ class _Model:
 
 
 class _RewardModel(_Model):
+    """A sequence classifier, whose output becomes a reward through a sigmoid."""
+
     def __init__(self, config: JudgeConfig) -> None:
         super().__init__(config, AutoModelForSequenceClassification)
         if self._model.config.num_labels > 2:
@@ -99,7 +103,7 @@ class _RewardModel(_Model):
 
 
 class _GenerativeJudge(_Model):
-    """It gives its reasons, and its grade is then read from its probabilities, so it need not keep to a format."""
+    """A chat model that writes its reasons. Its grade is read from its probabilities, so it needs no format."""
 
     def __init__(self, config: JudgeConfig) -> None:
         super().__init__(config, AutoModelForCausalLM)

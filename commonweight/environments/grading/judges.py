@@ -39,6 +39,8 @@ _PASSING_STATUSES = {408, 409, 425, 429, 500, 502, 503, 504, 529}
 
 
 class Judge(Reward):
+    """A reward from 0 to 1 that a model gives."""
+
     def __init__(self, config: JudgeConfig) -> None:
         self.needs_answer = config.show_answer
         self._config = config
@@ -58,7 +60,7 @@ class Judge(Reward):
 
 
 def question(config: JudgeConfig, attempt: Attempt) -> list[Message]:
-    """The judged text is quoted as JSON, so it can neither end its quotation nor speak in another role."""
+    """Return the judge's prompt. The judged text is quoted as JSON, so it can't speak in another role."""
     instructions = (
         f"You are a judge. You will get a conversation as JSON. Grade {_SUBJECTS[config.scope]}, by this rubric:\n\n"
         f"{config.rubric.strip()}\n\n"
@@ -76,6 +78,7 @@ def question(config: JudgeConfig, attempt: Attempt) -> list[Message]:
 
 
 def read_verdict(text: str) -> float | None:
+    """Return the reward for the grade that ends `text`, or None if there is no such grade."""
     found = _VERDICT.search(text) or _BARE_VERDICT.search(text)
     return as_reward(float(found[1])) if found and GRADES[0] <= float(found[1]) <= GRADES[-1] else None
 
@@ -106,10 +109,12 @@ class _Completion(Struct):
 
 
 class _PassingError(RewardError):
-    """Another try may succeed."""
+    """A failure after which another try may succeed."""
 
 
 class EndpointJudge(Judge):
+    """Asks an OpenAI-compatible server, with retries and at most `concurrency` requests at once."""
+
     def __init__(self, config: JudgeConfig) -> None:
         super().__init__(config)
         assert config.url
@@ -159,7 +164,7 @@ class EndpointJudge(Judge):
                 failures += 1
 
     async def _try(self, messages: list[Message]) -> _Choice | None:
-        """None if the request must be sent again in another dialect."""
+        """Send one request. Returns None if it must be sent again with the settings that `_adapt` has changed."""
         settings = dict(self._settings)
         response, body = await self._post(settings | {"messages": messages})
         if response.is_success:
@@ -195,7 +200,10 @@ class EndpointJudge(Judge):
         return response, bytes(body)
 
     def _adapt(self, sent: dict[str, Any], complaint: str) -> bool:
-        """OpenAI's reasoning models refuse a temperature, and have another name for the cap."""
+        """Change the setting that the server complains of, and return whether there was one.
+
+        OpenAI's reasoning models refuse a temperature, and have another name for the cap.
+        """
         if "max_tokens" in sent and "max_completion_tokens" in complaint and "nsupported" in complaint:
             self._settings.pop("max_tokens", None)
             self._settings["max_completion_tokens"] = self._config.max_tokens
@@ -207,7 +215,7 @@ class EndpointJudge(Judge):
 
 
 def _retry_after_s(headers: httpx.Headers) -> float:
-    """The header holds seconds or a date. A date is read against the server's own clock, if it tells it."""
+    """Return the wait that Retry-After asks for. A date is read against the server's clock, if it tells that."""
     value = headers.get("retry-after", "")
     with suppress(ValueError):
         return max(0.0, float(value))
@@ -259,7 +267,7 @@ class LocalJudge(Judge):
                         verdict.set_result(outcome)
 
     async def _judge_batch(self, batch: list[list[Message]]) -> list[float | str]:
-        """For each a reward, or why there is none."""
+        """Return a reward for each conversation, or the reason why there is none."""
         try:
             await self._worker.start()
             async with asyncio.timeout(self._config.timeout_s):

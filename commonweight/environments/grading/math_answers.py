@@ -23,7 +23,10 @@ logging.getLogger("math_verify").setLevel(logging.ERROR)
 
 
 def is_right(answer_text: str, gold: str) -> bool:
-    """Raises `RewardError` if `gold` holds no mathematics. Either may be a bare answer or a worked solution."""
+    """Whether the answer equals `gold`, where either may be bare or a worked solution.
+
+    Raises `RewardError` if `gold` holds no mathematics.
+    """
     expected = gold_answer(gold)
     if _parse(expected) is None:
         shown = gold if len(gold) <= 60 else f"...{gold[-60:]}"
@@ -75,7 +78,7 @@ def _parse(latex: str) -> Any | None:
 
 
 def _numbers_differ(answer: Any, gold: Any) -> bool:
-    """math-verify rounds to six decimal places, so to it all tiny numbers are equal."""
+    """Whether the numbers in two values differ. math-verify rounds to six places, so to it all tiny ones are equal."""
     tolerance = _ROUNDED_TOLERANCE if answer.has(sympy.Float) != gold.has(sympy.Float) else _EXACT_TOLERANCE
     ours, theirs = _numbers(answer), _numbers(gold)
     if len(ours) != len(theirs):

@@ -100,7 +100,7 @@ class _PooledReward(Reward):
         await stack.enter_async_context(self._pool)
 
     async def _score_against(self, reference: object, answer: str, harmless: str, place: str) -> float:
-        """An answer that takes too long is wrong, provided that a `harmless` one can be compared in time."""
+        """Score `answer`. One that takes too long is wrong, provided that a `harmless` one is scored in time."""
         if not answer.strip():
             return 0.0
         score = await self._pool.score(place, answer, reference)
@@ -111,6 +111,8 @@ class _PooledReward(Reward):
 
 
 class MathReward(_PooledReward):
+    """1 if the answer equals a gold one as mathematics."""
+
     needs_answer = True
 
     def __init__(self, config: EnvironmentConfig, time_limit_s: float = TIME_LIMIT_S) -> None:
@@ -129,7 +131,7 @@ class MathReward(_PooledReward):
 
 
 class GeneratedReward(_PooledReward):
-    """Each reasoning-gym task has a scorer of its own, and some give part marks."""
+    """The score that a reasoning-gym task's own scorer gives, which may be part marks."""
 
     def __init__(self, config: EnvironmentConfig) -> None:
         self._pool = RewardPool(config.reward_workers, TIME_LIMIT_S, _generated_scorer, config.generator)
@@ -144,6 +146,8 @@ class GeneratedReward(_PooledReward):
 
 
 class FormatReward(_PooledReward):
+    """1 if a closed thought comes before the answer, and the answer matches a pattern. Either is optional."""
+
     def __init__(self, config: FormatConfig, workers: int) -> None:
         self._config = config
         self._pool = RewardPool(workers, TIME_LIMIT_S, _pattern_scorer)
@@ -163,7 +167,7 @@ class FormatReward(_PooledReward):
 
 
 class FunctionReward(_PooledReward):
-    """`spec` is "rewards.py:score", naming a plain or async `score(completion: str, row: dict) -> float`."""
+    """The user's plain or async `score(completion: str, row: dict) -> float`, named like "rewards.py:score"."""
 
     def __init__(self, spec: str, config: EnvironmentConfig) -> None:
         path, _, self.name = spec.rpartition(":")

@@ -1,4 +1,4 @@
-"""What every reward is given, and what it must do."""
+"""The `Reward` interface, and the two rewards that only compare text: `exact` and `choice`."""
 
 import re
 import unicodedata
@@ -30,9 +30,10 @@ _LISTED = re.compile(r"^[ \t*(-]*+([A-Z])(?:[.):]|\W*$)", re.MULTILINE)
 
 
 class Attempt(Struct, frozen=True):
-    """`completion` is all the sampled text, and `answer` what follows the thinking.
+    """What a reward scores.
 
-    `conversation` runs from the prompt to the last reply, without the thinking.
+    `completion` is all the sampled text, and `answer` what follows the thinking. `conversation` runs from the prompt to
+    the last reply, without the thinking.
     """
 
     problem: Problem
@@ -42,26 +43,28 @@ class Attempt(Struct, frozen=True):
 
 
 class Reward(Managed, ABC):
-    """Entering starts whatever it needs, so that one that can't be loaded fails before any work is done."""
+    """Scores attempts. Entering starts whatever it needs, so that one that can't be loaded fails early."""
 
     needs_answer = False
 
     def check(self, problem: Problem) -> None:
-        """Raises `UsageError` if no attempt at `problem` could be scored. It is called for every row, so is quick."""
+        """Raise `UsageError` if no attempt at `problem` could be scored. It is called for every row, so is quick."""
         return
 
     @abstractmethod
     async def score(self, attempt: Attempt) -> float:
-        """Raises `RewardError` if there is no score to give."""
+        """Return the score, or raise `RewardError` if there is none to give."""
 
 
 def normalized(text: str) -> str:
-    """Without letter case, spacing, typography, a closing full stop, and quotes or bold around it."""
+    """Return `text` without letter case, spacing, typography, a closing full stop, and quotes or bold around it."""
     text = " ".join(unicodedata.normalize("NFKC", text).translate(_TYPEWRITER).casefold().split())
     return text.lstrip("*`\"' ").rstrip("*`\"'. ") or text
 
 
 class ExactReward(Reward):
+    """1 if the answer, or all that it states as one, equals a gold answer once both are normalized."""
+
     needs_answer = True
 
     def __init__(self, normalize: Callable[[str], str] = normalized) -> None:
@@ -74,6 +77,8 @@ class ExactReward(Reward):
 
 
 class ChoiceReward(Reward):
+    """1 if the answer chooses exactly one option, and that is right."""
+
     needs_answer = True
 
     async def score(self, attempt: Attempt) -> float:
@@ -83,7 +88,7 @@ class ChoiceReward(Reward):
 
 
 def _letters(text: str, options: list[str]) -> set[str]:
-    """Those of the options that `text` chooses."""
+    """Return the letters of the options that `text` chooses."""
     known = set(ascii_uppercase[: len(options) or None])
     if (alone := _ALONE.fullmatch(text)) and alone[1].upper() in known:
         return {alone[1].upper()}

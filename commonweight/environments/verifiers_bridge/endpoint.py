@@ -23,7 +23,7 @@ class _Request(msgspec.Struct):
 
 
 class Endpoint:
-    """`sessions` holds, for the id of each live trace, the way to its episode's `Sampler`."""
+    """Serves turns on loopback. `sessions` maps the id of each live trace to a function that samples its next turn."""
 
     def __init__(self) -> None:
         self.secret = secrets.token_urlsafe(32)
@@ -32,7 +32,7 @@ class Endpoint:
 
     @asynccontextmanager
     async def serving(self) -> AsyncIterator[str]:
-        """Gives the base URL."""
+        """Serve for the length of the block, and give the base URL."""
         application = web.Application(client_max_size=_MAX_REQUEST_BYTES)
         application.router.add_post("/inference/v1/generate", self._generate)
         runner = web.AppRunner(application, access_log=None, shutdown_timeout=1)

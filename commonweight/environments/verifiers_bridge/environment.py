@@ -127,7 +127,7 @@ class _EpisodeServer(Managed):
             await self._worker.stop()
 
     async def _stop(self) -> None:
-        """It is asked first, so that the library removes its containers and folders."""
+        """Interrupt the worker before killing it, so that the library removes its containers and folders."""
         try:
             if self._serving:
                 await asyncio.sleep(0)  # only a call that has begun can be interrupted
@@ -139,7 +139,7 @@ class _EpisodeServer(Managed):
 
 @dataclass(frozen=True)
 class Rollout:
-    """`prompt` is for calibration and display. The harness writes the real one, and may add tools to it."""
+    """One task. Its `prompt` is for calibration and display: the harness writes the real one, and may add tools."""
 
     environment: VerifiersSource
     chat: Chat

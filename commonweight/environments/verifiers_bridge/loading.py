@@ -31,7 +31,7 @@ _SCRIPT_METADATA = re.compile(r"^# /// script\n((?:#.*\n)+?)# ///$", re.MULTILIN
 
 class _LocalRuntime(runtimes.SubprocessRuntime):  # type: ignore[misc]
     async def prepare_uv_script(self, script: str | bytes, env: object = None, *, activate: bool = True) -> list[str]:
-        """Scripts run on our own Python. The library would fetch uv, and with it their packages."""
+        """Return a command that runs the script on our own Python. The library would fetch uv, and packages."""
         source = script if isinstance(script, str) else script.decode()
         for header in _SCRIPT_METADATA.findall(source):
             for requirement in tomllib.loads(re.sub(r"(?m)^# ?", "", header)).get("dependencies", []):
@@ -43,7 +43,7 @@ class _LocalRuntime(runtimes.SubprocessRuntime):  # type: ignore[misc]
 
 
 def load_environment(table: dict[str, Any], folder: Path, max_turns: int) -> Env:
-    """`table` is the library's `[env]`. This changes the whole process, so is for a worker."""
+    """Load the environment that the library's `[env]` table names. It changes the process, so is for a worker."""
     _stay_local(json.dumps(table))
     os.chdir(folder)
     sys.path.append(str(folder))
@@ -105,7 +105,7 @@ def _is_unasked(address: str, written: str) -> bool:
 
 
 def _stay_local(written: str) -> None:
-    """For the runtimes and clients that an environment makes in code, where no config shows them."""
+    """Refuse the hosted runtimes and clients that an environment makes in code, where no config shows them."""
     class_of = runtimes._runtime_cls  # every runtime and tunnel begins with this look-up
 
     def local_class_of(config: Any) -> Any:

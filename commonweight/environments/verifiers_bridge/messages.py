@@ -1,4 +1,4 @@
-"""What passes between an episode in the worker and its `Sampler`, as JSON lines on a socket of their own."""
+"""The messages between an episode in the worker and its `Sampler`: JSON lines, on a socket of their own."""
 
 import asyncio
 from typing import Any, TypeVar
@@ -26,7 +26,7 @@ class Prompt(Struct, tag=True):
 
 
 class Sampled(Struct):
-    """`tokens` is empty if the episode has no room for another turn."""
+    """A turn. `tokens` is empty if the episode has no room for another."""
 
     tokens: list[int]
     stopped: bool = False
@@ -50,7 +50,7 @@ class Connection:
         self._writer.write(msgspec.json.encode(message) + b"\n")
 
     async def receive(self, kind: type[T] | Any) -> T:
-        """Raises `EOFError` or `OSError` if the other side has gone."""
+        """Return the next message. Raises `EOFError` or `OSError` if the other side has gone."""
         return msgspec.json.decode(await self._reader.readuntil(), type=kind)
 
     def close(self) -> None:
@@ -58,6 +58,7 @@ class Connection:
 
 
 def read_message(message: dict[str, Any]) -> Message:
+    """Convert one of the library's chat messages to ours, which holds only text."""
     content = message.get("content") or ""
     if isinstance(content, list):
         if any(part.get("type") != "text" for part in content):

@@ -69,7 +69,7 @@ class Renderer:
 
 
 def _rendered(earlier: list[int], new: list[int], messages: list[Message]) -> RenderedTokens:
-    """No id is put down to one message: the library needs that only for its own trainer's masks."""
+    """Wrap ids for the library, with none put down to a message: only its own trainer's masks need that."""
     tokens = earlier + new
     return RenderedTokens(tokens, [-1] * len(tokens), message_roles=[message["role"] for message in messages])
 

@@ -41,7 +41,7 @@ class Tasksets:
         self._taskset = load_environment(table, folder, max_turns).config.taskset
 
     def read(self, changes: dict[str, Any], limit: int | None) -> str:
-        """The tasks' data as JSON, because MessagePack has no integers beyond 64 bits."""
+        """Return the tasks' data as JSON, because MessagePack has no integers beyond 64 bits."""
         try:
             config = type(self._taskset).model_validate(merge_defaults(self._taskset, changes))
             taskset = loaders.load_taskset(config)
@@ -81,7 +81,7 @@ class Episodes:
                 await interrupted.wait()
 
     async def _attend(self, connection: Connection, url: str) -> None:
-        """Cancels the episode if the coordinator gives it up."""
+        """Play the connection's episode, and cancel it if the coordinator hangs up."""
         with closing(connection), suppress(EOFError, OSError):
             start: Start = await connection.receive(Start)
             replies: asyncio.Queue[Sampled] = asyncio.Queue()

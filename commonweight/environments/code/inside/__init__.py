@@ -18,6 +18,7 @@ _FILE = "<code>"
 
 
 def start(main: Callable[..., int]) -> None:
+    """Read the job from stdin, set the process's limits, and exit with the status that `main` returns."""
     cpu_seconds, memory_mb, pipes, arguments = json.load(sys.stdin)
     _limit(resource.RLIMIT_AS, memory_mb * 10**6)
     _limit(resource.RLIMIT_CPU, cpu_seconds, grace=1)  # SIGXCPU names the cause; SIGKILL follows if it is ignored
@@ -35,6 +36,7 @@ def _limit(kind: int, value: int, grace: int = 0) -> None:
 
 
 def script(code: str) -> int:
+    """Run `code` as a notebook's cell: print a last expression's value, or the traceback."""
     module = sys.modules["__main__"] = ModuleType("__main__")
     try:
         tree = ast.parse(code, _FILE)
@@ -53,7 +55,7 @@ def script(code: str) -> int:
 
 
 def program(incoming: int, outgoing: int, readings: list[str]) -> int:
-    """Runs the first of `readings` that compiles."""
+    """Run the first of `readings` that compiles, and answer the tests' calls to it."""
     for source in readings:
         with suppress(SyntaxError, ValueError):
             code = compile(source, "solution.py", "exec")
@@ -69,7 +71,7 @@ def program(incoming: int, outgoing: int, readings: list[str]) -> int:
 
 
 def tester(incoming: int, outgoing: int, helpers: str, names: list[str], tests: str) -> int:
-    """`names` are taken from the program. An exception that escapes is the tests' own fault."""
+    """Run the tests, with `names` taken from the program. An exception that escapes is the tests' own fault."""
     scope: dict[str, Any] = {"__name__": "tests"}
     exec(helpers, scope)
     code = compile(tests, "tests.py", "exec", optimize=0)
@@ -85,5 +87,5 @@ def tester(incoming: int, outgoing: int, helpers: str, names: list[str], tests: 
 
 
 def _is_open(owner: object, name: str) -> bool:
-    """Only the fields of the tests' own classes: those of a function or generator lead to the expected values."""
+    """Admit only fields of the tests' own classes: those of a function or generator lead to expected values."""
     return type(owner).__module__ == "tests" and not name.startswith("_")

@@ -38,9 +38,10 @@ _TYPES = (bool, int, float, complex, str, bytes, list, tuple, set, frozenset, di
 
 
 class Channel:
-    """The other side may use the objects that it was handed, and those of their attributes that `is_open` admits.
+    """One end of the connection between the tests and the program.
 
-    If it leaves or talks nonsense, this process ends as FAILED at once, so that no `except` in a test can hide it.
+    The other side may use the objects that it was handed, and those of their attributes that `is_open` admits. If it
+    leaves or talks nonsense, this process ends as FAILED at once, so that no `except` in a test can hide it.
     """
 
     def __init__(self, incoming: int, outgoing: int, is_open: Callable[[object, str], bool]) -> None:
@@ -63,7 +64,7 @@ class Channel:
             os._exit(FAILED)
 
     def receive(self) -> Any:
-        """Answers the other side's requests until it sends a value or an error."""
+        """Answer the other side's requests until it sends a value, which is returned, or an error."""
         while True:
             try:
                 message = unpack(json.loads(self._incoming.readline(_MAX_MESSAGE_BYTES)), self._resolve)
@@ -151,7 +152,7 @@ class Remote:
 
 
 def _error(name: str, text: str) -> Exception:
-    """A StopIteration would end a test's loop early, and an ImportError would pass for the tests' own fault."""
+    """Rebuild an exception, but no StopIteration, which would end a test's loop, or ImportError, the tests' fault."""
     kind = getattr(builtins, name, None)
     if isinstance(kind, type) and issubclass(kind, Exception) and not issubclass(kind, StopIteration | ImportError):
         return kind(text)
@@ -159,7 +160,7 @@ def _error(name: str, text: str) -> Exception:
 
 
 def pack(value: Any, refer: Callable[[object], list[Any]]) -> Any:
-    """`refer` packs what is not plain."""
+    """Convert a value to JSON's types. `refer` converts what is not plain to a reference."""
     if value is None or isinstance(value, bool | float | str) or (isinstance(value, int) and abs(value) < 1 << 63):
         return value
     if isinstance(value, type) and value in _TYPES:
@@ -171,7 +172,7 @@ def pack(value: Any, refer: Callable[[object], list[Any]]) -> Any:
 
 
 def unpack(data: Any, resolve: Callable[[str, int], object]) -> Any:
-    """`resolve` unpacks what `refer` packed."""
+    """Undo `pack`. `resolve` turns a reference into an object."""
     if data is None or isinstance(data, bool | int | float | str):
         return data
     name, parts = data
