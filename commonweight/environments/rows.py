@@ -6,14 +6,19 @@ from typing import Any
 
 from msgspec import Struct
 
+from commonweight.errors import UsageError
+
 PROMPT_COLUMNS = ("question", "problem", "prompt", "messages")
 ANSWER_COLUMNS = ("answer", "solution", "answers")
 COMPLETION_COLUMNS = ("completion", "response", "output")
 
 MAX_ROW_CHARACTERS = 4_000_000
+MAX_NESTING = 64
+
 # Files that were joined have a byte-order mark on any line, and DOS tools end a file with Ctrl-Z.
 MARKS = "\ufeff\x1a"
 FENCE = re.compile(r"```\w*[ \t]*$", re.MULTILINE)  # around data that was copied from a chat or a README
+_SURROGATE = re.compile("[\ud800-\udfff]")
 
 Message = dict[str, Any]  # `role` and `content`, and perhaps `tool_calls`, `name` and `tool_call_id`
 
@@ -58,6 +63,36 @@ class Problem(Struct, frozen=True):
     @property
     def answers(self) -> list[str]:
         return [] if self.answer is None else [self.answer, *self.aliases]
+
+
+def check_limits(value: object, place: str) -> None:
+    """Raise `UsageError` if a row, or a value from one, is too large or too deeply nested, or is no valid text.
+
+    Its size is the characters of its texts and keys, and one for each item, which is less than it takes in JSON.
+    """
+    level, depth, size = [value], 0, 0
+    while level:
+        inner: list[object] = []
+        for each in level:
+            if isinstance(each, str):
+                size += len(each)
+                if not each.isascii() and _SURROGATE.search(each):
+                    raise UsageError(f"{place} has half of a \\ud800-style pair, as from a cut emoji; remove it.")
+            elif isinstance(each, dict | list | tuple):
+                if depth == MAX_NESTING:
+                    raise too_deep(place)
+                inner += [*each, *each.values()] if isinstance(each, dict) else each
+        level, depth, size = inner, depth + 1, size + len(inner)
+        if size > MAX_ROW_CHARACTERS:
+            raise too_large(place)
+
+
+def too_large(place: str) -> UsageError:
+    return UsageError(f"{place} has over {MAX_ROW_CHARACTERS:,} characters; shorten the row, or remove it.")
+
+
+def too_deep(place: str) -> UsageError:
+    return UsageError(f"{place} is nested over {MAX_NESTING} levels deep; flatten the row.")
 
 
 def with_system(system: str | None, messages: list[Message]) -> list[Message]:

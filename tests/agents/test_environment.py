@@ -57,6 +57,10 @@ class Broken(Environment):
     def prompt(self):
         return self.row["absent"]
 
+class Wordy(Environment):
+    def prompt(self):
+        return "x" * 4_000_001
+
 class Stuck(Environment):
     def reward(self, answer):
         time.sleep(1000)
@@ -121,6 +125,7 @@ async def test_with_nothing_overridden_it_is_one_question_and_its_answer(tmp_pat
         ("Other", ROWS, "has no environment 'Other'"),
         ("Plain", [{"question": "Which?"}], "line 1 has no answer"),
         ("Stuck", ROWS, "line 1 has no prompt; add one, or define Stuck.prompt"),
+        ("Wordy", [{"answer": "red"}], "line 1: What Wordy.prompt returned has over 4,000,000 characters"),
         ("Broken", [{"answer": "red"}], r"Broken.prompt raised KeyError \('absent'\)"),
     ],
 )

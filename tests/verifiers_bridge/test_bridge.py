@@ -118,6 +118,11 @@ async def test_episodes_that_go_well_and_badly(capfd):
             await Rollout(environment, CHAT, Row({"prompt": 7}, "here"), []).play(Script())
 
 
+def test_a_task_that_is_too_large_is_named():
+    with pytest.raises(UsageError, match="two_turns, task 1 has over 4,000,000 characters"):
+        source(HERE, {"taskset": {"id": "two_turns", "prompts": ["Speak.", "x" * 4_000_001]}})
+
+
 def test_an_environment_trains_through_the_swarm(tmp_path):
     tiny_model("llama", vocab_size=257).save_pretrained(tmp_path / "model")
     byte_tokenizer(TEMPLATE).save_pretrained(tmp_path / "model")

@@ -126,5 +126,5 @@ class _CustomEnv(EpisodeEnv):
             raise RewardError(
                 f"{self._row.place}: {self._host.title} failed at `{method}`. {error} Mend it, or raise tool_timeout_s."
             ) from None
-        except RewardError as error:
-            raise RewardError(f"{self._row.place}: {error}") from None
+        except (RewardError, UsageError) as error:
+            raise type(error)(f"{self._row.place}: {error}") from None

@@ -19,6 +19,7 @@ import msgspec
 from commonweight.environments.agents.environment import Environment
 from commonweight.environments.agents.tool_calls import MAX_RESULT_CHARACTERS, Tool, ToolError
 from commonweight.environments.lifecycle import Managed
+from commonweight.environments.rows import check_limits
 from commonweight.environments.user_code import describe, finite, load_module
 from commonweight.errors import RewardError, UsageError
 
@@ -208,6 +209,7 @@ class Episodes(Managed):
             prompt = msgspec.convert(msgspec.to_builtins(prompt), str | list[dict[str, Any]] | None)
         except (TypeError, ValueError):
             raise self._returned("prompt", prompt, "text or a list of messages") from None
+        check_limits(prompt, f"What {self._name}.prompt returned")
         return prompt, msgspec.to_builtins([each.tool for each in episode.tools.values()])
 
     async def observe(self, number: int, messages: list[dict[str, Any]]) -> None:

@@ -1,18 +1,20 @@
 """Reads rows from Arrow's columns: Parquet files, and Hugging Face data sets."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
-from commonweight.environments.rows import Row
+from commonweight.environments.rows import MAX_ROW_CHARACTERS, Row, too_large
 from commonweight.errors import UsageError, missing_extra
 
 MAX_ROW_GROUP_BYTES = 4_000_000_000
 
 _BATCH_ROWS = 256
+_BATCH_BYTES = 1 << 30
+_MAX_ROW_BYTES = 8 * MAX_ROW_CHARACTERS  # in Arrow's memory; no character takes over 4, and no plain number over 8
 
 
 def read_parquet(path: Path) -> Iterator[Row]:
@@ -21,11 +23,12 @@ def read_parquet(path: Path) -> Iterator[Row]:
 
     try:
         with pyarrow.parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
-            groups = map(file.metadata.row_group, range(file.num_row_groups))
-            if any(group.total_byte_size > MAX_ROW_GROUP_BYTES for group in groups):
+            largest = max((file.metadata.row_group(n).total_byte_size for n in range(file.num_row_groups)), default=0)
+            if largest > MAX_ROW_GROUP_BYTES:
                 raise UsageError(f"{path} has a row group of over 4 GB; write it again with smaller ones.")
-            batches = (batch.to_pydict() for batch in file.iter_batches(_BATCH_ROWS, use_threads=False))
-            yield from _rows(batches, file.schema_arrow, path.name)
+            # A value that is repeated is stored once, so each row of a batch may be as large as its whole group.
+            batch_rows = min(1 + _BATCH_BYTES // max(largest, 1), _BATCH_ROWS)
+            yield from _rows(file.iter_batches(batch_rows, use_threads=False), path.name)
     except (pyarrow.ArrowException, OSError, ValueError, OverflowError) as error:
         raise UsageError(f"{path} can't be read as Parquet ({_cause(error)}); check that it was saved whole.") from None
 
@@ -43,7 +46,10 @@ def read_data_set(name: str, subset: str | None, split: str) -> Iterator[Row]:
             data_set = found[split] if isinstance(found, datasets.DatasetDict) else found
         else:
             data_set = datasets.load_dataset(name, subset, split=split)
-        yield from _rows(data_set.iter(_BATCH_ROWS), data_set.data.schema, f"{Path(name).name} ({split})")
+        batches = data_set.with_format("arrow").iter(_BATCH_ROWS)
+        yield from _rows(batches, f"{Path(name).name} ({split})", data_set.features.decode_batch)
+    except UsageError:
+        raise
     except Exception as error:  # datasets, the hub and Arrow each have their own
         raise UsageError(
             f"Can't load the {split!r} split of the data set {name} ({_cause(error)}); "
@@ -51,17 +57,30 @@ def read_data_set(name: str, subset: str | None, split: str) -> Iterator[Row]:
         ) from None
 
 
-def _rows(batches: Iterable[dict[str, list[Any]]], schema: Any, name: str) -> Iterator[Row]:
+def _rows(batches: Iterable[Any], name: str, decode: Callable[[Any], dict[str, list[Any]]] = dict) -> Iterator[Row]:
+    """Convert Arrow's batches to rows. A large batch goes row by row, and a huge row is refused unconverted."""
     import numpy as np
 
-    single_precision = [field.name for field in schema if field.type == "float32"]
     number = 0
     for batch in batches:
-        for column in single_precision:  # or 0.1 would be 0.10000000149011612
-            batch[column] = [value and float(str(np.float32(value))) for value in batch[column]]
-        for values in zip(*msgspec.to_builtins(batch, enc_hook=str).values(), strict=True):
-            number += 1
-            yield Row(dict(zip(batch, values, strict=True)), f"{name}, row {number}")
+        is_large = batch.nbytes > _MAX_ROW_BYTES
+        for part in (batch.slice(index, 1) for index in range(len(batch))) if is_large else [batch]:
+            if is_large and sum(map(_own_bytes, part.columns)) > _MAX_ROW_BYTES:
+                raise too_large(f"{name}, row {number + 1}")
+            columns = decode(part.to_pydict())
+            for field in part.schema:
+                if field.type == "float32":  # or 0.1 would be 0.10000000149011612
+                    columns[field.name] = [value and float(str(np.float32(value))) for value in columns[field.name]]
+            for values in zip(*msgspec.to_builtins(columns, enc_hook=str).values(), strict=True):
+                number += 1
+                yield Row(dict(zip(columns, values, strict=True)), f"{name}, row {number}")
+
+
+def _own_bytes(column: Any) -> int:
+    """Return a column's size, without the values of its dictionary that only other rows use."""
+    import pyarrow
+
+    return int((column.cast(column.type.value_type) if pyarrow.types.is_dictionary(column.type) else column).nbytes)
 
 
 def _cause(error: Exception) -> str:

@@ -1,20 +1,16 @@
 """Reads rows from JSON: objects one after another, as in JSONL, or in a list, or within one document."""
 
-import itertools
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
-from commonweight.environments.rows import FENCE, MARKS, MAX_ROW_CHARACTERS, Row
+from commonweight.environments.rows import FENCE, MARKS, MAX_ROW_CHARACTERS, Row, too_deep
 from commonweight.errors import UsageError
 
 MAX_DOCUMENT_CHARACTERS = 256_000_000
-MAX_NESTING = 64
 
 _BETWEEN_ROWS = re.compile(rf"(?:[\s,{MARKS}]++|(?://|#)[^\n]*+|{FENCE.pattern})*+", re.MULTILINE)
-_STRING_OR_TEXT = re.compile(r'"(?:[^"\\]++|\\.)*+"?|[^"\[\]{}]+')
-_SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
 _MEND = 'write one JSON object on each line, such as {"question": "1 + 1?", "answer": "2"}'
 
 
@@ -63,15 +59,10 @@ class _Scanner:
                         continue
                 raise self._invalid(error) from None
             except RecursionError:
-                raise self._too_deep() from None
+                raise too_deep(self.place) from None
             except ValueError:
                 raise UsageError(f"{self.place} has a number with too many digits; put it in quotes.") from None
         self._check_size(end, max_characters)
-        source = self._text[self._position : end]
-        if _is_too_deep(source):
-            raise self._too_deep()
-        if _SURROGATE_ESCAPE.search(source) and re.search("[\ud800-\udfff]", json.dumps(value, ensure_ascii=False)):
-            raise UsageError(f"{self.place} has half of a \\ud800-style pair, as from a cut emoji; remove it.")
         self._move_to(end)
         return value
 
@@ -100,9 +91,6 @@ class _Scanner:
     def _check_size(self, end: int, max_characters: int) -> None:
         if end - self._position > max_characters:
             raise UsageError(f"{self.place} has over {max_characters:,} characters; {_MEND}.")
-
-    def _too_deep(self) -> UsageError:
-        return UsageError(f"{self.place} is nested over {MAX_NESTING} levels deep; flatten the row.")
 
     def _invalid(self, error: json.JSONDecodeError) -> UsageError:
         line = self._line + self._text.count("\n", self._position, error.pos)
@@ -135,7 +123,7 @@ def read_json_rows(pieces: Iterator[str], name: str, may_be_document: bool) -> I
         raise UsageError(f"{scanner.place} ends the file within a list; check that it was saved whole.")
 
 
-def _rows_within(document: dict[str, Any], name: str) -> list[dict[str, Any]] | None:
+def _rows_within(document: dict[str, Any], name: str) -> Iterable[dict[str, Any]] | None:
     """Return the rows that `document` wraps, or None if it is itself a row."""
     values = list(document.values())
     lists = [key for key, value in document.items() if _is_list_of_rows(value)]
@@ -146,16 +134,9 @@ def _rows_within(document: dict[str, Any], name: str) -> list[dict[str, Any]] | 
     if not values or not all(isinstance(value, dict) for value in values):
         return None
     if all(key.isdecimal() for value in values for key in value):  # column by column, as pandas writes by default
-        return [{column: cells.get(key) for column, cells in document.items()} for key in values[0]]
+        return ({column: cells.get(key) for column, cells in document.items()} for key in values[0])
     return values
 
 
 def _is_list_of_rows(value: object) -> bool:
     return isinstance(value, list) and bool(value) and all(isinstance(v, dict) and "role" not in v for v in value)
-
-
-def _is_too_deep(text: str) -> bool:
-    if text.count("{") + text.count("[") <= MAX_NESTING:
-        return False
-    depths = itertools.accumulate(1 if bracket in "[{" else -1 for bracket in _STRING_OR_TEXT.sub("", text))
-    return any(depth > MAX_NESTING for depth in depths)

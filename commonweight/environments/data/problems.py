@@ -10,7 +10,7 @@ from decimal import Decimal
 from typing import Any
 
 from commonweight.environments.config import GENERATED_KIND, EnvironmentConfig
-from commonweight.environments.rows import ANSWER_COLUMNS, PROMPT_COLUMNS, Message, Problem, Row
+from commonweight.environments.rows import ANSWER_COLUMNS, PROMPT_COLUMNS, Message, Problem, Row, check_limits
 from commonweight.errors import UsageError
 
 _CHOICES_COLUMNS = ("choices", "options")
@@ -153,7 +153,8 @@ def _unpacked(cell: str, place: str) -> Any:
     """Parse a list that was saved in a table's cell, as JSON or as pandas prints it."""
     for parse in (json.loads, ast.literal_eval):
         with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
-            return json.loads(json.dumps(parse(cell.strip()), ensure_ascii=False).encode())
+            check_limits(value := parse(cell.strip()), place)
+            return json.loads(json.dumps(value))
     raise UsageError(f"{place} has {cell[:40]!r} where a list should be; write the list as JSON.")
 
 

@@ -21,7 +21,7 @@ from commonweight.environments.data.arrow import read_data_set, read_parquet
 from commonweight.environments.data.json_rows import read_json_rows
 from commonweight.environments.data.tables import Columns, read_table
 from commonweight.environments.generated import generate_rows
-from commonweight.environments.rows import ANSWER_COLUMNS, Row
+from commonweight.environments.rows import ANSWER_COLUMNS, Row, check_limits
 from commonweight.errors import CommonweightError, UsageError
 from commonweight.runtime.files import move_durably
 
@@ -37,7 +37,10 @@ _PIECE_CHARACTERS = 1 << 16
 
 
 class DiskRows(Sequence[Row]):
-    """Rows copied to a temporary file, so that they take 8 bytes of memory each and outlive their source."""
+    """Rows copied to a temporary file, so that they take 8 bytes of memory each and outlive their source.
+
+    The rows of every format pass through here, and are held to the same limits.
+    """
 
     def __init__(self, rows: Iterable[Row]) -> None:
         self._descriptor, path = tempfile.mkstemp(prefix="commonweight-rows-")
@@ -49,6 +52,7 @@ class DiskRows(Sequence[Row]):
                 for row in rows:
                     if len(self) == MAX_ROWS:
                         raise UsageError(f"{row.place} is past the limit of {MAX_ROWS:,} rows; split the data.")
+                    check_limits(row.fields, row.place)
                     self._offsets.append(self._offsets[-1] + file.write(marshal.dumps((row.fields, row.place))))
         except OSError as error:
             raise CommonweightError(

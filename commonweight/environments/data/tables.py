@@ -19,6 +19,7 @@ from commonweight.environments.rows import (
     PROMPT_COLUMNS,
     Row,
     column_key,
+    too_large,
 )
 from commonweight.errors import UsageError
 
@@ -72,7 +73,7 @@ def _lines(pieces: Iterator[str], name: str) -> Iterator[str]:
     for piece in pieces:
         line += piece
         if len(line) > MAX_ROW_CHARACTERS:
-            raise UsageError(f"{name}, line {number} has over {MAX_ROW_CHARACTERS:,} characters; shorten it.")
+            raise too_large(f"{name}, line {number}")
         if line.endswith("\n"):
             yield line.lstrip(MARKS)
             line, number = "", number + 1
@@ -121,7 +122,9 @@ def _records(lines: Iterable[str], header: _Header, name: str) -> Iterator[tuple
             taken.append(line)
             size += len(line)
             if size > MAX_ROW_CHARACTERS:
-                return
+                raise UsageError(
+                    f"{name}, line {number} has over {MAX_ROW_CHARACTERS:,} characters; shorten it, or close its quote."
+                )
             yield line
 
     reader = csv.reader(feed(), delimiter=header.separator, skipinitialspace=True, strict=True)

@@ -17,6 +17,7 @@ from verifiers.v1.trace import Trace
 from verifiers.v1.utils import loaders
 from verifiers.v1.utils.generic import merge_defaults
 
+from commonweight.environments.rows import check_limits
 from commonweight.environments.verifiers_bridge.endpoint import Endpoint
 from commonweight.environments.verifiers_bridge.loading import describe, load_environment
 from commonweight.environments.verifiers_bridge.messages import (
@@ -46,7 +47,13 @@ class Tasksets:
             config = type(self._taskset).model_validate(merge_defaults(self._taskset, changes))
             taskset = loaders.load_taskset(config)
             tasks = islice(taskset, limit or (None if taskset.bounded else _TASKS_OF_AN_ENDLESS_SET))
-            return json.dumps([task.data.model_dump(mode="json") for task in tasks])
+            rows = []
+            for index, task in enumerate(tasks):
+                rows.append(task.data.model_dump(mode="json"))
+                check_limits(rows[-1], f"{self._taskset.id}, task {index}")
+            return json.dumps(rows)
+        except UsageError:
+            raise
         except Exception as error:  # the environment's own code runs here
             raise UsageError(f"Can't read the tasks of {self._taskset.id}: {describe(error)}") from None
 

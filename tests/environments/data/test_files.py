@@ -12,8 +12,7 @@ import pytest
 
 from commonweight.environments.config import EnvironmentConfig
 from commonweight.environments.data import open_file, open_rows, read_problem, write_rows
-from commonweight.environments.data.json_rows import MAX_NESTING
-from commonweight.environments.rows import MAX_ROW_CHARACTERS, Row
+from commonweight.environments.rows import MAX_NESTING, MAX_ROW_CHARACTERS, Row
 from commonweight.errors import UsageError
 
 # U+0A0A holds newline bytes in UTF-16, and U+2028 ends a line for str.splitlines.
