@@ -3,7 +3,6 @@
 import difflib
 import inspect
 import json
-import math
 import re
 from collections.abc import Iterator
 from contextlib import suppress
@@ -12,6 +11,7 @@ from typing import Any
 from commonweight.environments.config import EnvironmentConfig
 from commonweight.environments.grading.extraction import stated
 from commonweight.environments.rows import Row
+from commonweight.environments.user_code import is_usable_reward
 from commonweight.errors import RewardError, UsageError, missing_extra
 from commonweight.runtime.terminal import Progress
 
@@ -96,7 +96,7 @@ def _score(task: Any, answer: str, entry: dict[str, Any]) -> float | None:
     for shape in (entry, _with_tuples(entry)):  # JSON has turned tuples into lists, which some scorers tell apart
         with suppress(Exception):
             scores.append(float(task.score_answer(answer, shape)))
-    return max(filter(math.isfinite, scores), default=None)
+    return max(filter(is_usable_reward, scores), default=None)
 
 
 def _with_tuples(value: Any) -> Any:

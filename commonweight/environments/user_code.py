@@ -12,6 +12,9 @@ from typing import Any
 
 from commonweight.errors import UsageError
 
+MAX_REWARD = 1e30  # so that sums over a step's turns and episodes fit a float32, and their squares a float64
+USABLE_REWARD = f"a number within ±{MAX_REWARD:g}"
+
 
 def load_module(path: Path) -> ModuleType:
     """Import the Python file at `path`, which may import the modules beside it."""
@@ -30,12 +33,11 @@ def load_module(path: Path) -> ModuleType:
     return module
 
 
-def finite(value: Any) -> float | None:
-    """None unless `value` is a finite number, which may be NumPy's or PyTorch's."""
+def is_usable_reward(value: Any) -> bool:
+    """Whether `value` is a number within ±`MAX_REWARD`, which may be NumPy's or PyTorch's."""
     with suppress(TypeError, ValueError, OverflowError, RuntimeError):
-        if math.isfinite(value):
-            return float(value)
-    return None
+        return math.fabs(value) <= MAX_REWARD
+    return False
 
 
 def describe(error: BaseException, path: Path) -> str:

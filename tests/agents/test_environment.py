@@ -61,6 +61,13 @@ class Wordy(Environment):
     def prompt(self):
         return "x" * 4_000_001
 
+class Lavish(Environment):
+    def turn_reward(self):
+        return self.row["turn"]
+
+    def reward(self, answer):
+        return self.row["outcome"]
+
 class Stuck(Environment):
     def reward(self, answer):
         time.sleep(1000)
@@ -105,6 +112,14 @@ async def test_faults_are_errors_and_never_rewards_and_a_blocked_episode_holds_u
         assert (await play(source, "1", "2", "7"))[0].reward == 6 and not blocked.done()
         (tmp_path / "go").touch()
         assert (await blocked)[0].reward == 0
+
+
+async def test_a_huge_reward_for_a_turn_or_the_outcome_is_an_error(tmp_path):
+    rows = [{"question": "?", "turn": 1.7e308, "outcome": 0}, {"question": "?", "turn": 0, "outcome": -1.7e308}]
+    async with own(tmp_path, "Lavish", rows) as source:
+        for row, method in enumerate(["turn_reward", "reward"]):
+            with pytest.raises(RewardError, match=rf"Lavish\.{method} returned -?1\.7e\+308"):
+                await play(source, "Yes.", row=row)
 
 
 async def test_a_method_that_hangs_is_an_error(tmp_path):

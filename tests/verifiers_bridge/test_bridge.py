@@ -110,7 +110,8 @@ async def test_episodes_that_go_well_and_badly(capfd):
 
         with pytest.raises(RewardError, match="its own time limit"):
             await play("Speak.", timeout={"agent": 1e-9})
-        failures = {"forget": "doesn't continue", "nan": "not finite", "raise": "a bug", "die": "process died"}
+        failures = dict.fromkeys(["huge part", "huge when weighted", "nan"], "not a number within")
+        failures |= {"forget": "doesn't continue", "raise": "a bug", "die": "process died"}
         for prompt, complaint in failures.items():
             with pytest.raises(RewardError, match=f"here: .*{complaint}"):
                 await play(prompt)

@@ -31,11 +31,12 @@ class Prompt(vf.Task[vf.TaskData]):
     async def letters(self, trace):
         if self.data.prompt == "raise":
             raise KeyError("a bug")
-        return float("nan") if self.data.prompt == "nan" else sum(map(str.isalpha, trace.last_reply)) / 10
+        odd = {"nan": float("nan"), "huge when weighted": 1e30}
+        return odd.get(self.data.prompt, sum(map(str.isalpha, trace.last_reply)) / 10)
 
     @vf.reward(weight=0)
     async def turns(self, trace):
-        return trace.num_turns
+        return 1.7e308 if self.data.prompt == "huge part" else trace.num_turns
 
 
 class PromptsConfig(vf.TasksetConfig):

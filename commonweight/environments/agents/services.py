@@ -20,7 +20,7 @@ from commonweight.environments.agents.environment import Environment
 from commonweight.environments.agents.tool_calls import MAX_RESULT_CHARACTERS, Tool, ToolError
 from commonweight.environments.lifecycle import Managed
 from commonweight.environments.rows import check_limits
-from commonweight.environments.user_code import describe, finite, load_module
+from commonweight.environments.user_code import USABLE_REWARD, describe, is_usable_reward, load_module
 from commonweight.errors import RewardError, UsageError
 
 _SECTION = re.compile(r"^(?:Args|Arguments|Returns|Raises):$", re.MULTILINE)
@@ -231,11 +231,11 @@ class Episodes(Managed):
         """Return the turn's reward, and whether the episode is done."""
         episode, environment = self._find(number)
         reward = await self._run(episode, "turn_reward", environment.turn_reward)
-        return self._finite("turn_reward", reward), bool(environment.done)
+        return self._checked_reward("turn_reward", reward), bool(environment.done)
 
     async def reward(self, number: int, answer: str) -> float:
         episode, environment = self._find(number)
-        return self._finite("reward", await self._run(episode, "reward", environment.reward, answer))
+        return self._checked_reward("reward", await self._run(episode, "reward", environment.reward, answer))
 
     async def close(self, number: int) -> None:
         if (episode := self._episodes.pop(number, None)) is None:
@@ -263,10 +263,10 @@ class Episodes(Managed):
                 f"{self._name}.{method} raised {describe(error.raised, self._path)}; mend {self._path.name}."
             ) from None
 
-    def _finite(self, method: str, value: Any) -> float:
-        if (number := finite(value)) is None:
-            raise self._returned(method, value, "a finite number")
-        return number
+    def _checked_reward(self, method: str, value: Any) -> float:
+        if not is_usable_reward(value):
+            raise self._returned(method, value, USABLE_REWARD)
+        return float(value)
 
     def _returned(self, method: str, value: object, wanted: str) -> RewardError:
         return RewardError(f"{self._name}.{method} returned {reprlib.repr(value)}; it must return {wanted}.")

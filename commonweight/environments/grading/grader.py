@@ -13,7 +13,8 @@ from commonweight.environments.grading.pooled import FormatReward, FunctionRewar
 from commonweight.environments.grading.rewards import Attempt, ChoiceReward, ExactReward, Reward
 from commonweight.environments.lifecycle import Managed
 from commonweight.environments.rows import ANSWER_COLUMNS, Message, Problem
-from commonweight.errors import UsageError
+from commonweight.environments.user_code import USABLE_REWARD, is_usable_reward
+from commonweight.errors import RewardError, UsageError
 
 _BUILT_IN: dict[str, Callable[[EnvironmentConfig], Reward]] = {
     "math": MathReward,
@@ -101,10 +102,8 @@ class Grader(Managed):
         one_turn = [*problem.messages, {"role": "assistant", "content": answer}]
         attempt = Attempt(problem, completion, answer, one_turn if conversation is None else list(conversation))
         names = [name for name, part in self._parts.items() if conversation is None or not part.for_turns]
-        grade = await self._grade(attempt, names)
-        if accuracy is None or self._has_own:
-            return grade
-        return Grade(accuracy + grade.reward, accuracy, {"environment": accuracy} | grade.parts)
+        given = {} if accuracy is None or self._has_own else {"environment": accuracy}
+        return await self._grade(attempt, names, given)
 
     async def grade_turn(self, problem: Problem, conversation: Sequence[Message]) -> Grade | None:
         """Grade the last reply in `conversation` with the judges of turns. Returns None if there are none."""
@@ -113,17 +112,22 @@ class Grader(Managed):
         end = max(index for index, message in enumerate(conversation, 1) if message["role"] == "assistant")
         reply = conversation[end - 1]["content"]
         attempt = Attempt(problem, reply, reply, list(conversation[:end]))
-        return await self._grade(attempt, names)
+        return await self._grade(attempt, names, {})
 
-    async def _grade(self, attempt: Attempt, names: list[str]) -> Grade:
+    async def _grade(self, attempt: Attempt, names: list[str], given: dict[str, float]) -> Grade:
+        """Score the parts in `names`, and add them to the `given` ones, which have a weight of 1."""
         # One that fails doesn't cancel the others, which would cost them their workers.
         scores = await asyncio.gather(*(self._parts[n].reward.score(attempt) for n in names), return_exceptions=True)
-        parts = {}
+        place, parts, reward = attempt.problem.row.place, dict(given), sum(given.values(), 0.0)
         for name, score in zip(names, scores, strict=True):
             if isinstance(score, BaseException):
                 raise score
+            if not is_usable_reward(score):
+                raise RewardError(f"{place}: The reward {name} gave {score:g}; it must give {USABLE_REWARD}.")
             parts[name] = score
-        reward = sum((self._parts[name].weight * score for name, score in parts.items()), 0.0)
+            reward += self._parts[name].weight * score
+        if not is_usable_reward(reward):
+            raise RewardError(f"{place}: The weighted rewards add up to {reward:g}; they must make {USABLE_REWARD}.")
         return Grade(reward, next(iter(parts.values()), 0.0), parts)
 
     def _add(self, name: str, reward: Reward, weight: float = 1.0, for_turns: bool = False) -> None:

@@ -17,7 +17,7 @@ from commonweight.environments.grading.extraction import holds_gold_answer
 from commonweight.environments.grading.rewards import Attempt, Reward
 from commonweight.environments.lifecycle import Managed
 from commonweight.environments.rows import Problem
-from commonweight.environments.user_code import describe, finite, load_module
+from commonweight.environments.user_code import USABLE_REWARD, describe, is_usable_reward, load_module
 from commonweight.errors import CommonweightError, RewardError, UsageError, WorkerError
 from commonweight.runtime.workers import Worker
 
@@ -230,8 +230,8 @@ def _function_scorer(file: str, name: str, title: str) -> Scorer:
                 value = runner.get_loop().run_until_complete(value)
         except BaseException as error:
             raise RewardError(f"{title} raised {describe(error, Path(file))}; mend the function.") from None
-        if (number := finite(value)) is None:
-            raise RewardError(f"{title} returned {reprlib.repr(value)}; it must return a finite number.")
-        return number
+        if not is_usable_reward(value):
+            raise RewardError(f"{title} returned {reprlib.repr(value)}; it must return {USABLE_REWARD}.")
+        return float(value)
 
     return score

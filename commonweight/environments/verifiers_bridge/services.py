@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import math
 import os
 import signal
 from contextlib import closing, suppress
@@ -18,6 +17,7 @@ from verifiers.v1.utils import loaders
 from verifiers.v1.utils.generic import merge_defaults
 
 from commonweight.environments.rows import check_limits
+from commonweight.environments.user_code import USABLE_REWARD, is_usable_reward
 from commonweight.environments.verifiers_bridge.endpoint import Endpoint
 from commonweight.environments.verifiers_bridge.loading import describe, load_environment
 from commonweight.environments.verifiers_bridge.messages import (
@@ -138,6 +138,8 @@ class Episodes:
         if len(traces) != 1 or not traces[0].agent.trainable:
             return Failed("exactly one agent, a trainable one, must use the run's model; give any other a `client`")
         rewards = traces[0].rewards
-        if not rewards or not all(each and math.isfinite(each.value) for each in rewards.values()):
-            return Failed(f"a reward is missing or not finite ({traces[0].stop_condition}, {rewards})")
-        return Scored(traces[0].reward, {name: each.score for name, each in rewards.items()})
+        if rewards and all(rewards.values()):
+            parts = {name: each.score for name, each in rewards.items()}
+            if all(map(is_usable_reward, [traces[0].reward, *parts.values()])):
+                return Scored(traces[0].reward, parts)
+        return Failed(f"a reward is missing, or not {USABLE_REWARD} ({traces[0].stop_condition}, {rewards})")

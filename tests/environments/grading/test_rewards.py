@@ -90,6 +90,25 @@ async def test_a_kind_supplies_its_own_reward_unless_the_user_replaces_it(tmp_pa
         assert await grader.grade(problem(), "ab", "ab", accuracy=3) == Grade(7, 7, {"score": 7})
 
 
+@pytest.mark.parametrize("score", [1.7e308, -1e31, float("nan")])
+async def test_no_kind_of_reward_may_be_huge(score):
+    class Constant(Reward):
+        async def score(self, attempt):
+            return score
+
+    with pytest.raises(RewardError, match="line 3: The reward code gave"):
+        await Grader(EnvironmentConfig(kind="code"), Constant()).grade(problem(), "", "")
+
+
+async def test_weights_may_not_make_a_reward_huge(tmp_path):
+    (tmp_path / "rewards.py").write_text("def score(completion, row): return 1e30")
+    function = FunctionConfig(reward=f"{tmp_path}/rewards.py:score", weight=0.75)
+    async with Grader(EnvironmentConfig(kind="tools", function=[function])) as grader:
+        assert (await grader.grade(problem(), "", "")).reward == 0.75 * 1e30
+        with pytest.raises(RewardError, match=r"line 3: The weighted rewards add up to 1\.75e\+30"):
+            await grader.grade(problem(), "", "", accuracy=1e30)
+
+
 @pytest.mark.parametrize("keyword", ["def", "async def"])
 async def test_a_function_sees_the_row_and_its_sibling_modules(tmp_path, keyword):
     (tmp_path / "helper.py").write_text("BONUS = 0.5")
@@ -125,6 +144,8 @@ async def test_a_broken_function_is_an_error_and_the_next_call_works(tmp_path):
         "os._exit(0)": "process exited",
         "float('nan')": "returned nan",
         "float('inf')": "returned inf",
+        "1.7e308": r"returned 1.7e\+308; it must return a number within ±1e\+30",
+        "-2e30": "returned -2e",
         "'1'": "returned '1'",
         "print(1)": "returned None",
         "time.sleep(600)": "took over 3 s",
