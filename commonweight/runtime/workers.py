@@ -70,6 +70,10 @@ class Worker:
     async def __aexit__(self, *_: object) -> None:
         await self.stop()
 
+    @property
+    def pid(self) -> int | None:
+        return self._process.pid if self._process else None
+
     async def start(self) -> None:
         """Start a process, unless one is running."""
         async with self._one_at_a_time:

@@ -8,9 +8,11 @@ import sys
 from pathlib import Path
 
 import httpx
+import psutil
 import pytest
 from transformers import GenerationConfig
 
+from commonweight.environments import lifecycle
 from commonweight.environments.chat import Chat
 from commonweight.environments.config import BudgetConfig, EnvironmentConfig
 from commonweight.environments.kinds import open_environment
@@ -117,6 +119,20 @@ async def test_episodes_that_go_well_and_badly(capfd):
                 await play(prompt)
         with pytest.raises(RewardError, match="`prompt"):  # only a new process can tell what is wrong with it
             await Rollout(environment, CHAT, Row({"prompt": 7}, "here"), []).play(Script())
+
+
+async def test_a_process_that_leaks_is_replaced(monkeypatch):
+    async def leak():
+        task = environment.make_task(Row({"prompt": "leak"}, "here"), None, CHAT)
+        return int((await task.play(Script("a<eos>", "b<eos>"))).reward)
+
+    monkeypatch.setattr(lifecycle, "LEAK_ALLOWANCE_BYTES", 0)
+    async with source(HERE, {"taskset": {"id": "two_turns"}}) as environment:
+        first = psutil.Process(await leak())
+        for _ in range(20):
+            if await leak() != first.pid:
+                break
+        assert not first.is_running()
 
 
 def test_a_task_that_is_too_large_is_named():

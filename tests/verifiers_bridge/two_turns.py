@@ -8,6 +8,8 @@ from verifiers.v1.runtimes import ProgramResult
 
 __all__ = ["Prompts", "TwoTurns"]
 
+_kept = []
+
 
 class TwoTurns(vf.Harness[vf.HarnessConfig]):
     EXECUTES_CODE = NEEDS_CONTAINER = False
@@ -31,6 +33,9 @@ class Prompt(vf.Task[vf.TaskData]):
     async def letters(self, trace):
         if self.data.prompt == "raise":
             raise KeyError("a bug")
+        if self.data.prompt == "leak":
+            _kept.append(b"x" * (100 << 20))
+            return os.getpid() / 2
         odd = {"nan": float("nan"), "huge when weighted": 1e30}
         return odd.get(self.data.prompt, sum(map(str.isalpha, trace.last_reply)) / 10)
 

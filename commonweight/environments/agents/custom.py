@@ -2,7 +2,7 @@
 
 import zlib
 from collections.abc import AsyncIterator, Sequence
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, closing
 from itertools import count
 from pathlib import Path
 from typing import Any, cast
@@ -15,6 +15,7 @@ from commonweight.environments.agents.tool_calls import Tool, ToolCall, ToolErro
 from commonweight.environments.agents.tools import ToolSource
 from commonweight.environments.config import BudgetConfig, EnvironmentConfig
 from commonweight.environments.data import read_problem
+from commonweight.environments.lifecycle import Recycled
 from commonweight.environments.rows import Message, Problem, Row
 from commonweight.errors import RewardError, UsageError
 
@@ -28,7 +29,8 @@ class CustomSource(ToolSource):
         path, _, name = config.kind.rpartition(":")
         if not (path and name.isidentifier()):
             raise UsageError(f'The kind {config.kind!r} must name a file and a class, like "my_env.py:MyEnvironment".')
-        self._host = Host(name, config.tool_timeout_s, "services:Episodes", Path(path).absolute(), name)
+        file = Path(path).absolute()
+        self._hosts = Recycled(name, lambda: Host(name, config.tool_timeout_s, "services:Episodes", file, name))
         self._numbers = count()
         self._previews: dict[str, EpisodeEnv] = {}
         super().__init__(config, budget, max_tokens)
@@ -43,17 +45,15 @@ class CustomSource(ToolSource):
 
     @asynccontextmanager
     async def open_episode(self, problem: Problem) -> AsyncIterator[EpisodeEnv]:
-        env = _CustomEnv(self._host, next(self._numbers), problem.row, self._has_reward)
-        try:
-            prompt, tools = await env.open()
-            env.set_up(self._prompt(prompt, problem), self.toolboxes, tools)
-            yield env
-        finally:
-            env.close()
+        async with self._hosts.use() as host:
+            with closing(_CustomEnv(host, next(self._numbers), problem.row, self._has_reward)) as env:
+                prompt, tools = await env.open()
+                env.set_up(self._prompt(prompt, problem), self.toolboxes, tools)
+                yield env
 
     @property
     def _has_reward(self) -> bool:
-        return bool(self._host.description) and not self.config.reward
+        return bool(self._hosts.current.description) and not self.config.reward
 
     def _check_rows(self) -> None:
         """Read every row. Whether rows need answers is known only once the class is loaded."""
@@ -61,7 +61,7 @@ class CustomSource(ToolSource):
             pass
 
     async def _prepare(self, stack: AsyncExitStack) -> None:
-        await stack.enter_async_context(self._host)
+        await stack.enter_async_context(self._hosts)
         self._grade_by(None if self._has_reward else self._usual_reward())
         faults = []
         for row in self.training_rows[:_PREVIEWS]:
@@ -76,11 +76,11 @@ class CustomSource(ToolSource):
     def _prompt(self, given: str | list[Message] | None, problem: Problem) -> list[Message]:
         messages = problem.messages
         if given is not None:
-            row = Row({"prompt": given}, f"{problem.row.place}, as {self._host.title}.prompt gives it,")
+            row = Row({"prompt": given}, f"{problem.row.place}, as {self._hosts.title}.prompt gives it,")
             own = read_problem(row, EnvironmentConfig(kind=self.config.kind)).messages
             messages = own if own[0]["role"] == "system" else [m for m in messages if m["role"] == "system"] + own
         if all(message["role"] == "system" for message in messages):
-            raise UsageError(f"{problem.row.place} has no prompt; add one, or define {self._host.title}.prompt.")
+            raise UsageError(f"{problem.row.place} has no prompt; add one, or define {self._hosts.title}.prompt.")
         return messages
 
 

@@ -72,6 +72,10 @@ class Host:
         if process:
             await process.stop()
 
+    @property
+    def pid(self) -> int | None:
+        return self._process.pid if self._process else None
+
     async def request(self, method: str, *arguments: object) -> Any:
         """Call a method, and return or raise what it does. A time-out, or a crash during it, is a `ToolError`."""
         for _ in range(_TRIES):
@@ -115,6 +119,7 @@ class _Process:
 
     def __init__(self, process: asyncio.subprocess.Process, reader: asyncio.StreamReader, writer: asyncio.StreamWriter):
         self._process = process
+        self.pid = process.pid
         self._writer = writer
         self._numbers = count()
         self._pending: dict[int, _Pending] = {}
@@ -162,7 +167,7 @@ class _Process:
         try:
             if not self.has_ended:
                 with suppress(psutil.Error, OSError):
-                    descendants = psutil.Process(self._process.pid).children(recursive=True)
+                    descendants = psutil.Process(self.pid).children(recursive=True)
                     self._writer.write_eof()
                 await asyncio.wait([self._reading], timeout=_FAREWELL_S)
         finally:
@@ -182,7 +187,7 @@ class _Process:
                     if "begun" not in reply:
                         pending.reply.set_result(reply)
         with suppress(ProcessLookupError, PermissionError):
-            os.killpg(self._process.pid, signal.SIGKILL)
+            os.killpg(self.pid, signal.SIGKILL)
         for pending in self._pending.values():
             if not pending.reply.done():
                 pending.reply.set_result(None)

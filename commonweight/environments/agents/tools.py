@@ -19,7 +19,7 @@ from commonweight.environments.config import BudgetConfig, EnvironmentConfig
 from commonweight.environments.data import open_rows, read_problem
 from commonweight.environments.grading import Grader, Reward
 from commonweight.environments.interface import Sampler, Score
-from commonweight.environments.lifecycle import Managed
+from commonweight.environments.lifecycle import Managed, Recycled
 from commonweight.environments.rows import Problem, Row
 from commonweight.errors import UsageError
 
@@ -108,13 +108,17 @@ class AgentTask:
             return await AgentEpisode(self.rules, self.problem, self.budget, env, sample).play()
 
 
-class _HostedToolbox(Host):
+class _HostedToolbox(Recycled[Host]):
+    def __init__(self, title: str, timeout_s: float, service: str, *arguments: object) -> None:
+        super().__init__(title, lambda: Host(title, timeout_s, service, *arguments))
+
     @property
     def tools(self) -> list[Tool]:
-        return msgspec.convert(self.description, list[Tool])
+        return msgspec.convert(self.current.description, list[Tool])
 
     async def call(self, name: str, arguments: dict[str, Any]) -> str:
-        return str(await self.request("call", name, arguments))
+        async with self.use() as host:
+            return str(await host.request("call", name, arguments))
 
 
 def _toolboxes(config: EnvironmentConfig) -> Iterator[Toolbox]:

@@ -15,7 +15,7 @@ from typing import Any
 from commonweight.environments.config import EnvironmentConfig, FormatConfig
 from commonweight.environments.grading.extraction import holds_gold_answer
 from commonweight.environments.grading.rewards import Attempt, Reward
-from commonweight.environments.lifecycle import Managed
+from commonweight.environments.lifecycle import LeakDetector, Managed
 from commonweight.environments.rows import Problem
 from commonweight.environments.user_code import USABLE_REWARD, describe, is_usable_reward, load_module
 from commonweight.errors import CommonweightError, RewardError, UsageError, WorkerError
@@ -33,12 +33,13 @@ class RewardPool(Managed):
     """Runs the `Scorer` that `make_scorer(*arguments)` returns in up to `size` workers.
 
     One worker starts at once, so that a reward that can't be loaded fails early. The others start when calls queue.
+    One that leaks memory is stopped after its call, and started again for the next.
     """
 
     def __init__(self, size: int, time_limit_s: float, make_scorer: Callable[..., Scorer], *arguments: object) -> None:
         self.time_limit_s = time_limit_s
         service = f"{__name__}:ScorerService", time_limit_s, f"{__name__}:{make_scorer.__name__}", arguments
-        self._workers = [Worker("reward", *service) for _ in range(size)]
+        self._workers = {Worker("reward", *service): LeakDetector("A reward") for _ in range(size)}
         self._open = False
 
     async def _start(self, stack: AsyncExitStack) -> None:
@@ -67,7 +68,11 @@ class RewardPool(Managed):
         except CommonweightError as error:
             raise RewardError(f"{place}: {error}") from None
         finally:
-            self._idle.put_nowait(worker)
+            try:
+                if self._workers[worker].has_leaked(worker.pid):
+                    await worker.stop()
+            finally:
+                self._idle.put_nowait(worker)
 
     async def _take(self) -> Worker:
         if self._unused:

@@ -16,7 +16,7 @@ from commonweight.environments.agents.tool_formats import tool_format_of
 from commonweight.environments.chat import Chat
 from commonweight.environments.config import BudgetConfig, EnvironmentConfig
 from commonweight.environments.interface import Sampler, Score
-from commonweight.environments.lifecycle import Managed
+from commonweight.environments.lifecycle import Managed, Recycled
 from commonweight.environments.rows import Problem, Row
 from commonweight.environments.verifiers_bridge.messages import (
     MAX_LINE_BYTES,
@@ -54,7 +54,8 @@ class VerifiersSource(Managed):
 
     async def _start(self, stack: AsyncExitStack) -> None:
         self._tokenizer = Path(stack.enter_context(TemporaryDirectory(prefix="commonweight-")), "tokenizer")
-        self._server = await stack.enter_async_context(_EpisodeServer(self._arguments))
+        self._servers = Recycled("The verifiers environment", lambda: _EpisodeServer(self._arguments))
+        await stack.enter_async_context(self._servers)
 
     def problem(self, row: Row) -> Problem:
         prompt, system, answer = (row.fields.get(name) for name in ("prompt", "system_prompt", "answer"))
@@ -70,7 +71,7 @@ class VerifiersSource(Managed):
     async def open_episode(self, row: Row, chat: Chat) -> AsyncIterator[Connection]:
         if not self._tokenizer.exists():
             chat.save(self._tokenizer)
-        async with self._places, self._server.connect() as connection:
+        async with self._places, self._servers.use() as server, server.connect() as connection:
             connection.send(Start(row.fields, str(self._tokenizer)))
             yield connection
 
@@ -100,6 +101,10 @@ class _EpisodeServer(Managed):
         self._worker = Worker("verifiers", f"{_SERVICES}:Episodes", *self._arguments, self._address)
         stack.push_async_callback(self._stop)
         await self._running()
+
+    @property
+    def pid(self) -> int | None:
+        return self._worker.pid
 
     @asynccontextmanager
     async def connect(self) -> AsyncIterator[Connection]:
