@@ -1,8 +1,9 @@
 """The `[[environment]]`, `[sampling]` and `[budget]` sections of run.toml."""
 
+import math
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -13,7 +14,9 @@ from commonweight.protocol.limits import MAX_LEASE_TURNS, MAX_TURN_TOKENS
 
 GENERATED_KIND = "reasoning-gym"
 ONE_TURN_KINDS = ("math", "choice", "exact", "judge", GENERATED_KIND)
+MAX_GENERATED_ROWS = 10_000_000
 
+_MAX_CAP = 10**9  # for a cap that costs nothing, and that people lift by writing a huge number
 _HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+", re.ASCII)
 _FILE_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".txt", ".parquet", ".gz", ".xlsx", ".xls")
 _Name = Annotated[str, Meta(min_length=1)]
@@ -81,7 +84,9 @@ class EnvironmentConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields
     kind: Annotated[_Name, Meta(description="How problems are posed and answers graded.")]
     data: Annotated[_Name | None, Meta(description="Problems: a file, a Hugging Face id or a generated task.")] = None
     eval_data: Annotated[_Name | None, Meta(description="Held-out problems; without them nothing is evaluated.")] = None
-    eval_rows: Annotated[int, Meta(ge=1, description="How many of the first held-out rows are evaluated.")] = 64
+    eval_rows: Annotated[
+        int, Meta(ge=1, le=_MAX_CAP, description="How many of the first held-out rows are evaluated.")
+    ] = 64
     subset: Annotated[_Name | None, Meta(description="The configuration of a Hugging Face data set.")] = None
     split: Annotated[_Name, Meta(description="The split of a Hugging Face data set in `data`.")] = "train"
     eval_split: Annotated[_Name, Meta(description="The split of a Hugging Face data set in `eval_data`.")] = "test"
@@ -115,10 +120,12 @@ class EnvironmentConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields
     search_results: Annotated[int, Meta(ge=1, le=100, description="Passages that one search returns.")] = 3
     max_turns: Annotated[int, Meta(ge=1, le=10_000, description="The most turns in an episode.")] = 8
     max_episode_tokens: Annotated[
-        Annotated[int, Meta(ge=2)] | None,
+        Annotated[int, Meta(ge=2, le=_MAX_CAP)] | None,
         Meta(description="The most tokens in an episode, prompt and results included; else the model's context."),
     ] = None
-    max_result_tokens: Annotated[int, Meta(ge=1, description="A tool's result is cut to this length.")] = 1024
+    max_result_tokens: Annotated[int, Meta(ge=1, le=_MAX_CAP, description="A tool's result is cut to this length.")] = (
+        1024
+    )
     tool_timeout_s: Annotated[
         float, Meta(gt=0, le=86_400, description="Seconds for one call of a tool, or of your environment.")
     ] = 30.0
@@ -126,7 +133,8 @@ class EnvironmentConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields
         Literal["turn", "episode"], Meta(description="What the thinking budget is for, where there are many turns.")
     ] = "turn"
     max_lag: Annotated[
-        Annotated[int, Meta(ge=0)] | None, Meta(description="In place of `train.max_lag`, for this environment.")
+        Annotated[int, Meta(ge=0, le=_MAX_CAP)] | None,
+        Meta(description="In place of `train.max_lag`, for this environment."),
     ] = None
     sandbox: SandboxConfig = SandboxConfig()
     verifiers: Annotated[dict[str, Any], Meta(description="For `verifiers`: that library's own `[env]` table.")] = (
@@ -136,6 +144,18 @@ class EnvironmentConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields
         dict[str, Any] | None, Meta(description="For `verifiers`: the taskset's settings that give held-out tasks.")
     ] = None
     max_rollouts: Annotated[int, Meta(ge=1, le=4096, description="For `verifiers`: episodes in play at once.")] = 32
+
+    def __post_init__(self) -> None:
+        for key in ("generator", "verifiers", "eval_taskset"):  # other libraries' settings, which have no types here
+            for number in _numbers_in(getattr(self, key)):
+                if not -(2**63) <= number < 2**64 and not (isinstance(number, float) and math.isfinite(number)):
+                    raise ValueError(f"`{key}` holds a number that is not finite, or a whole one of over 64 bits")
+        sizes = {"generator.size": self.generator.get("size")}
+        if self.kind == GENERATED_KIND and (self.eval_data or "").isidentifier():
+            sizes["eval_rows"] = self.eval_rows
+        for key, size in sizes.items():
+            if isinstance(size, int | float) and size > MAX_GENERATED_ROWS:
+                raise ValueError(f"`{key}` is too large; at most {MAX_GENERATED_ROWS:,} problems are generated")
 
     @property
     def multi_turn(self) -> bool:
@@ -268,3 +288,11 @@ class BudgetConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
 def is_hub_id(name: str) -> bool:
     """Whether `name` looks like openai/gsm8k. A mistyped data/train.jsonl is not looked for on the hub."""
     return bool(_HUB_ID.fullmatch(name)) and not name.lower().endswith(_FILE_SUFFIXES)
+
+
+def _numbers_in(value: object) -> Iterator[float]:
+    if isinstance(value, int | float):
+        yield value
+    elif isinstance(value, dict | list):
+        for each in value.values() if isinstance(value, dict) else value:
+            yield from _numbers_in(each)

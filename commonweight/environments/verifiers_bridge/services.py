@@ -46,7 +46,7 @@ class Tasksets:
         try:
             config = type(self._taskset).model_validate(merge_defaults(self._taskset, changes))
             taskset = loaders.load_taskset(config)
-            tasks = islice(taskset, limit or (None if taskset.bounded else _TASKS_OF_AN_ENDLESS_SET))
+            tasks = islice(islice(taskset, None if taskset.bounded else _TASKS_OF_AN_ENDLESS_SET), limit)
             rows = []
             for index, task in enumerate(tasks):
                 rows.append(task.data.model_dump(mode="json"))
