@@ -2,9 +2,10 @@ import re
 from pathlib import Path
 
 import pytest
+from msgspec import inspect
 
 import commonweight
-from commonweight.coordinator.config import load_config
+from commonweight.coordinator.config import load_config, settings
 from commonweight.errors import UsageError
 from docs import generate_configuration
 
@@ -132,3 +133,20 @@ def test_the_shipped_configs_load(tmp_path):
 
 def test_the_reference_is_what_the_types_generate():
     assert generate_configuration.PAGE.read_text() == generate_configuration.page()
+
+
+def numbers_in(kind):
+    match kind:
+        case inspect.IntType() | inspect.FloatType():
+            yield kind
+        case inspect.Metadata(type=inner) | inspect.ListType(item_type=inner) | inspect.DictType(value_type=inner):
+            yield from numbers_in(inner)
+        case inspect.UnionType(types=kinds) | inspect.TupleType(item_types=kinds):
+            for inner in kinds:
+                yield from numbers_in(inner)
+
+
+def test_every_number_has_a_lower_and_an_upper_limit():
+    numbers = [(name, number) for name, field in settings() for number in numbers_in(field.type)]
+    assert len(numbers) > 50
+    assert not [name for name, n in numbers if (None, None) in ((n.ge, n.gt), (n.le, n.lt))]
