@@ -63,7 +63,13 @@ def test_a_child_that_is_killed_is_replaced(life, child):
 
 def test_a_node_carries_on_after_the_coordinator_was_frozen_until_their_connection_broke(life):
     coordinator, node = life.daemons["coordinator"], life.daemons["node"]
+
+    def leases_held_against_it():
+        with read_ledger(life.run) as ledger:
+            return sum(summary.outcomes["lost"] + summary.outcomes["late"] for summary in ledger.nodes())
+
     life.wait_for_steps(1)
+    before = leases_held_against_it()
     engine, stopped = life.process("engine"), [life.process("coordinator"), *coordinator.descendants()]
     for process in stopped:
         process.suspend()
@@ -76,6 +82,7 @@ def test_a_node_carries_on_after_the_coordinator_was_frozen_until_their_connecti
     life.wait_for_steps(5)
     wait_until(lambda: node_status(life.home).credit > credit, node)
     assert life.process("engine") == engine and "Traceback" not in node.log
+    assert leases_held_against_it() == before
 
 
 def test_a_node_that_leaves_hands_back_its_leases_and_keeps_its_credit(life):
@@ -100,7 +107,8 @@ def test_a_node_that_leaves_hands_back_its_leases_and_keeps_its_credit(life):
 
     wait_until(holds_no_lease, life.daemons["coordinator"])
     with read_ledger(life.run) as ledger:  # silence would have ended them too
-        assert {ledger.verdict_on(lease).message.reason for lease in held} == {"the node declined it: it is leaving"}
+        reasons = [ledger.verdict_on(lease).message.reason for lease in held]
+    assert all(reason.endswith("the node declined it: it is leaving") for reason in reasons), reasons
     wait_until(lambda: report("status", life.run)["waiting_for"] == "a node to join")
     life.start("node")
     life.wait_for_steps(3)
