@@ -3,8 +3,8 @@
 Every lease ends in exactly one outcome. A turn returns to its episode only if it was accepted; any other is leased
 again, with a new seed.
 
-A node doesn't pay for the coordinator's *outages*: a stall of this process, or a time in which no node gets through. A
-lease that was open in one is verified if its result comes, and otherwise ends as `unchecked`.
+A node doesn't pay for the coordinator's outages. If this process *stalls*, the time is given back, and a lease that was
+open then ends as `unchecked` unless its result comes. So do the leases of nodes that fall silent when most do.
 """
 
 import asyncio
@@ -15,7 +15,7 @@ from dataclasses import dataclass
 
 from commonweight.coordinator.episodes import VerifiedTurn
 from commonweight.coordinator.folder import Signer
-from commonweight.coordinator.nodes import Nodes
+from commonweight.coordinator.nodes import SILENCE_S, Nodes
 from commonweight.coordinator.publisher import Publisher
 from commonweight.coordinator.scheduler import Grant, Scheduler, WantedTurn
 from commonweight.coordinator.verifier_pool import Submission, VerifierPool
@@ -34,7 +34,8 @@ from commonweight.weights.store import Policy
 
 _DECLINE_WINDOW_S = 2.0  # any longer, and a node could look at its tokens first
 _STALL_S = 10.0  # `expire` is called every second; a shorter gap can't make a node seem silent
-_RECOVERY_S = 10.0  # after an outage, requests that their nodes have given up on may still arrive
+_RECOVERY_S = 10.0  # after a stall, requests that their nodes have given up on may still arrive
+_CUT_OFF_AT_MOST_EVERY_S = 3600.0  # or nodes that go quiet together could redraw for free
 
 log = logging.getLogger(__name__)
 
@@ -83,7 +84,8 @@ class Dispatcher:
         self._open_by_node: dict[PeerId, list[_OpenLease]] = {}
         self._owed_receipts: set[PeerId] = set()
         self._awake_at = math.inf
-        self._excused_until = -math.inf
+        self._stalled_until = -math.inf
+        self._cut_off_at = -math.inf
 
     @property
     def open_leases(self) -> Collection[Cid]:
@@ -95,7 +97,7 @@ class Dispatcher:
     async def request(self, turn: WantedTurn, prompt: list[int]) -> VerifiedTurn:
         """Queue a turn, and return it once a node has sampled it and a verifier has accepted it."""
         waiter = self._waiters[turn] = _Waiter(prompt, asyncio.get_running_loop().create_future())
-        self._scheduler.want(turn, self._now())
+        self._scheduler.want(turn, self._clock())
         try:
             return await waiter.future
         finally:
@@ -107,7 +109,7 @@ class Dispatcher:
 
         Returns none during the node's cooldown.
         """
-        now, policies, unsettled = self._now(), self._publisher.leasable, self._leases_of(node)
+        now, policies, unsettled = self._check_clock(), self._publisher.leasable, self._leases_of(node)
         if self._nodes.is_cooling_down(node, now):
             return []
         held = {cid: policies[cid].message.step for cid in ask.policies if cid in policies}
@@ -136,7 +138,7 @@ class Dispatcher:
         lease.result = result
         self.changed.notify()
         if self._ends_backlog(lease):
-            self._record_speed(lease, sum(len(turn.tokens) // 4 for turn in result.message.turns))
+            self._record_speed(lease, sum(len(turn.tokens) // 4 for turn in result.message.turns), self._check_clock())
         if rejection := check_shape(lease.signed.message, result.message, vocab_size(lease.policy.message.config)):
             self.settle(lease.signed.id, rejection)
         else:
@@ -154,7 +156,7 @@ class Dispatcher:
         node = lease.grant.node
         with self._ledger.transaction():
             self._record_verdict(lease_id, node, lease.result.id if lease.result else None, finding)
-            if standing := self._nodes.record(lease.grant, finding, blameless, self._now()):
+            if standing := self._nodes.record(lease.grant, finding, blameless, self._clock()):
                 self._ledger.keep_standing(node, standing)
         for index, turn in enumerate(lease.grant.turns):
             waiter = self._waiters.get(turn)
@@ -163,7 +165,7 @@ class Dispatcher:
             if finding.outcome is Outcome.ACCEPTED:
                 waiter.future.set_result(_verified(lease, index, finding))
             else:
-                self._scheduler.want(turn, self._now())
+                self._scheduler.want(turn, self._clock())
         if finding.outcome is Outcome.REJECTED:
             self._end_leases_of_banned(node)
 
@@ -171,27 +173,30 @@ class Dispatcher:
         """End a lease that its node hands back. Its quota stays only if it does so at once."""
         lease = self._open.get(decline.lease)
         if lease and lease.grant.node == node and not lease.result:
-            at_once = self._now() - lease.grant.granted_at < _DECLINE_WINDOW_S
+            at_once = self._check_clock() - lease.grant.granted_at < _DECLINE_WINDOW_S
             self._lose(lease, Outcome.LOST, f"the node declined it: {decline.reason}", blameless=at_once)
 
     def reconcile(self, node: PeerId, held: Collection[Cid]) -> None:
         """End the leases that a node doesn't say it holds: they were in a reply that never arrived."""
+        self._check_clock()
         for lease in self._leases_of(node):
             if lease.signed.id not in held and not lease.result:
                 self._lose(lease, Outcome.LOST, "the node does not hold the lease")
 
     def expire(self) -> None:
         """End the leases whose node has fallen silent, or whose time is up. Call it every second."""
-        now = self._now()
-        if self._nodes.are_all_silent(now):
-            self._excused_until = now + _RECOVERY_S
+        now = self._check_clock()
+        if now > self._cut_off_at + _CUT_OFF_AT_MOST_EVERY_S and self._nodes.are_most_silent(now):
+            self._cut_off_at = now
         self._nodes.remove_silent(now)
         for lease in [lease for lease in self._open.values() if not lease.result]:
             grant = lease.grant
-            if grant.node not in self._nodes:
+            if grant.node not in self._nodes and now <= self._cut_off_at + SILENCE_S:
+                self.settle(lease.signed.id, Finding(Outcome.UNCHECKED, "most nodes could not reach the coordinator"))
+            elif grant.node not in self._nodes:
                 self._lose(lease, Outcome.LOST, "the node fell silent")
             elif now > lease.deadline:
-                self._record_speed(lease, 0)
+                self._record_speed(lease, 0, now)
                 self._lose(lease, Outcome.LATE, f"no result came within {grant.seconds} s")
 
     def follow_bans(self) -> None:
@@ -215,31 +220,30 @@ class Dispatcher:
         owed, self._owed_receipts = self._owed_receipts, set()
         return owed
 
-    def _now(self) -> float:
+    def _check_clock(self) -> float:
         """Return the time. After a stall, first give nodes back the time in which they could not be heard."""
         now = self._clock()
         stalled_s, self._awake_at = now - self._awake_at, now
         if stalled_s > _STALL_S:
             log.warning("The coordinator stood still for %.0f s; that is not held against any node.", stalled_s)
-            self._excused_until = now + _RECOVERY_S
+            self._stalled_until = now + _RECOVERY_S
             self._nodes.hear_all(now)
             for lease in self._open.values():
                 lease.deadline += stalled_s
         return now
 
-    def _is_excused(self, lease: _OpenLease) -> bool:
-        """Whether the lease was open during an outage, which may have ended only just now."""
-        self._now()
-        return lease.grant.granted_at <= self._excused_until
+    def _was_stalled(self, lease: _OpenLease) -> bool:
+        return lease.grant.granted_at <= self._stalled_until
 
-    def _record_speed(self, lease: _OpenLease, sampled_tokens: int) -> None:
-        if not self._is_excused(lease):
-            self._nodes.record_speed(lease.grant, sampled_tokens, self._now())
+    def _record_speed(self, lease: _OpenLease, sampled_tokens: int, now: float) -> None:
+        if not self._was_stalled(lease):
+            self._nodes.record_speed(lease.grant, sampled_tokens, now)
 
     def _leases_of(self, node: PeerId) -> list[_OpenLease]:
         return list(self._open_by_node.get(node, ()))
 
     def _open_lease(self, grant: Grant, policy: Policy, terms: Signed[Terms], ask: Ask) -> Signed[Lease]:
+        """Sign a grant as a lease, record it, and pin its policy."""
         signed = self._sign_lease(grant, terms)
         slots = [(turn.member, turn.index) for turn in grant.turns]
         assignment = Assignment(signed.id, grant.task.name, slots, ask.engine, ask.precision)
@@ -252,6 +256,7 @@ class Dispatcher:
         return signed
 
     def _close(self, lease: _OpenLease) -> None:
+        """Forget a lease, and release all that it held."""
         del self._open[lease.signed.id]
         self._open_by_node[lease.grant.node].remove(lease)
         if not self._open_by_node[lease.grant.node]:
@@ -262,8 +267,8 @@ class Dispatcher:
 
     def _lose(self, lease: _OpenLease, outcome: Outcome, reason: str, blameless: bool = False) -> None:
         """End a lease that has no result."""
-        if self._is_excused(lease):
-            outcome, reason = Outcome.UNCHECKED, f"the coordinator had an outage, and {reason}"
+        if self._was_stalled(lease):
+            outcome, reason = Outcome.UNCHECKED, f"the coordinator had stalled, and {reason}"
         self.settle(lease.signed.id, Finding(outcome, reason), blameless=blameless)
 
     def _end_leases_of_banned(self, node: PeerId) -> None:

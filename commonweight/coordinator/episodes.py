@@ -83,7 +83,7 @@ class Episode:
 
 @dataclass(frozen=True)
 class GroupRunner:
-    """Runs the episodes of a task side by side, with `request` for each turn."""
+    """Runs the episodes of a task side by side. `request` gets each turn; in a run it is `Dispatcher.request`."""
 
     request: RequestTurn
     context_length: int

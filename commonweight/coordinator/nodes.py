@@ -92,9 +92,13 @@ class Nodes:
         for state in self._present.values():
             state.heard_at = now
 
-    def are_all_silent(self, now: float) -> bool:
-        """Whether several nodes are here and none has been heard lately, which points to our own network."""
-        return len(self._present) > 1 and now - next(reversed(self._present.values())).heard_at >= SILENCE_S / 2
+    def are_most_silent(self, now: float) -> bool:
+        """Whether a node's silence is up, and most established nodes, two at least, are half way there too."""
+        if not self._present or now - next(iter(self._present.values())).heard_at < SILENCE_S:
+            return False
+        established = (state for node, state in self.working() if not self.standing(node).on_probation)
+        silent = [now - state.heard_at >= SILENCE_S / 2 for state in established]
+        return sum(silent) > max(len(silent) / 2, 1)
 
     def remove(self, node: PeerId) -> None:
         self._present.pop(node, None)
@@ -149,7 +153,7 @@ class Nodes:
         node, turns = grant.node, len(grant.turns)
         debt = self._debts.get(node, _Debt())
         if finding.outcome in (Outcome.LATE, Outcome.LOST):
-            blameless |= grant.granted_at < debt.wasted_at  # one outage ends many leases, and shrinks the quota once
+            blameless |= grant.granted_at < debt.wasted_at  # leases that end together shrink the quota once
         if finding.outcome in (Outcome.LATE, Outcome.LOST, Outcome.DOUBTFUL):
             self._debts[node] = _Debt(debt.turns + turns, now)
         elif finding.outcome is Outcome.ACCEPTED and debt.turns:

@@ -136,7 +136,7 @@ class Orchestrator:
                 self._evaluate_if_due(evaluator, spawn, self._publisher.latest)
             await self._training.save_checkpoint(self.step)
             self._trainer_is_busy = False
-            while self._publisher.reopened and not self._stopping:
+            while self._publisher.being_evaluated and not self._stopping:
                 await wait_for_any(self._publisher.changed, self._changed)
 
     async def _take_steps(self, tasks: TaskRunner, evaluator: Evaluator, spawn: Spawn) -> None:
@@ -166,9 +166,9 @@ class Orchestrator:
     def _evaluate_if_due(self, evaluator: Evaluator, spawn: Spawn, policy: Policy | None) -> None:
         async def evaluate(policy: Policy) -> None:
             await evaluator.evaluate(policy)
-            self._publisher.close(policy)
+            self._publisher.unpin_after_evaluation(policy)
 
-        if policy and evaluator.is_due(policy) and self._publisher.reopen(policy):
+        if policy and evaluator.is_due(policy) and self._publisher.pin_for_evaluation(policy):
             spawn(evaluate(policy))
 
     async def _say_farewell(self) -> None:
@@ -231,8 +231,8 @@ class Orchestrator:
             calibrated=self._calibrator.has_calibrated,
             bans_paused=self._nodes.bans_paused,
             banned=len(self._nodes.bans),
-            generating=len(self._dispatcher.open_leases) - self._verifiers.backlog,
-            to_verify=self._verifiers.backlog,
+            generating=len(self._dispatcher.open_leases) - self._verifiers.waiting_results,
+            to_verify=self._verifiers.waiting_results,
             queued=self._buffer.queued,
             needed=self._config.train.groups_per_step,
             flat_in_a_row=self._buffer.flat_in_a_row,

@@ -2,8 +2,8 @@
 
 A node *straggles* if it is slow and has kept the others waiting. Slowness alone proves nothing, as a fast GPU with a
 small load looks slow too. A straggler's load is cut to what it can finish along with the others, and if even one turn
-is too much for that, it rests between leases. Its volunteer is told only once a later lease has been slow too, as one
-slow lease may be an engine's restart.
+is too much for that, it rests between leases. Its volunteer is told only once it has kept the others waiting a second
+time, as once may be an engine's restart.
 """
 
 import math
@@ -37,6 +37,8 @@ class _Lap(NamedTuple):
 
 @dataclass
 class _Straggler:
+    """A node that kept others waiting at `since`, and has not been brisk after. It is held back for `laps_left`."""
+
     since: float
     confirmed: bool
     laps_left: int = _LAPS_HELD_BACK
@@ -53,6 +55,7 @@ class Pace:
         self._laps: OrderedDict[PeerId, _Lap] = OrderedDict()
         self._recent: dict[PeerId, _Lap] = {}
         self._usual = _Lap(0.0, 0.0)
+        self._slowest_expected = 0.0
         self._stragglers: dict[PeerId, _Straggler] = {}
 
     def record(self, node: PeerId, tokens: int, seconds: float, established: bool = True) -> float:
@@ -81,14 +84,13 @@ class Pace:
         before = self._stragglers.pop(node, None)
         if self.is_brisk(node):
             return
-        since = before.since if before else now
-        straggler = _Straggler(since, confirmed=now - lap.seconds >= since)
-        if before and turns == 1 and lap.seconds > _HOPELESS_LAP * usual_s:
-            straggler.rests_until = now + min(_REST_LAPS * lap.seconds, _LONGEST_REST_S)
-        elif lap.seconds <= _STRAGGLING_LAP * usual_s:
-            straggler.laps_left = before.laps_left - 1 if before else 0
-        if straggler.laps_left:
-            self._stragglers[node] = straggler
+        if lap.seconds > _STRAGGLING_LAP * usual_s:
+            since = before.since if before else now
+            straggler = self._stragglers[node] = _Straggler(since, confirmed=now - lap.seconds >= since)
+            if before and before.laps_left and turns == 1 and lap.seconds > _HOPELESS_LAP * usual_s:
+                straggler.rests_until = now + min(_REST_LAPS * lap.seconds, _LONGEST_REST_S)
+        elif before:
+            self._stragglers[node] = _Straggler(before.since, before.confirmed, max(before.laps_left - 1, 0))
 
     def is_brisk(self, node: PeerId) -> bool:
         """Whether the node has at least half the usual speed."""
@@ -108,7 +110,7 @@ class Pace:
 
     def expected_speed(self, node: PeerId) -> float:
         """Return the tokens per second that the node's deadlines assume."""
-        return max(self._speed(node), _SLOWEST_SHARE * self._usual.tokens_per_second)
+        return max(self._speed(node), self._slowest_expected)
 
     def warning_for(self, node: PeerId) -> str:
         """Return what a straggler's volunteer is told, or "" for any other node."""
@@ -122,12 +124,17 @@ class Pace:
         return "This node is much slower than most in the run, so it gets smaller leases."
 
     def _straggler(self, node: PeerId) -> _Straggler | None:
-        """Return a node's record as a straggler, which counts only while there are others to keep waiting."""
-        return self._stragglers.get(node) if any(other != node for other in self._recent) else None
+        """Return the record of a node that is held back. None is while there are no others to keep waiting."""
+        straggler = self._stragglers.get(node)
+        return straggler if straggler and straggler.laps_left and self._recent.keys() - {node} else None
 
     def _find_usual(self) -> None:
-        laps = self._recent.values() or [_Lap(0.0, 0.0)]
-        self._usual = _Lap(*map(statistics.median, zip(*laps, strict=True)))
+        if self._recent:
+            self._usual = _Lap(*map(statistics.median, zip(*self._recent.values(), strict=True)))
+            self._slowest_expected = _SLOWEST_SHARE * self._usual.tokens_per_second
+        else:  # slower nodes may come next, but a hoarder must not earn more time by being late
+            self._usual = _Lap(0.0, 0.0)
+            self._slowest_expected = min(self._slowest_expected, UNKNOWN_TOKENS_PER_SECOND)
 
     def _speed(self, node: PeerId) -> float:
         return self._laps[node].tokens_per_second if node in self._laps else UNKNOWN_TOKENS_PER_SECOND

@@ -52,7 +52,7 @@ class Publisher:
         self._pins: Counter[Cid] = Counter()
         self.newest = ledger.last_message(Manifest)  # on a resume, perhaps one that is about to be superseded
         self.leasable: dict[Cid, Policy] = {}
-        self.reopened: set[Cid] = set()
+        self.being_evaluated: set[Cid] = set()
 
         kept = _kept_policies(store, ledger)
         # A policy without a patch starts a chain, so its shards are kept for good.
@@ -69,7 +69,7 @@ class Publisher:
 
     def wanted_on_nodes(self) -> list[Cid]:
         """Return the policies that nodes should hold: the latest first, then those that are being evaluated."""
-        return self._latest_and(self.reopened)
+        return self._latest_and(self.being_evaluated)
 
     def wanted_on_verifiers(self) -> list[Cid]:
         """Return the policies that remote verifiers should hold: the latest first, then the pinned ones."""
@@ -127,18 +127,18 @@ class Publisher:
         write_atomically(self._store.index_path, msgspec.json.encode(index))
         self.changed.notify()
 
-    def reopen(self, policy: Policy) -> bool:
-        """Let leases name a policy, and ask nodes to hold it, until `close`. False if its shards are gone."""
+    def pin_for_evaluation(self, policy: Policy) -> bool:
+        """Pin a policy, let leases name it, and ask nodes to hold it. False if its shards are gone."""
         if policy.id not in self._held:
             return False
         self.leasable[policy.id] = policy
-        self.reopened.add(policy.id)
+        self.being_evaluated.add(policy.id)
         self.pin(policy)
         self.changed.notify()
         return True
 
-    def close(self, policy: Policy) -> None:
-        self.reopened.discard(policy.id)
+    def unpin_after_evaluation(self, policy: Policy) -> None:
+        self.being_evaluated.discard(policy.id)
         self.unpin(policy)
         self.changed.notify()
 

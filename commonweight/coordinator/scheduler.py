@@ -36,7 +36,10 @@ _arrivals = count()
 
 @dataclass(eq=False)
 class ActiveTask:
-    """A task whose group is being sampled. It runs on `policy` if that is set, or else on any from `min_step` on."""
+    """A task whose group is being sampled. It runs on `policy` if that is set, or else on any from `min_step` on.
+
+    The buffer alone writes `min_step`, and the scheduler `leased`.
+    """
 
     name: str
     temperature: float
@@ -211,6 +214,10 @@ class Scheduler:
         return self._newcomers.at_risk(self.waiting_tasks, now)
 
     def _choose(self, capacity: NodeCapacity, max_tasks: int, queues: list[str]) -> list[tuple[Cid, list[WantedTurn]]]:
+        """Return a policy and turns for each task to grant: whole groups, oldest first, until one no longer fits.
+
+        A node with no work gets at least one turn, however slow it is.
+        """
         turns, tokens = min(capacity.turns, limits.MAX_OFFER_TURNS), min(capacity.tokens, limits.MAX_OFFER_TOKENS)
         load = capacity.load - capacity.backlog
         chosen: list[tuple[Cid, list[WantedTurn]]] = []

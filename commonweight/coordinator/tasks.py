@@ -118,6 +118,7 @@ class TaskRunner:
         self._failed: deque[tuple[Deck, int]] = deque(maxlen=_FAILURES_REMEMBERED)
 
     async def run(self) -> None:
+        """Start a group for each retried task, and for new ones while there is room, until cancelled."""
         async with task_group() as running:
             while True:
                 while self._to_retry:
@@ -145,6 +146,7 @@ class TaskRunner:
         return active
 
     async def _run_group(self, active: ActiveTask) -> None:
+        """Run a task's episodes to their end, record their scores, and hand the group to the buffer."""
         draw = self._draws[active]
         try:
             task = draw.deck.task(draw.number)

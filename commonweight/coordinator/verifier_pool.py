@@ -75,7 +75,7 @@ class VerifierPool:
         self._newcomers_lead = 0.0  # in tokens, over their share
 
     @property
-    def backlog(self) -> int:
+    def waiting_results(self) -> int:
         return len(self._waiting)
 
     def submit(self, submission: Submission) -> None:
@@ -139,6 +139,7 @@ class VerifierPool:
             await self._settle(batch, _findings(batch, replays), settle, second_hand=True)
 
     async def _settle(self, batch: list[Submission], found: list[Finding], settle: Settle, second_hand: bool) -> None:
+        """Settle each result. A rejection is confirmed first, and so is any doubt of a `second_hand` verifier's."""
         for submission, finding in zip(batch, found, strict=True):
             if submission.lease.id not in self._waiting:
                 continue  # a ban, or another verifier, ended it while it was being replayed

@@ -8,9 +8,9 @@ _FORGED_TOKENS = 4
 
 class ForgingEngine(TransformersEngine):
     def advance(self, seconds: float) -> Advance:
-        requests = {ticket: turn.request for ticket, turn in (self._waiting | self._running).items()}
+        requests = {turn_id: turn.request for turn_id, turn in (self._waiting | self._running).items()}
         honest = super().advance(seconds)
-        forged = {ticket: _forge(requests[ticket], turn) for ticket, turn in honest.finished.items()}
+        forged = {turn_id: _forge(requests[turn_id], turn) for turn_id, turn in honest.finished.items()}
         return Advance(forged, honest.tokens)
 
 

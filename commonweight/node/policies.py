@@ -44,14 +44,14 @@ class PolicyCache:
     """Owns the policies that a node wants and holds. The next one downloads while the engine generates on this one.
 
     A policy that is refused changes nothing: the node goes on with those that it has. `admit` sees each manifest before
-    its download, and raises to refuse it. `change` fires when the wanted or the held policies change.
+    its download, and raises to refuse it. `changed` fires when the wanted or the held policies change.
     """
 
     def __init__(
         self, coordinator: RunClient, store: Store, admit: Callable[[Manifest], None] = lambda manifest: None
     ) -> None:
         self.follower = Follower(coordinator, store)
-        self.change = Change()
+        self.changed = Change()
         self._store = store
         self._admit = admit
         self._wanted: list[Cid] = []
@@ -91,7 +91,7 @@ class PolicyCache:
         """Set the policies to hold, the latest first. `run` fetches those that are missing."""
         if policies != self._wanted:
             self._wanted = policies
-            self.change.notify()
+            self.changed.notify()
 
     def usable(self) -> list[Cid]:
         """Return the held policies to ask for work on: those wanted, and the newest while a newer one downloads."""
@@ -110,7 +110,7 @@ class PolicyCache:
             if self._held.pop(policy.id, None):  # once, however many leases were waiting for the load
                 log.warning("%s It will be fetched again.", error)
                 self._damaged.append(policy)
-                self.change.notify()
+                self.changed.notify()
             raise
         self._repairs = 0
 
@@ -147,7 +147,7 @@ class PolicyCache:
                 if due := [cid for cid in self.missing if cid not in paused]:
                     await self._try_fetch(due[0])
                 else:
-                    await self.change.wait(_RETRY_S if paused else None)
+                    await self.changed.wait(_RETRY_S if paused else None)
 
     async def _try_fetch(self, cid: Cid) -> None:
         try:
@@ -173,7 +173,7 @@ class PolicyCache:
             raise
         self._held[cid] = policy
         self.follower.keep_only(self._release_unused())
-        self.change.notify()
+        self.changed.notify()
 
     async def _repair(self) -> None:
         if self._repairs == _MAX_REPAIRS_IN_A_ROW:
@@ -191,7 +191,7 @@ class PolicyCache:
         self._store.remove(path.name for path in await find_damaged(self._store.paths(parts)))
         # Other policies may have had the same shards, as those of a LoRA run share their base.
         self._held = {cid: policy for cid, policy in self._held.items() if self._store.holds(policy.message.shards)}
-        self.change.notify()
+        self.changed.notify()
 
     def _check_is_newer(self, policy: Policy) -> None:
         """Raise `ProtocolError` if the coordinator has gone back to an old version, or signed two as one."""

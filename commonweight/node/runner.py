@@ -40,7 +40,7 @@ class _RunningLease:
 class LeaseRunner:
     """Owns a node's leases, from their arrival until the signed `Result` or `Decline` for each has been sent.
 
-    It asks for no more than `max_tokens` at once, whatever room the engine has. `change` fires when a lease is done.
+    It asks for no more than `max_tokens` at once, whatever room the engine has. `changed` fires when a lease is done.
     """
 
     def __init__(
@@ -51,7 +51,7 @@ class LeaseRunner:
         receipts: Receipts,
         max_tokens: int,
     ) -> None:
-        self.change = Change()
+        self.changed = Change()
         self._coordinator = coordinator
         self._engine = engine
         self._policies = policies
@@ -157,7 +157,7 @@ class LeaseRunner:
             self._unsent[lease] = self._coordinator.sign(Result(lease, turns)).raw
             self._receipts.add_result(lease, self._unsent[lease])
         self._remove(lease)
-        self.change.notify()
+        self.changed.notify()
 
     async def _sample(self, policy: Policy, requests: list[TurnRequest]) -> list[SampledTurn]:
         with self._policies.files(policy) as files:

@@ -21,13 +21,13 @@ log = logging.getLogger(__name__)
 
 
 class SelfTest:
-    """Stops a node whose turns would fail verification, before it can be banned. `change` fires when it has passed."""
+    """Stops a node whose turns would fail verification, before it can be banned. `changed` fires when it has passed."""
 
     def __init__(
         self, coordinator: CoordinatorClient, policies: PolicyCache, runner: LeaseRunner, *, skip: bool = False
     ) -> None:
         self.passed = skip
-        self.change = Change()
+        self.changed = Change()
         self._coordinator = coordinator
         self._policies = policies
         self._runner = runner
@@ -36,7 +36,7 @@ class SelfTest:
     async def run(self) -> None:
         """Try the newest policy until the test can be taken. Raises `CommonweightError` if the engine fails it."""
         while not self.passed:
-            await self._policies.change.wait(_RETRY_S)
+            await self._policies.changed.wait(_RETRY_S)
             if policy := self._policies.newest:
                 try:
                     await self._take(policy)
@@ -57,7 +57,7 @@ class SelfTest:
             raise CommonweightError(fault)
         log.info("The engine passed its test against the run's terms")
         self.passed = True
-        self.change.notify()
+        self.changed.notify()
 
     def _note_refusal(self, policy: Policy, error: CommonweightError) -> None:
         """Count policies and not attempts, as the first is refused many times while the verifier calibrates."""

@@ -82,7 +82,7 @@ class Session:
             self._report(offer)
             has_news = self._runner.unsent or self._policies.usable() != asked_on
             if self._is_busy() and not has_news:
-                changes = self._runner.change, self._policies.change, self._self_test.change
+                changes = self._runner.changed, self._policies.changed, self._self_test.changed
                 await wait_for_any(*changes, timeout_s=_HEARTBEAT_S)
         return None
 

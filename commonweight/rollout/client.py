@@ -21,7 +21,7 @@ _MAX_FAILURES_IN_A_ROW = 3
 
 @dataclass(eq=False)
 class _Submission:
-    """The turns of one call to `sample`, by ticket."""
+    """The turns of one call to `sample`, by id."""
 
     policy: PolicyFiles
     unsampled: dict[int, TurnRequest]
@@ -101,11 +101,11 @@ class EngineClient:
         await self._load(policy)
         await self._drop(self._in_batch)  # after a failure, every turn starts again
         while True:
-            wanted = {ticket: request for each in self._pending(policy) for ticket, request in each.unsampled.items()}
+            wanted = {turn_id: request for each in self._pending(policy) for turn_id, request in each.unsampled.items()}
             await self._drop(self._in_batch - wanted.keys())
             if not wanted:
                 return
-            if new := {ticket: request for ticket, request in wanted.items() if ticket not in self._in_batch}:
+            if new := {turn_id: request for turn_id, request in wanted.items() if turn_id not in self._in_batch}:
                 self._in_batch |= new.keys()
                 await self._worker.call("start", new)
             self._collect(await self._worker.call("advance", _ADVANCE_S, returns=Advance))
@@ -115,9 +115,9 @@ class EngineClient:
         self._on_tokens(advance.tokens)
         self._in_batch -= advance.finished.keys()
         for submission in self._pending():
-            for ticket in submission.unsampled.keys() & advance.finished.keys():
-                del submission.unsampled[ticket]
-                submission.sampled[ticket] = advance.finished[ticket]
+            for turn_id in submission.unsampled.keys() & advance.finished.keys():
+                del submission.unsampled[turn_id]
+                submission.sampled[turn_id] = advance.finished[turn_id]
             if not submission.unsampled:
                 self._failures = 0
                 submission.done.set_result(None)
@@ -133,10 +133,10 @@ class EngineClient:
         await self._worker.hold(policy)
         self.info = await self._worker.call("describe", returns=EngineInfo)
 
-    async def _drop(self, tickets: set[int]) -> None:
-        if tickets:
-            await self._worker.call("drop", sorted(tickets))
-            self._in_batch = self._in_batch - tickets
+    async def _drop(self, turn_ids: set[int]) -> None:
+        if turn_ids:
+            await self._worker.call("drop", sorted(turn_ids))
+            self._in_batch = self._in_batch - turn_ids
 
 
 def engine_worker(engine: str, settings: EngineSettings) -> PolicyWorker:

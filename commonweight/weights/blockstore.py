@@ -22,7 +22,7 @@ class BlockStore:
     """A `Store` seen block by block. A block counts as held, and is served, only once this process checked it."""
 
     def __init__(self, store: Store) -> None:
-        self.change = Change()
+        self.changed = Change()
         self._store = store
         self._whole: set[Cid] = set()
         self._unfinished: dict[Cid, Bitfield] = {}
@@ -74,7 +74,7 @@ class BlockStore:
         path.touch()
         os.truncate(path, file.size)
         self._unfinished[file.id] = await asyncio.to_thread(self._good_blocks, file) if is_resumed else 0
-        self.change.notify()
+        self.changed.notify()
 
     def add(self, file: File, index: int, block: bytes) -> bool:
         """Write a block if it has the right hash, and return whether it had."""
@@ -84,7 +84,7 @@ class BlockStore:
             output.seek(index * BLOCK_BYTES)
             output.write(block)
         self._unfinished[file.id] |= 1 << index
-        self.change.notify()
+        self.changed.notify()
         return True
 
     async def finish(self, file: File) -> None:
@@ -120,7 +120,7 @@ class BlockStore:
     def _note_whole(self, file: File) -> None:
         self._whole.add(file.id)
         self._unfinished.pop(file.id, None)
-        self.change.notify()
+        self.changed.notify()
 
     def _good_blocks(self, file: File) -> Bitfield:
         path = self._store.unfinished_path(file.id)

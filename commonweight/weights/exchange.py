@@ -108,7 +108,7 @@ class Exchange:
 
     def offer(self, bundle: Bundle) -> None:
         self.offered[bundle.id] = bundle
-        self._blocks.change.notify()
+        self._blocks.changed.notify()
 
     def has_ticket_for(self, bundle: Bundle) -> bool:
         return self._ticket is not None and bundle.version <= self._ticket.message.version
@@ -169,7 +169,7 @@ class Exchange:
             held = bundle.gather(self._blocks.held) if bundle else 0
             if pull.block is not None or held.bit_count() != pull.seen or now() >= deadline:
                 break
-            await self._blocks.change.wait(deadline - now())
+            await self._blocks.changed.wait(deadline - now())
         if not bundle:
             return b""
         block = (

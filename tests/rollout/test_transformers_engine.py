@@ -115,14 +115,14 @@ def test_the_plain_path_equals_a_naive_loop(architecture, method, engine_for):
 def test_turns_join_and_leave_a_running_batch_without_disturbing_it(architecture, engine_for):
     model = published(architecture, **QUIRKS.get(architecture, {}))
     engine, turns = engine_for(model), {}
-    for ticket, request in enumerate(REQUESTS):
-        engine.start({ticket: request, 100 + ticket: replace(request, max_tokens=50, stop=[])})
+    for turn_id, request in enumerate(REQUESTS):
+        engine.start({turn_id: request, 100 + turn_id: replace(request, max_tokens=50, stop=[])})
         turns |= engine.advance(0).finished
-        engine.drop([99 + ticket])
+        engine.drop([99 + turn_id])
     engine.drop([109])
     turns |= engine.advance(math.inf).finished
     assert sorted(turns) == list(range(10))
-    assert_naive([turns[ticket] for ticket in range(10)], model)
+    assert_naive([turns[turn_id] for turn_id in range(10)], model)
 
 
 @pytest.mark.parametrize(

@@ -11,28 +11,29 @@ from benchmarks.simulation.clock import VirtualLoop
 from benchmarks.simulation.coordinator import coordinator, seeded_identity
 from benchmarks.simulation.node import Character, Node
 from commonweight.coordinator.membership import load_standings
+from commonweight.coordinator.pace import Pace
 from commonweight.errors import UnreachableError
-from commonweight.protocol.envelope import sign
-from commonweight.protocol.messages import Offer, Verdict
+from commonweight.protocol.envelope import reopen, sign
+from commonweight.protocol.messages import Decline, Lease, Offer, Verdict
 from commonweight.runtime.tasks import in_background
 
 
 class Volunteer:
     def __init__(self, run, seed, tokens_per_second=300):
         self._run, self._identity = run, seeded_identity(random.Random(seed))
-        self.node = Node(self._call, Character(tokens_per_second))
-        self.is_cut_off, self.offers = False, []
+        self.node = Node(self.call, Character(tokens_per_second))
+        self.id, self.is_cut_off, self.offers = self._identity.peer_id, False, []
 
     @property
     def quota(self):
-        return load_standings(self._run.ledger).of(self._identity.peer_id).quota
+        return load_standings(self._run.ledger).of(self.id).quota
 
-    async def _call(self, message):
+    async def call(self, message):
         await asyncio.sleep(0.05)
         if self.is_cut_off:
             raise UnreachableError
         signed = sign(self._identity, self._run.identity.signer.run, message)
-        if isinstance(reply := await self._run.orchestrator.server.reply(self._identity.peer_id, signed), Offer):
+        if isinstance(reply := await self._run.orchestrator.server.reply(self.id, signed), Offer):
             self.offers.append(reply)
         return reply
 
@@ -88,8 +89,8 @@ def test_a_stalled_coordinator_blames_no_node_and_takes_the_results_that_waited(
     live(story)
 
 
-@pytest.mark.parametrize(("cut_off", "outcome"), [(3, "unchecked"), (1, "lost")])
-def test_silence_is_a_nodes_fault_unless_all_nodes_fall_silent_together(live, cut_off, outcome):
+@pytest.mark.parametrize(("cut_off", "outcome"), [(3, "unchecked"), (2, "unchecked"), (1, "lost")])
+def test_silence_is_a_nodes_fault_unless_most_nodes_fall_silent_together(live, cut_off, outcome):
     async def story(run):
         async with established(run, 3) as volunteers:
             quota = volunteers[0].quota
@@ -124,5 +125,68 @@ def test_one_slow_lease_such_as_an_engines_restart_brings_no_warning(live):
             restarting.node._character = usual
             await take_steps(run, 20)
             assert not any(offer.warning for offer in restarting.offers)
+
+    live(story)
+
+
+def test_one_slow_lease_brings_no_warning_to_a_gpu_either_whose_smaller_leases_take_as_long():
+    pace, now = Pace(), 0
+    for node in ("a", "b"):
+        pace.record(node, 20_000, 20)
+    for seconds in [80] + [20] * 30:
+        pace.record("gpu", min(pace.fair_load("gpu"), 20_000), seconds)
+        pace.review("gpu", 8, now := now + seconds)
+        assert not pace.warning_for("gpu")
+    assert pace.is_brisk("gpu")
+
+
+def test_a_straggler_is_not_held_back_once_it_is_alone():
+    pace = Pace()
+    for node in ("a", "b"):
+        pace.record(node, 20_000, 20)
+    for now in (200, 400):
+        pace.record("slow", 200, 200)
+        pace.review("slow", 1, now)
+    assert pace.warning_for("slow") and pace.is_resting("slow", 400)
+    pace.leave("a"), pace.leave("b")
+    assert not pace.warning_for("slow") and not pace.is_resting("slow", 400)
+
+
+def test_a_hoarders_deadlines_do_not_grow_once_the_established_nodes_have_left(live):
+    async def story(run):
+        async with established(run, 3) as volunteers:
+            for each in volunteers:
+                each.is_cut_off = True
+            await asyncio.sleep(60)
+            hoarder = Volunteer(run, seed=7)
+            hoarder.node._character = Character(hoards=True)
+            async with in_background(hoarder.node.run()):
+                await asyncio.sleep(3000)
+            first, *later = (reopen(raw, Lease).message.seconds for offer in hoarder.offers for raw in offer.leases)
+            assert len(later) > 1 and max(later) <= first
+
+    live(story)
+
+
+def test_nodes_that_go_quiet_together_get_no_free_redraws_by_declining_or_by_doing_it_again(live):
+    async def story(run):
+        async def cut_off(seconds):
+            await volunteers[0].next_lease()
+            for each in volunteers:
+                each.is_cut_off = True
+            await asyncio.sleep(seconds)
+            for each in volunteers:
+                each.is_cut_off = False
+
+        async with established(run, 2) as volunteers:
+            volunteers[0].node._character = Character(tokens_per_second=100)
+            await cut_off(20)
+            lease = next(lease for lease, node, _ in run.ledger.open_leases() if node == volunteers[0].id)
+            await volunteers[0].call(Decline(lease, "it did not like the tokens"))
+            assert run.ledger.verdict_on(lease).message.outcome.value == "lost"
+            await cut_off(60)
+            excused = outcomes(run)["unchecked"]
+            await cut_off(60)
+            assert outcomes(run)["unchecked"] == excused > 0
 
     live(story)

@@ -254,7 +254,7 @@ async def test_a_node_that_keeps_holding_back_results_waits_longer_for_each_redr
     assert await bench.lease(Identity.generate())
 
 
-async def test_one_outage_shrinks_a_quota_once(bench):
+async def test_leases_that_end_together_shrink_a_quota_once(bench):
     node = BIG_NEWCOMER
     bench.dispatcher.settle((await bench.lease(Identity.generate())).id, Finding(Outcome.LOST, ""))
     other = GroupRunner(bench.dispatcher.request, 512).run(TwoTurns(bench.chat), ActiveTask("train/1", 0.8), 4)

@@ -47,13 +47,13 @@ async def test_turns_pass_the_verifier_as_they_join_and_leave_and_after_new_weig
         assert (info.name, info.reason) == ("vllm", "--engine asks for it")
         process, turns = engine._process, {}
         await engine.call("start", {100: replace(REQUESTS[0], max_tokens=400)})
-        for ticket, request in enumerate(REQUESTS):
-            await engine.call("start", {ticket: request})
+        for turn_id, request in enumerate(REQUESTS):
+            await engine.call("start", {turn_id: request})
             turns |= (await engine.call("advance", 0.0, returns=Advance)).finished
         await engine.call("drop", [100])
         turns |= (await engine.call("advance", math.inf, returns=Advance)).finished
         assert sorted(turns) == [0, 1, 2, 3]
-        assert_verified(old, REQUESTS, [turns[ticket] for ticket in range(4)])
+        assert_verified(old, REQUESTS, [turns[turn_id] for turn_id in range(4)])
 
         await engine.call("start", {101: REQUESTS[0]})
         await engine.call("advance", 0.0)

@@ -128,7 +128,7 @@ class Sources:
 
     def __init__(self, origin, policy):
         self.origin, self.bundle = origin, Bundle(policy)
-        self.asked, self.good_blocks, self.allowance, self.change = Counter(), [], 3, Change()
+        self.asked, self.good_blocks, self.allowance, self.changed = Counter(), [], 3, Change()
 
     def handler(self, kind):
         async def answer(peer, request):
@@ -141,11 +141,11 @@ class Sources:
             if file in self.bundle.lists and kind != "stalled":
                 return bitmap + data
             self.asked[kind] += 1
-            self.change.notify()
+            self.changed.notify()
             if kind == "corrupt":
                 return bitmap + bytes(len(data))
             while kind == "stalled" or len(self.asked) < 3 or len(self.good_blocks) >= self.allowance:
-                await self.change.wait()
+                await self.changed.wait()
             self.good_blocks.append(block)
             return bitmap + data
 

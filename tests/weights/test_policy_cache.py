@@ -28,7 +28,7 @@ class Node:
     async def until(self, condition):
         async with asyncio.timeout(60):
             while not condition():
-                await self.cache.change.wait(0.01)
+                await self.cache.changed.wait(0.01)
 
     async def want(self, *policies):
         """Returns what stands in the way, once something does or the node has them all."""
