@@ -1,13 +1,12 @@
 """The `[[environment]]`, `[sampling]` and `[budget]` sections of run.toml."""
 
-import math
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from msgspec import Meta, Struct, field
+from msgspec import Meta, Struct, field, msgpack
 from msgspec.structs import replace
 
 from commonweight.protocol.limits import MAX_LEASE_TURNS, MAX_TURN_TOKENS
@@ -147,9 +146,10 @@ class EnvironmentConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields
 
     def __post_init__(self) -> None:
         for key in ("generator", "verifiers", "eval_taskset"):  # other libraries' settings, which have no types here
-            for number in _numbers_in(getattr(self, key)):
-                if not -(2**63) <= number < 2**64 and not (isinstance(number, float) and math.isfinite(number)):
-                    raise ValueError(f"`{key}` holds a number that is not finite, or a whole one of over 64 bits")
+            try:
+                msgpack.encode(getattr(self, key))  # as they are sent to the library's process
+            except OverflowError:
+                raise ValueError(f"`{key}` holds a whole number of over 64 bits") from None
         sizes = {"generator.size": self.generator.get("size")}
         if self.kind == GENERATED_KIND and (self.eval_data or "").isidentifier():
             sizes["eval_rows"] = self.eval_rows
@@ -288,11 +288,3 @@ class BudgetConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
 def is_hub_id(name: str) -> bool:
     """Whether `name` looks like openai/gsm8k. A mistyped data/train.jsonl is not looked for on the hub."""
     return bool(_HUB_ID.fullmatch(name)) and not name.lower().endswith(_FILE_SUFFIXES)
-
-
-def _numbers_in(value: object) -> Iterator[float]:
-    if isinstance(value, int | float):
-        yield value
-    elif isinstance(value, dict | list):
-        for each in value.values() if isinstance(value, dict) else value:
-            yield from _numbers_in(each)

@@ -2,9 +2,10 @@
 
 import asyncio
 import logging
+import time
 from collections import Counter
-from collections.abc import AsyncIterator, Callable
-from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, suppress
 from typing import Generic, Protocol, Self, TypeVar
 
 import psutil
@@ -12,6 +13,7 @@ import psutil
 from commonweight.errors import CommonweightError
 
 LEAK_ALLOWANCE_BYTES = 1 << 30
+LOADING_S = 60.0
 
 log = logging.getLogger(__name__)
 
@@ -35,13 +37,24 @@ class Managed:
 class LeakDetector:
     """Tells when a process holds twice the memory that it needs, and `LEAK_ALLOWANCE_BYTES` more.
 
-    It needs what it held at the first look, and its largest growth between two looks. Code that loads a model at its
-    tenth call grows once, and replacing it would only have it load again.
+    It needs what it held at the first look, and its largest single growth: between two looks, or within the first
+    `LOADING_S` of one call. Code that loads a model at its tenth call grows once, and would only load it again.
     """
 
     def __init__(self, title: str) -> None:
         self._title = title
         self._pid: int | None = None
+        self._last = 0
+        self._calls: dict[object, tuple[float, int]] = {}  # under way: when each began, and what was held then
+
+    @contextmanager
+    def during_call(self) -> Iterator[None]:
+        """Mark a call that others may overlap, so that their looks don't cut its growth into pieces."""
+        self._calls[call := object()] = time.monotonic(), self._last
+        try:
+            yield
+        finally:
+            self._calls.pop(call, None)
 
     def has_leaked(self, pid: int | None) -> bool:
         """Look at process `pid`, with the children that it had at the first look. Another `pid` starts afresh."""
@@ -52,9 +65,10 @@ class LeakDetector:
             with suppress(psutil.Error):
                 self._processes = [psutil.Process(pid), *psutil.Process(pid).children(recursive=True)]
             self._first, self._largest_growth = self._resident_bytes(), 0
-            self._last = self._first
-        held = self._resident_bytes()
-        self._last, self._largest_growth = held, max(self._largest_growth, held - self._last)
+            self._last, self._calls = self._first, {}
+        held, since = self._resident_bytes(), time.monotonic() - LOADING_S
+        before = min([self._last, *(then for began, then in self._calls.values() if began > since)])
+        self._last, self._largest_growth = held, max(self._largest_growth, held - before)
         if held <= 2 * (self._first + self._largest_growth) + LEAK_ALLOWANCE_BYTES:
             return False
         log.warning("%s has grown from %d to %d MB; replacing its process.", self._title, self._first / 1e6, held / 1e6)
@@ -62,10 +76,12 @@ class LeakDetector:
         return True
 
     def _resident_bytes(self) -> int:
+        """Return the memory held, without that of mapped files, which the kernel can take back."""
         total = 0
         for process in self._processes:
             with suppress(psutil.Error):
-                total += process.memory_info().rss
+                memory = process.memory_info()
+                total += memory.rss - getattr(memory, "shared", 0)  # macOS doesn't tell
         return total
 
 
@@ -111,7 +127,8 @@ class Recycled(Managed, Generic[S]):
                 await self._stop_if_retired(old)
             self._users[server := self.current] += 1
         try:
-            yield server
+            with self._leaks.during_call():
+                yield server
         finally:
             if server in self._users:  # or else all have been stopped
                 self._users[server] -= 1

@@ -12,7 +12,8 @@ PROMPT_COLUMNS = ("question", "problem", "prompt", "messages")
 ANSWER_COLUMNS = ("answer", "solution", "answers")
 COMPLETION_COLUMNS = ("completion", "response", "output")
 
-MAX_ROW_CHARACTERS = 4_000_000
+MAX_ROW_CHARACTERS = 4_000_000  # a line of a text file, and whatever of any row is tokenized or graded
+MAX_WHOLE_ROW_CHARACTERS = 256_000_000  # with the columns that only a reward reads, such as hidden tests
 MAX_NESTING = 64
 
 # Files that were joined have a byte-order mark on any line, and DOS tools end a file with Ctrl-Z.
@@ -60,12 +61,15 @@ class Problem(Struct, frozen=True):
     aliases: list[str] = []
     choices: list[str] = []
 
+    def __post_init__(self) -> None:
+        check_limits([self.messages, self.answer, *self.aliases], self.row.place)
+
     @property
     def answers(self) -> list[str]:
         return [] if self.answer is None else [self.answer, *self.aliases]
 
 
-def check_limits(value: object, place: str) -> None:
+def check_limits(value: object, place: str, max_characters: int = MAX_ROW_CHARACTERS) -> None:
     """Raise `UsageError` if a row, or a value from one, is too large or too deeply nested, or is no valid text.
 
     Its size is the characters of its texts and keys, and one for each item, which is less than it takes in JSON.
@@ -83,12 +87,12 @@ def check_limits(value: object, place: str) -> None:
                     raise too_deep(place)
                 inner += [*each, *each.values()] if isinstance(each, dict) else each
         level, depth, size = inner, depth + 1, size + len(inner)
-        if size > MAX_ROW_CHARACTERS:
-            raise too_large(place)
+        if size > max_characters:
+            raise too_large(place, max_characters)
 
 
-def too_large(place: str) -> UsageError:
-    return UsageError(f"{place} has over {MAX_ROW_CHARACTERS:,} characters; shorten the row, or remove it.")
+def too_large(place: str, max_characters: int = MAX_ROW_CHARACTERS) -> UsageError:
+    return UsageError(f"{place} has over {max_characters:,} characters; shorten the row, or remove it.")
 
 
 def too_deep(place: str) -> UsageError:

@@ -13,7 +13,7 @@ from commonweight.environments.chat import Chat
 from commonweight.environments.curriculum import shuffled
 from commonweight.environments.data import open_file, read_problem
 from commonweight.environments.interface import TaskSource
-from commonweight.environments.rows import COMPLETION_COLUMNS, Message, Problem, Row
+from commonweight.environments.rows import COMPLETION_COLUMNS, Message, Problem, Row, check_limits
 from commonweight.errors import UsageError
 
 _ANY_QUESTION = [{"role": "user", "content": "?"}]
@@ -28,6 +28,7 @@ class Traces:
         self._rows = open_file(path)
         self._environment = environment
         for row in self._rows:
+            check_limits(row.column(*COMPLETION_COLUMNS), row.place)
             self._budget(row)
             if self._is_one_turn(row):
                 environment.problem(row)

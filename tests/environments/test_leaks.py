@@ -16,13 +16,25 @@ from tests.commands import is_alive, wait_until
 ROWS = [{"question": "Which?", "answer": "red"}]
 MOST_CALLS = 40
 LEAKY = """
-import os
+import mmap, os, time
 from commonweight import Environment
 
 _kept = []
 
 def leak(megabytes: int) -> int:
     _kept.append(b"x" * (megabytes << 20))
+    return os.getpid()
+
+def load_slowly() -> int:
+    for _ in range(20):
+        leak(10)
+        time.sleep(0.05)
+    return os.getpid()
+
+def _read_mapped(completion, row):
+    with open(completion, "rb") as file:
+        _kept.append(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+    _kept[-1][::4096]
     return os.getpid()
 
 def _score(completion, row):
@@ -77,7 +89,26 @@ async def test_a_process_with_tools_is_replaced_and_no_call_fails(tmp_path, sett
         wait_until(lambda: not is_alive(first))
 
 
-async def test_an_episode_under_way_ends_in_its_own_process_which_then_stops(tmp_path):
+async def test_a_model_that_one_call_loads_while_others_go_on_is_no_leak(tmp_path):
+    async with environment(tmp_path, ROWS, kind="tools", tools="leaky.py", tool_timeout_s=300) as source:
+        [tools] = source.toolboxes
+        loading, processes = asyncio.create_task(tools.call("load_slowly", {})), set()
+        while not loading.done():
+            processes.add(await tools.call("leak", {"megabytes": 0}))
+        assert processes == {await loading, await tools.call("leak", {"megabytes": 0})} == {await loading}
+
+
+async def test_a_mapped_file_is_no_leak(tmp_path, leaky):
+    (tmp_path / "index").write_bytes(bytes(20 << 20))
+    async with Grader(EnvironmentConfig(kind="exact", reward=f"{leaky}:_read_mapped", reward_workers=1)) as grader:
+        problem = Problem([], None, Row({}, "here"))
+        grades = [await grader.grade(problem, str(tmp_path / "index"), "") for _ in range(20)]
+    assert len({grade.reward for grade in grades}) == 1
+
+
+async def test_an_episode_under_way_ends_in_its_own_process_which_then_stops(tmp_path, monkeypatch):
+    monkeypatch.setattr(lifecycle, "LOADING_S", 0)
+
     class Slow(Script):
         async def __call__(self, *arguments):
             begun.set()

@@ -136,8 +136,9 @@ async def test_a_process_that_leaks_is_replaced(monkeypatch):
 
 
 def test_a_task_that_is_too_large_is_named():
+    environment = source(HERE, {"taskset": {"id": "two_turns", "prompts": ["Speak.", "x" * 4_000_001]}})
     with pytest.raises(UsageError, match="two_turns, task 1 has over 4,000,000 characters"):
-        source(HERE, {"taskset": {"id": "two_turns", "prompts": ["Speak.", "x" * 4_000_001]}})
+        environment.make_task(environment.training_rows[1], None, CHAT)
 
 
 def test_an_environment_trains_through_the_swarm(tmp_path):

@@ -7,14 +7,14 @@ from typing import Any
 
 import msgspec
 
-from commonweight.environments.rows import MAX_ROW_CHARACTERS, Row, too_large
+from commonweight.environments.rows import MAX_WHOLE_ROW_CHARACTERS, Row, too_large
 from commonweight.errors import UsageError, missing_extra
 
 MAX_ROW_GROUP_BYTES = 4_000_000_000
 
 _BATCH_ROWS = 256
 _BATCH_BYTES = 1 << 30
-_MAX_ROW_BYTES = 8 * MAX_ROW_CHARACTERS  # in Arrow's memory; no character takes over 4, and no plain number over 8
+_LARGE_BATCH_BYTES = 32 << 20
 
 
 def read_parquet(path: Path) -> Iterator[Row]:
@@ -46,7 +46,7 @@ def read_data_set(name: str, subset: str | None, split: str) -> Iterator[Row]:
             data_set = found[split] if isinstance(found, datasets.DatasetDict) else found
         else:
             data_set = datasets.load_dataset(name, subset, split=split)
-        batches = data_set.with_format("arrow").iter(_BATCH_ROWS)
+        batches = data_set.with_format("arrow", columns=data_set.format["columns"]).iter(_BATCH_ROWS)
         yield from _rows(batches, f"{Path(name).name} ({split})", data_set.features.decode_batch)
     except UsageError:
         raise
@@ -63,10 +63,10 @@ def _rows(batches: Iterable[Any], name: str, decode: Callable[[Any], dict[str, l
 
     number = 0
     for batch in batches:
-        is_large = batch.nbytes > _MAX_ROW_BYTES
+        is_large = batch.nbytes > _LARGE_BATCH_BYTES
         for part in (batch.slice(index, 1) for index in range(len(batch))) if is_large else [batch]:
-            if is_large and sum(map(_own_bytes, part.columns)) > _MAX_ROW_BYTES:
-                raise too_large(f"{name}, row {number + 1}")
+            if is_large and sum(map(_own_bytes, part.columns)) > MAX_WHOLE_ROW_CHARACTERS:
+                raise too_large(f"{name}, row {number + 1}", MAX_WHOLE_ROW_CHARACTERS)
             columns = decode(part.to_pydict())
             for field in part.schema:
                 if field.type == "float32":  # or 0.1 would be 0.10000000149011612

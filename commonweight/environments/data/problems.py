@@ -151,6 +151,7 @@ def _letter(answer: str, options: dict[str, str], first_choice: int | None, plac
 
 def _unpacked(cell: str, place: str) -> Any:
     """Parse a list that was saved in a table's cell, as JSON or as pandas prints it."""
+    check_limits(cell, place)
     for parse in (json.loads, ast.literal_eval):
         with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
             check_limits(value := parse(cell.strip()), place)

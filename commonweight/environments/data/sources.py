@@ -21,7 +21,7 @@ from commonweight.environments.data.arrow import read_data_set, read_parquet
 from commonweight.environments.data.json_rows import read_json_rows
 from commonweight.environments.data.tables import Columns, read_table
 from commonweight.environments.generated import generate_rows
-from commonweight.environments.rows import ANSWER_COLUMNS, Row, check_limits
+from commonweight.environments.rows import ANSWER_COLUMNS, MAX_WHOLE_ROW_CHARACTERS, Row, check_limits
 from commonweight.errors import CommonweightError, UsageError
 from commonweight.runtime.files import move_durably
 
@@ -52,7 +52,7 @@ class DiskRows(Sequence[Row]):
                 for row in rows:
                     if len(self) == MAX_ROWS:
                         raise UsageError(f"{row.place} is past the limit of {MAX_ROWS:,} rows; split the data.")
-                    check_limits(row.fields, row.place)
+                    check_limits(row.fields, row.place, MAX_WHOLE_ROW_CHARACTERS)
                     self._offsets.append(self._offsets[-1] + file.write(marshal.dumps((row.fields, row.place))))
         except OSError as error:
             raise CommonweightError(

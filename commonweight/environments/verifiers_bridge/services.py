@@ -16,7 +16,8 @@ from verifiers.v1.trace import Trace
 from verifiers.v1.utils import loaders
 from verifiers.v1.utils.generic import merge_defaults
 
-from commonweight.environments.rows import check_limits
+from commonweight.environments.config import MAX_GENERATED_ROWS
+from commonweight.environments.rows import MAX_WHOLE_ROW_CHARACTERS, check_limits
 from commonweight.environments.user_code import USABLE_REWARD, is_usable_reward
 from commonweight.environments.verifiers_bridge.endpoint import Endpoint
 from commonweight.environments.verifiers_bridge.loading import describe, load_environment
@@ -46,11 +47,11 @@ class Tasksets:
         try:
             config = type(self._taskset).model_validate(merge_defaults(self._taskset, changes))
             taskset = loaders.load_taskset(config)
-            tasks = islice(islice(taskset, None if taskset.bounded else _TASKS_OF_AN_ENDLESS_SET), limit)
+            most = limit if taskset.bounded else min(limit or _TASKS_OF_AN_ENDLESS_SET, MAX_GENERATED_ROWS)
             rows = []
-            for index, task in enumerate(tasks):
+            for index, task in enumerate(islice(taskset, most)):
                 rows.append(task.data.model_dump(mode="json"))
-                check_limits(rows[-1], f"{self._taskset.id}, task {index}")
+                check_limits(rows[-1], f"{self._taskset.id}, task {index}", MAX_WHOLE_ROW_CHARACTERS)
             return json.dumps(rows)
         except UsageError:
             raise

@@ -1,4 +1,4 @@
-"""A row's size and nesting have the same limits in every format."""
+"""What is tokenized or graded has the same limit in every format. The rest of a row may be far larger."""
 
 import json
 import tracemalloc
@@ -8,9 +8,11 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from commonweight.environments.config import EnvironmentConfig
-from commonweight.environments.data import open_rows, read_problem
+from commonweight.environments.config import BudgetConfig, EnvironmentConfig
+from commonweight.environments.data import arrow, open_rows, read_problem
+from commonweight.environments.kinds import open_environment
 from commonweight.environments.rows import MAX_ROW_CHARACTERS
+from commonweight.environments.traces import Traces
 from commonweight.errors import UsageError
 from tests.commands import commonweight
 
@@ -58,6 +60,38 @@ def test_only_a_row_beyond_the_limit_is_refused_and_it_is_named(tmp_path, form):
         read(saved(tmp_path, form, [{"question": fits}, {"question": too_large}]))
 
 
+@pytest.mark.parametrize("form", ["wrapped.json", "parquet", "data set"])
+def test_a_large_column_that_only_a_reward_reads_is_kept(tmp_path, form):
+    [problem] = read(saved(tmp_path, form, [{"question": "?", "tests": "x" * 40_000_000}]))
+    assert len(problem.row.fields["tests"]) == 40_000_000
+
+
+@pytest.mark.parametrize("column", ["answer", "system"])
+def test_an_answer_and_a_system_message_have_the_prompts_limit(tmp_path, column):
+    with pytest.raises(UsageError, match="row 1 has over 4,000,000 characters"):
+        read(saved(tmp_path, "parquet", [{"question": "?", column: "x" * (MAX_ROW_CHARACTERS + 1)}]))
+
+
+def test_so_has_a_traces_completion(tmp_path):
+    path = saved(tmp_path, "parquet", [{"question": "?", "answer": "a", "completion": "x" * (MAX_ROW_CHARACTERS + 1)}])
+    source = open_environment(EnvironmentConfig(kind="exact", data=str(path)), BudgetConfig(mode="off"), 64)
+    with pytest.raises(UsageError, match="row 1 has over 4,000,000 characters"):
+        Traces(path, source)
+
+
+def test_a_long_article_of_short_passages_is_read(tmp_path):
+    paragraph = {"context": "word " * 200, "qas": [{"question": "Which?", "answers": [{"text": "word"}]}]}
+    (path := tmp_path / "squad.json").write_text(json.dumps({"data": [{"paragraphs": [paragraph] * 4500}]}))
+    source = open_environment(EnvironmentConfig(kind="search", data=str(path)), BudgetConfig(mode="off"), 64)
+    assert len(source.training_rows) == 4500
+
+
+def test_a_saved_data_set_keeps_its_choice_of_columns(tmp_path):
+    rows = datasets.Dataset.from_list([{"question": "?", "system": "hidden"}])
+    rows.with_format(None, columns=["question"]).save_to_disk(tmp_path / "saved")
+    assert [problem.row.fields for problem in read(tmp_path / "saved")] == [{"question": "?"}]
+
+
 @pytest.mark.parametrize("form", ["jsonl", "wrapped.json", "by id.json", "pandas.json"])
 def test_a_row_that_is_nested_too_deeply_is_named(tmp_path, form):
     with pytest.raises(UsageError, match=f"{PLACES[form]} is nested over 64 levels"):
@@ -93,7 +127,8 @@ def test_a_tables_cell_has_the_limits(tmp_path, cell, message):
 
 
 @pytest.mark.parametrize("form", ["parquet", "data set"])
-def test_a_huge_row_of_arrows_never_becomes_python_objects(tmp_path, form):
+def test_a_huge_row_of_arrows_never_becomes_python_objects(tmp_path, form, monkeypatch):
+    monkeypatch.setattr(arrow, "MAX_WHOLE_ROW_CHARACTERS", 10_000_000)
     path = saved(tmp_path, form, [{"question": "?"}, {"question": "x" * 50_000_000}])
     tracemalloc.start()
     try:
