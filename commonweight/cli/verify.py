@@ -61,42 +61,42 @@ def _source(text: str) -> Path | Invite:
 
 def _answer(data: bytes, source: Path | Invite) -> _Answer:
     try:
-        evidence = open_proof(data)
+        proof = open_proof(data)
     except VersionError as error:
         return _Answer(Validity.CANT_TELL, f"The file is damaged, or from another release. {error}".rstrip("."))
     except ProtocolError as error:
         return _Answer(Validity.INVALID, f"The file is not a genuine proof. {error}".rstrip("."))
     with tempfile.TemporaryDirectory(prefix="commonweight-") as scratch:
-        judgement = ProofVerifier(lambda evidence: _shards(evidence, source, Path(scratch))).verify(evidence)
+        conclusion = ProofVerifier(lambda proof: _shards(proof, source, Path(scratch))).verify(proof)
     return _Answer(
-        validity=judgement.validity,
-        reason=judgement.reason,
+        validity=conclusion.validity,
+        reason=conclusion.reason,
         genuine=True,
-        checks=judgement.checks,
-        agrees=judgement.agrees,
-        recorded=evidence.verdict.outcome,
-        recorded_reason=evidence.verdict.reason,
-        id=evidence.result.id,
-        node=evidence.result.signer,
-        run=evidence.run,
-        root=evidence.root,
-        step=evidence.policy.message.step,
+        checks=conclusion.checks,
+        agrees=conclusion.agrees,
+        recorded=proof.verdict.outcome,
+        recorded_reason=proof.verdict.reason,
+        id=proof.result.id,
+        node=proof.result.signer,
+        run=proof.run,
+        root=proof.root,
+        step=proof.policy.message.step,
     )
 
 
-def _shards(evidence: OpenedProof, source: Path | Invite, scratch: Path) -> list[Path]:
+def _shards(proof: OpenedProof, source: Path | Invite, scratch: Path) -> list[Path]:
     """Anyone can make up a run around another's weights, so the source must know this very policy."""
     if isinstance(source, Invite):
         from commonweight.node.policies import fetch_past_policy
 
-        if source.run != evidence.run:
+        if source.run != proof.run:
             raise CommonweightError(f"The invite is to run {source.run}, and the proof is from another.")
-        return asyncio.run(fetch_past_policy(source, evidence.policy, scratch))
-    if not Store(source).path(evidence.policy.id).is_file():
+        return asyncio.run(fetch_past_policy(source, proof.policy, scratch))
+    if not Store(source).path(proof.policy.id).is_file():
         raise CommonweightError(
             f"{source} does not hold the proof's policy; a node keeps only its latest, so name the run or its invite."
         )
-    return rebuild_in(scratch, evidence.policy.message, Store(source))
+    return rebuild_in(scratch, proof.policy.message, Store(source))
 
 
 def _print_answer(answer: _Answer) -> None:

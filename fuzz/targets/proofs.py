@@ -40,9 +40,9 @@ def _assemble_proof(data: bytes) -> bytes:
 
 
 def _check_proof_file(data: bytes) -> None:
-    evidence = open_proof(data)
-    assert all(evidence.prompts[turn.prompt] for turn in evidence.lease.turns)
-    check_shape(evidence.lease, evidence.result.message, vocab_size(evidence.policy.message.config))
+    proof = open_proof(data)
+    assert all(proof.prompts[turn.prompt] for turn in proof.lease.turns)
+    check_shape(proof.lease, proof.result.message, vocab_size(proof.policy.message.config))
 
 
 def _targets() -> list[Target]:
