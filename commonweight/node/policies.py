@@ -176,14 +176,16 @@ class PolicyCache:
         self.changed.notify()
 
     async def _repair(self) -> None:
+        """Delete the damaged files of all policies, as one mishap may have reached more than were loaded."""
+        advice = "check this machine's disk and memory, or choose a --home on another disk."
         if self._repairs == _MAX_REPAIRS_IN_A_ROW:
-            raise DamageError(
-                f"The weights were found damaged {self._repairs + 1} times in a row; "
-                "check this machine's disk and memory, or choose a --home on another disk."
-            )
+            raise DamageError(f"The weights were found damaged {self._repairs + 1} times in a row; {advice}")
         self._repairs += 1
-        policies, self._damaged = self._damaged, []
-        await self._delete_damaged(policies)
+        try:
+            await self._delete_damaged([*self._damaged, *self._held.values()])
+        except OSError as error:
+            raise DamageError(f"Damaged weights can't be deleted ({error.strerror}); {advice}") from None
+        self._damaged = []
 
     async def _delete_damaged(self, policies: list[Policy]) -> None:
         """Delete those of the policies' shards and lists of block hashes that no longer match their ids."""

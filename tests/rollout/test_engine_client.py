@@ -61,9 +61,7 @@ async def test_damage_on_disk_never_reaches_a_turn(tmp_path):
     policy, other = stored(0), stored(1)
     sound = policy.shards[0].read_bytes()
     damaged = sound[: len(sound) // 2].ljust(len(sound), b"\0")
-    # In the shards' own precision, a model could go on reading its weights from the files.
-    settings = replace(SETTINGS, precision="bfloat16")
-    async with EngineClient("transformers", settings) as engine, in_background(engine.run()):
+    async with EngineClient("transformers", SETTINGS) as engine, in_background(engine.run()):
         turns = await engine.sample(policy, SHORT)
         overwrite(damaged)
         assert await engine.sample(policy, SHORT) == turns

@@ -220,6 +220,28 @@ async def test_a_disk_that_keeps_damaging_the_weights_ends_the_node(origin, stor
                 await damage_and_load(node, store, policy, zero_the_start)
 
 
+async def test_one_mishap_that_damages_several_policies_is_one_repair(origin, store, running):
+    async with running() as node:
+        policies = [origin.publish() for _ in range(3)]
+        await node.want(*reversed(policies))
+        for shard in {policy.message.shards[0] for policy in policies}:
+            zero_the_start(store, shard)
+        await damage_and_load(node, store, policies[0], lambda *_: None)
+        for policy in policies:
+            await node.load(policy)
+
+
+async def test_a_disk_that_cannot_be_repaired_is_named(origin, store, running, monkeypatch):
+    def read_only(_):
+        raise OSError(errno.EROFS, "Read-only file system")
+
+    with pytest.raises(DamageError, match=r"Read-only file system.*check this machine's disk"):
+        async with running() as node:
+            await node.want(policy := origin.publish())
+            monkeypatch.setattr(store, "remove", read_only)
+            await damage_and_load(node, store, policy, zero_the_start)
+
+
 async def test_a_damaged_shard_that_the_next_policy_shares_does_not_keep_it_out(origin, store, running):
     async with running() as node:
         await node.want(old := origin.publish())
