@@ -3,7 +3,6 @@
 Every setting may change but the model, its adapter's shape and its tokenizer.
 """
 
-import hashlib
 import os
 from collections.abc import Iterator
 from contextlib import closing
@@ -20,6 +19,7 @@ from commonweight.ledger.receipts import RECEIPTS_NAME
 from commonweight.ledger.records import Launch
 from commonweight.ledger.writer import Ledger
 from commonweight.protocol.messages import Manifest
+from commonweight.weights.store import file_id
 
 
 def has_begun(config: RunConfig, folder: Path) -> bool:
@@ -51,12 +51,9 @@ def check_tokenizer(config: RunConfig, kept: Chat) -> None:
 
 
 def hash_files(config: RunConfig) -> dict[str, str]:
-    """Return the SHA-256 of each file that the config names, such as data, rewards and tools, by its path."""
-    hashes = {}
-    for path in {path for _, path in _files_in(config.as_plain_data())}:
-        with open(path, "rb") as file:
-            hashes[path] = hashlib.file_digest(file, "sha256").hexdigest()
-    return dict(sorted(hashes.items()))
+    """Return the content id of each file that the config names, such as data, rewards and tools, by its path."""
+    paths = {path for _, path in _files_in(config.as_plain_data())}
+    return {path: file_id(Path(path)) for path in sorted(paths)}
 
 
 def changes_between(earlier: Launch, launch: Launch) -> list[str]:

@@ -31,7 +31,7 @@ class Opening(Record, frozen=True):
 
 
 class Launch(Private, frozen=True):
-    """A start or a resume, with the whole config that applies from here on, and the SHA-256 of each file it names."""
+    """A start or a resume, with the whole config that applies from here on, and the hash of each file it names."""
 
     invite: str
     config: dict[str, Any]
