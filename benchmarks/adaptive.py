@@ -45,7 +45,7 @@ class Explorer:
     """Follows every near-tie in a wrong turn to its end."""
 
     name = "near_ties"
-    batches = (1, 4)
+    batches = (16, 16)
 
     def make(self, bench: Bench, rng: random.Random) -> list[Options]:
         groups, answers = bench.sums(rng, 8, TURNS)

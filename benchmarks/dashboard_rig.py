@@ -30,7 +30,7 @@ from commonweight.protocol.messages import (
     Verdict,
 )
 from commonweight.protocol.tokens import pack_tokens
-from commonweight.verification.checks import THRESHOLDS
+from commonweight.verification.tolerances import THRESHOLDS
 
 THRESHOLD = THRESHOLDS["float16"].margin
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")

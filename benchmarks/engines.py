@@ -54,7 +54,7 @@ class Engine(TransformersEngine):
         if self._choice is None:
             return
         for turn, logits_1V in zip(turns, logits_NV.split(1), strict=True):
-            position = len(turn.tokens) - 1
+            position = turn.request.start + len(turn.tokens) - 1
             noise_1K = gumbel_noise(turn.request.seed, position, 1, logits_1V.shape[-1])
             turn.tokens[-1] = self._choice(turn.request, position, logits_1V, noise_1K, turn.tokens[-1])
             turn.logprobs[-1] = float(logits_1V.log_softmax(-1)[0, turn.tokens[-1]])

@@ -17,8 +17,8 @@ from commonweight.protocol.thresholds import Thresholds
 from commonweight.protocol.tokens import fingerprint, pack_tokens
 from commonweight.rollout.interface import TurnRequest
 from commonweight.trainer.interface import StepReport, TrainedEpisode
-from commonweight.verification.checks import THRESHOLDS
 from commonweight.verification.client import Replay
+from commonweight.verification.tolerances import THRESHOLDS
 
 MAX_TOKENS = 256
 

@@ -64,7 +64,7 @@ class Verifier:
 
     def __init__(self, setup: Setup, policy: PolicyFiles) -> None:
         self._device, self._policy = setup.device, policy
-        self._replayer = Replayer("float32", setup.device, setup.threads)
+        self._replayer = Replayer("auto", setup.device, setup.threads)
         self._replayer.load(policy)
 
     def replay(self, episodes: list[Episode]) -> tuple[Timing, list[list[float]]]:

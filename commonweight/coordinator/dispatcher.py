@@ -91,6 +91,10 @@ class Dispatcher:
     def open_leases(self) -> Collection[Cid]:
         return self._open.keys()
 
+    def is_generating(self, node: PeerId) -> bool:
+        """Whether the node holds a lease that it has yet to answer."""
+        return any(not lease.result for lease in self._open_by_node.get(node, ()))
+
     def has_leases(self, node: PeerId) -> bool:
         return node in self._open_by_node
 

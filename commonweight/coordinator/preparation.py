@@ -72,7 +72,7 @@ async def start_parts(config: RunConfig, data: Data, tokenizer: str | Path) -> A
 
         trainer = new_trainer(config)
         threads = config.verification.threads
-        verifiers = [VerifierClient("float32", each, threads) for each in config.verifier_devices]
+        verifiers = [VerifierClient("auto", each, threads) for each in config.verifier_devices]
         for worker in (trainer, *verifiers):
             stack.push_async_callback(worker.stop)
         await run_together(*(worker.start() for worker in (trainer, *verifiers)))

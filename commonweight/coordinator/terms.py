@@ -23,9 +23,9 @@ from commonweight.protocol.thresholds import Thresholds
 from commonweight.protocol.tokens import fingerprint, pack_tokens
 from commonweight.rollout.interface import TurnRequest
 from commonweight.runtime.tasks import Change
-from commonweight.verification.checks import THRESHOLDS
 from commonweight.verification.client import VerifierClient
 from commonweight.verification.self_test import PROBE_TOKENS
+from commonweight.verification.tolerances import THRESHOLDS
 from commonweight.weights.store import Policy
 
 _CHECK_S = 1.0

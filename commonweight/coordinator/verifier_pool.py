@@ -78,6 +78,11 @@ class VerifierPool:
     def waiting_results(self) -> int:
         return len(self._waiting)
 
+    @property
+    def busy_share(self) -> float:
+        """The share of the verifiers that are at work just now."""
+        return float(bool(self._taken_until))
+
     def submit(self, submission: Submission) -> None:
         self._waiting[submission.lease.id] = submission
         self.changed.notify()
@@ -260,7 +265,7 @@ class RemoteVerifiers:
 def _turns_of(batch: list[Submission]) -> tuple[list[TurnRequest], list[list[int]]]:
     """Return what each turn asked for, and the tokens that came back."""
     requests = [
-        TurnRequest(prompt, turn.seed, each.lease.message.temperature, turn.max_tokens, turn.stop)
+        TurnRequest(prompt, turn.seed, each.lease.message.temperature, turn.max_tokens, turn.stop, turn.start)
         for each in batch
         for prompt, turn in zip(each.prompts, each.lease.message.turns, strict=True)
     ]

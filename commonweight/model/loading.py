@@ -1,6 +1,8 @@
 """Loads the operator's starting model, and the policies that the trainer publishes."""
 
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +15,7 @@ from transformers.utils.logging import disable_progress_bar
 
 from commonweight.errors import CommonweightError, ProtocolError, UsageError
 from commonweight.model.config import PolicyFiles, portable
-from commonweight.model.devices import is_out_of_memory
+from commonweight.model.devices import dtype_of, is_out_of_memory, pick_device
 from commonweight.model.linear import copy_weight, use_onednn
 from commonweight.model.shards import (
     SHARD_BYTES,
@@ -25,6 +27,7 @@ from commonweight.model.shards import (
     unique_tensors,
     write_shards,
 )
+from commonweight.protocol.precision import Arithmetic, Precision
 
 
 def load_pretrained(name_or_folder: str, device: torch.device) -> PreTrainedModel:
@@ -94,6 +97,7 @@ class PolicyModel:
         self._model: PreTrainedModel | None = None
         self._config = ""
         self._layout: Layout = {}
+        self._files: PolicyFiles | None = None
 
     @property
     def model(self) -> PreTrainedModel:
@@ -109,7 +113,7 @@ class PolicyModel:
         weights are touched.
         """
         tensors = PolicyWeights(policy.shards, self._device)
-        layout = tensors.layout
+        layout, self._files = tensors.layout, policy
         is_same_layout = (policy.config, layout) == (self._config, self._layout)
         if self._model is not None and is_same_layout and self._update_in_place(tensors):
             return
@@ -123,6 +127,14 @@ class PolicyModel:
                 raise CommonweightError(f"The model does not fit in the memory of {self._device}.") from None
             raise
         self._config, self._layout = policy.config, layout
+
+    @contextmanager
+    def computing_in(self, precision: Precision) -> Iterator[PreTrainedModel]:
+        """Yield the loaded policy as a node that computes in `precision` holds it. `model` is not for use meanwhile."""
+        assert self._files, "a policy is loaded"
+        copy = PolicyModel(self._device, dtype_of(precision))
+        copy.load(self._files)
+        yield copy.model
 
     def _update_in_place(self, tensors: PolicyWeights) -> bool:
         """Copy the weights into the model, or return False if transformers renames or reshapes them on loading."""
@@ -150,6 +162,11 @@ class PolicyModel:
         torch.nn.Module.to(model, self._device)
         use_onednn(model)
         return model.requires_grad_(False)
+
+
+def exact_policy(arithmetic: Arithmetic, devices: str) -> PolicyModel:
+    """Return a holder of policies whose logits are float32's, on the named device, or several with commas between."""
+    return PolicyModel(pick_device(devices), torch.float32)
 
 
 def _from_pretrained(

@@ -207,7 +207,7 @@ class RequestBuilder:
             room -= len(prompt) + turn.max_tokens
             if room < 0:
                 raise ProtocolError("The lease has more tokens than this node has room for.")
-            requests.append(TurnRequest(prompt, turn.seed, lease.temperature, turn.max_tokens, turn.stop))
+            requests.append(TurnRequest(prompt, turn.seed, lease.temperature, turn.max_tokens, turn.stop, turn.start))
         return requests
 
     async def _expand(self, context: Context, longest: int) -> list[int]:

@@ -113,13 +113,17 @@ class Context(Message, frozen=True):
         return content_id((b"\x01" + cid_bytes(self.parent) if self.parent else b"\x00") + self.tokens)
 
 
-class Turn(Struct, frozen=True):
-    """One completion to sample. `prompt` is an index into the lease's prompts."""
+class Turn(Struct, frozen=True, omit_defaults=True):
+    """One completion to sample. `prompt` is an index into the lease's prompts.
+
+    The first token takes the noise of position `start`, which is above 0 for the rest of a turn that was cut.
+    """
 
     prompt: Count
     seed: Annotated[bytes, Meta(min_length=32, max_length=32)]
     max_tokens: Annotated[int, Meta(ge=1, le=limits.MAX_TURN_TOKENS)]
     stop: Annotated[list[TokenId], Meta(max_length=limits.MAX_STOP_IDS)]
+    start: Annotated[int, Meta(ge=0, lt=limits.MAX_TURN_TOKENS)] = 0
 
 
 Temperature = Annotated[float, Meta(ge=0.01, le=100)]

@@ -17,20 +17,29 @@ _PROGRESS_S = 0.25
 
 
 class TurnRequest(Struct, frozen=True):
-    """Everything but the policy that determines a turn's tokens. `stop` holds token ids."""
+    """Everything but the policy that determines a turn's tokens. `stop` holds token ids.
+
+    `start` is the position, in the seed's noise, of the first token to sample. It is above 0 for the rest of a turn
+    whose first tokens are at the end of `prompt`.
+    """
 
     prompt: list[int]
     seed: bytes
     temperature: float
     max_tokens: int
     stop: list[int]
+    start: int = 0
 
 
 class SampledTurn(Struct, frozen=True):
-    """A turn's tokens, up to its first stop id or its cap, and their log-probabilities at temperature 1."""
+    """A turn's tokens, up to its first stop id or its cap, and their log-probabilities at temperature 1.
+
+    `tempered_logprobs` are those at the request's temperature, and are empty if that is 1.
+    """
 
     tokens: list[int]
     logprobs: list[float]
+    tempered_logprobs: list[float] = []
 
 
 class Advance(Struct, frozen=True):

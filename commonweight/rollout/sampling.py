@@ -4,6 +4,7 @@ Axes: N positions, V vocabulary, B buckets, S places in a bucket, K = S + B nois
 """
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -18,10 +19,10 @@ def gumbel_noise(seed: bytes, start: int, count: int, vocab_size: int) -> Tensor
     return torch.from_numpy(noise.gumbel(noise.words(seed, start, count, vocab_size)))
 
 
-def gumbel_noise_at(seeds_and_positions: list[tuple[bytes, int]], vocab_size: int) -> Tensor:
-    """Return a row of noise for each seed and position, [N, K], on the CPU."""
-    words_NK = np.concatenate([noise.words(seed, position, 1, vocab_size) for seed, position in seeds_and_positions])
-    return torch.from_numpy(noise.gumbel(words_NK))
+def gumbel_noise_of(spans: Sequence[tuple[bytes, int, int]], vocab_size: int, device: torch.device) -> Tensor:
+    """Return a row of noise for each position of each (seed, start, count), [N, K], on `device`."""
+    words_NK = np.concatenate([noise.words(*span, vocab_size) for span in spans])
+    return torch.from_numpy(noise.gumbel(words_NK)).to(device)
 
 
 def sample(logits_NV: Tensor, temperature: float | Tensor, noise_NK: Tensor) -> Tensor:

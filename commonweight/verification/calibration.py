@@ -14,14 +14,15 @@ from transformers import PreTrainedModel
 
 from commonweight.errors import CommonweightError, UsageError
 from commonweight.model.decoding import DecodeBatch, DecodeMethod, choose_decode_method
+from commonweight.model.loading import PolicyModel
 from commonweight.model.scoring import ScoredSequence, Scorer
 from commonweight.protocol.precision import Precision
 from commonweight.protocol.thresholds import Thresholds
 from commonweight.rollout.interface import SampledTurn, TurnRequest
 from commonweight.rollout.sampling import gumbel_noise, sample
 from commonweight.runtime.workers import raise_if_interrupted
-from commonweight.verification.checks import FLOORS, Tolerances
 from commonweight.verification.self_test import PROBE_TOKENS
+from commonweight.verification.tolerances import FLOORS, Tolerances
 
 # Multiples of the root mean square error of a log-probability, whose tail is far heavier than a normal one.
 _MARGIN_SPREADS = 16
@@ -38,9 +39,7 @@ _PRODUCTS = {torch.nn.functional.linear, torch.addmm, torch.bmm, torch.matmul, T
 
 
 @torch.no_grad()
-def calibrate(
-    exact: PreTrainedModel, rounded: PreTrainedModel, requests: list[TurnRequest], precision: Precision
-) -> Thresholds:
+def calibrate(policy: PolicyModel, requests: list[TurnRequest], precision: Precision) -> Thresholds:
     """Return thresholds that allow for what rounding in `precision` does to this model, on the worst of these prompts.
 
     `exact` and `rounded` hold one policy, in float32 and in `precision`. Short turns are decoded from `rounded` as a
@@ -48,14 +47,15 @@ def calibrate(
     which gives p. No noise has to be tried: over all noise, a token's mean margin is at most KL(q || p).
     """
     tolerances = [FLOORS[precision].at(min((request.temperature for request in requests), default=1))]
-    prompt_tokens, sampled_tokens = _CPU_TOKENS if exact.device.type == "cpu" else _ACCELERATOR_TOKENS
+    prompt_tokens, sampled_tokens = _CPU_TOKENS if policy.model.device.type == "cpu" else _ACCELERATOR_TOKENS
     requests = [
         replace(request, prompt=_truncate_middle(request.prompt, prompt_tokens))
         for request in requests[: _FLOAT32_TURNS if precision == "float32" else _MAX_TURNS]
     ]
-    with UpcastProducts():
+    with policy.computing_in(precision) as rounded, UpcastProducts():
         turns = _sample_turns(rounded, requests, sampled_tokens)
-    scorer = Scorer(exact)
+    del rounded
+    scorer = Scorer(policy.model)
     for request, turn in zip(requests, turns, strict=True):
         raise_if_interrupted()
         [batch] = scorer.batches([ScoredSequence.of_turn(request.prompt, turn.tokens)], 0)
@@ -106,6 +106,8 @@ def _tolerances_for(exact_TV: Tensor, rounded_TV: Tensor, temperature: float) ->
         gap=_GAP_SPREADS * mean(gaps_TV.square()) ** 0.5,
         mean_margin=_MEAN_HEADROOM * mean(errors_TV),
         mean_gap=_MEAN_HEADROOM * mean(gaps_TV),
+        flip_rate=0.7 * mean(errors_TV.abs()),
+        flip_margin=mean(errors_TV) / max(0.7 * mean(errors_TV.abs()), 1e-12),
     )
 
 

@@ -1,4 +1,4 @@
-"""Checks a result's shape, and then its replay against thresholds. Also defines the thresholds' floors.
+"""Checks a result's shape, and then its replay against thresholds.
 
 Whatever a node sends gets a finding, never an exception. A token's gap is the distance between the log-probability that
 the node sent in its fingerprint and the replay's.
@@ -7,67 +7,18 @@ the node sent in its fingerprint and the replay's.
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import chain
-from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from commonweight.protocol.messages import Check, Lease, Outcome, Result, Turn
-from commonweight.protocol.precision import Precision
-from commonweight.protocol.thresholds import MAX_NATS, MIN_NATS, Thresholds
+from commonweight.protocol.thresholds import Thresholds
 from commonweight.protocol.tokens import fingerprint, fingerprint_nats, unpack_tokens
 from commonweight.verification.client import Replay
 from commonweight.verification.sequential import ScoreUpdate, score_updates
 
-_BLATANT = 4  # times an outlier's threshold
-_CLIP = 1 / 4  # likewise
 _TOKENS_PER_OUTLIER = 1024  # a long result has more chances of an outlier
 _LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
-
-
-class Tolerances(NamedTuple):
-    """The margins and gaps that honest rounding may cause, in nats: at one token, and on average."""
-
-    margin: float
-    gap: float
-    mean_margin: float
-    mean_gap: float
-
-    def at(self, temperature: float) -> "Tolerances":
-        """Return the tolerances at `temperature`. Below 1 it magnifies errors in logits, and so margins."""
-        scale = max(1, 1 / temperature)
-        return self._replace(margin=self.margin * scale, mean_margin=self.mean_margin * scale)
-
-    def thresholds(self) -> Thresholds:
-        """Derive the full set of thresholds that the terms carry."""
-        return Thresholds(
-            margin=_rounded(self.margin),
-            fingerprint_gap=_rounded(self.gap),
-            outliers_to_reject=3,
-            blatant_margin=_rounded(self.margin * _BLATANT),
-            blatant_gap=_rounded(self.gap * _BLATANT),
-            margin_clip=_rounded(self.margin * _CLIP),
-            gap_clip=_rounded(self.gap * _CLIP),
-            mean_margin=_rounded(self.mean_margin),
-            mean_gap=_rounded(self.mean_gap),
-        )
-
-
-# The tightest tolerances of each precision, which allow for hardware that a calibration did not see.
-FLOORS: dict[Precision, Tolerances] = {
-    "float32": Tolerances(margin=0.001, gap=0.005, mean_margin=2.5e-7, mean_gap=0.0002),
-    "float16": Tolerances(margin=0.08, gap=0.16, mean_margin=3e-5, mean_gap=0.007),
-    "bfloat16": Tolerances(margin=0.64, gap=1.28, mean_margin=0.002, mean_gap=0.056),
-}
-
-
-def _rounded(nats: float) -> float:
-    """Round to two digits, within the range that the protocol allows."""
-    return min(max(float(f"{nats:.2g}"), MIN_NATS), MAX_NATS)
-
-
-# For a run that has not calibrated yet.
-THRESHOLDS: dict[Precision, Thresholds] = {precision: floor.thresholds() for precision, floor in FLOORS.items()}
 
 
 @dataclass(frozen=True)

@@ -4,28 +4,37 @@ from msgspec import Struct
 
 from commonweight.model.config import PolicyFiles
 from commonweight.model.worker import PolicyWorker
-from commonweight.protocol.precision import Precision
+from commonweight.protocol.precision import Arithmetic, Precision
 from commonweight.protocol.thresholds import Thresholds
 from commonweight.rollout.interface import SampledTurn, TurnRequest
+
+
+class Draw(Struct, frozen=True, array_like=True):
+    """The token that the verifier itself draws at a position, and its log-probability at the sampling temperature."""
+
+    token: int
+    logprob: float
 
 
 class Replay(Struct, frozen=True):
     """What the verifier found for each token of a turn. A value is NaN where the model's own output was.
 
     `margins` say how far each token was from winning under the sampling rule. `logprobs` are at the sampling
-    temperature, for the loss; `raw_logprobs` are at temperature 1, for the fingerprint.
+    temperature, for the loss; `raw_logprobs` are at temperature 1, for the fingerprint. `draws` has the winner for
+    each index in the turn whose margin is above 0.
     """
 
     margins: list[float]
     logprobs: list[float]
     raw_logprobs: list[float]
+    draws: dict[int, Draw] = {}
 
 
 class VerifierClient(PolicyWorker):
     """Runs a `Replayer` in its own process. Each call loads `policy` if need be, and survives a crash."""
 
-    def __init__(self, precision: Precision, device: str, threads: int | None) -> None:
-        super().__init__("verifier", "commonweight.verification.replay:Replayer", precision, device, threads)
+    def __init__(self, arithmetic: Arithmetic, devices: str, threads: int | None) -> None:
+        super().__init__("verifier", "commonweight.verification.replay:Replayer", arithmetic, devices, threads)
 
     async def replay(self, policy: PolicyFiles, requests: list[TurnRequest], tokens: list[list[int]]) -> list[Replay]:
         """Score each request's `tokens` in one teacher-forced pass."""

@@ -17,6 +17,9 @@ class VerificationConfig(Struct, frozen=True, kw_only=True, forbid_unknown_field
     verifiers: Annotated[
         list[PeerId], Meta(max_length=1000, description="The ids of your own `commonweight verifier` machines.")
     ] = []
+    trusted_nodes: Annotated[
+        list[PeerId], Meta(max_length=1000, description="The ids of your own nodes, whose results skip the replay.")
+    ] = []
     device: Annotated[str, Meta(min_length=1, max_length=64, description="auto, cpu, mps, cuda or cuda:N.")] = "auto"
     threads: Annotated[
         Annotated[int, Meta(ge=1, le=1024)] | None, Meta(description="CPU threads; PyTorch chooses if left out.")

@@ -37,9 +37,10 @@ from commonweight.rollout.transformers_engine import TransformersEngine
 from commonweight.runtime.tasks import in_background
 from commonweight.trainer.config import TrainConfig
 from commonweight.trainer.trainer import Trainer
-from commonweight.verification.checks import THRESHOLDS, Finding, check_replay
+from commonweight.verification.checks import Finding, check_replay
 from commonweight.verification.replay import Replayer
 from commonweight.verification.standing import PROBATION_TOKENS, Standing, Standings
+from commonweight.verification.tolerances import THRESHOLDS
 from commonweight.weights.store import Store
 from tests.tiny import tiny_model
 from tests.toy import byte_tokenizer

@@ -15,8 +15,8 @@ from benchmarks.judging import NODE, finding_of, joined, proof_bytes_per_token, 
 from benchmarks.prompts import CALIBRATION
 from commonweight.model.loading import write_policy
 from commonweight.protocol.messages import Outcome
-from commonweight.verification.checks import THRESHOLDS
 from commonweight.verification.standing import FEWEST_TURNS, Standings
+from commonweight.verification.tolerances import THRESHOLDS
 from tests.tiny import tiny_model
 
 # On a real model, weights that are a few steps old pass for rounding.

@@ -10,8 +10,9 @@ from commonweight.protocol.limits import MAX_TURN_TOKENS
 from commonweight.protocol.messages import Context, Lease, Outcome, Result, Turn, TurnResult
 from commonweight.protocol.thresholds import Thresholds
 from commonweight.protocol.tokens import fingerprint, pack_tokens
-from commonweight.verification.checks import THRESHOLDS, check_replay, check_shape
+from commonweight.verification.checks import check_replay, check_shape
 from commonweight.verification.client import Replay
+from commonweight.verification.tolerances import THRESHOLDS
 
 CID = content_id(b"")
 STOP = 9

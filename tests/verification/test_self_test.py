@@ -7,9 +7,9 @@ from benchmarks.engines import Engine
 from commonweight.model.loading import write_policy
 from commonweight.protocol.tokens import fingerprint, fingerprint_nats
 from commonweight.rollout.interface import SampledTurn, TurnRequest
-from commonweight.verification.checks import THRESHOLDS
 from commonweight.verification.replay import Replayer
 from commonweight.verification.self_test import PROBE_TOKENS, self_test
+from commonweight.verification.tolerances import THRESHOLDS
 from tests.tiny import tiny_model
 
 REQUESTS = [TurnRequest(list(range(n, 2 * n + 3)), n.to_bytes(32), 1.0, 8 + n, [n]) for n in range(12)]

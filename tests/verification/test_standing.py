@@ -8,7 +8,7 @@ from commonweight.protocol.ids import content_id
 from commonweight.protocol.limits import MAX_OFFER_TURNS
 from commonweight.protocol.messages import Outcome, Result, TurnResult
 from commonweight.protocol.tokens import fingerprint, pack_tokens
-from commonweight.verification.checks import THRESHOLDS, Finding, check_replay
+from commonweight.verification.checks import Finding, check_replay
 from commonweight.verification.client import Replay
 from commonweight.verification.sequential import score_updates
 from commonweight.verification.standing import (
@@ -18,6 +18,7 @@ from commonweight.verification.standing import (
     Standing,
     Standings,
 )
+from commonweight.verification.tolerances import THRESHOLDS
 
 TERMS = THRESHOLDS["float16"]
 ACCEPTED, DOUBTFUL, REJECTED = Outcome.ACCEPTED, Outcome.DOUBTFUL, Outcome.REJECTED

@@ -28,7 +28,7 @@ from commonweight.rollout.interface import (
     check_requests,
     not_finite_error,
 )
-from commonweight.rollout.sampling import gumbel_noise_at, sample
+from commonweight.rollout.sampling import gumbel_noise_of, sample
 from commonweight.rollout.transformers_engine.bucket_decoder import BucketDecoder
 from commonweight.rollout.transformers_engine.decoder import Decoder, RunningTurn
 from commonweight.rollout.transformers_engine.padded_decoder import PaddedDecoder
@@ -153,7 +153,8 @@ class TransformersEngine(Engine):
     def _append_tokens(self, turns: list[RunningTurn], logits_NV: Tensor) -> None:
         if not torch.stack(logits_NV.aminmax()).isfinite().all():
             raise not_finite_error(self._precision)
-        noise_NK = gumbel_noise_at([(turn.request.seed, len(turn.tokens)) for turn in turns], logits_NV.shape[-1])
+        spans = [(turn.request.seed, turn.request.start + len(turn.tokens), 1) for turn in turns]
+        noise_NK = gumbel_noise_of(spans, logits_NV.shape[-1], logits_NV.device)
         temperatures_N = torch.tensor([turn.request.temperature for turn in turns])
         rows = max(_CPU_LOGITS_AT_ONCE // logits_NV.shape[-1], 1) if logits_NV.is_cpu else len(turns)
         parts = zip(logits_NV.split(rows), temperatures_N.split(rows), noise_NK.split(rows), strict=True)

@@ -17,7 +17,7 @@ from vllm.v1.worker.gpu.sample.logits_processor import LogitsProcessor as Runner
 
 from commonweight.model.devices import keep_arithmetic_exact
 from commonweight.rollout.interface import TurnRequest
-from commonweight.rollout.sampling import gumbel_noise_at, sample
+from commonweight.rollout.sampling import gumbel_noise_of, sample
 
 _KEY = "commonweight"
 
@@ -25,6 +25,7 @@ _KEY = "commonweight"
 class _TurnParams(NamedTuple):
     seed: bytes
     temperature: float
+    start: int
 
 
 class _SampledRow(NamedTuple):
@@ -43,7 +44,7 @@ def sampling_params(request: TurnRequest, vocab_size: int) -> SamplingParams:
         detokenize=False,
         logprobs=0,
         output_kind=RequestOutputKind.DELTA,
-        extra_args={_KEY: [request.seed.hex(), request.temperature]},
+        extra_args={_KEY: [request.seed.hex(), request.temperature, request.start]},
     )
 
 
@@ -92,7 +93,7 @@ class SeededSampling(RunnerV1Processor, RunnerV2Processor):  # type: ignore[misc
 def _turn_params(params: SamplingParams) -> _TurnParams | None:
     """Return a request's seed and temperature, or None for the requests with which vLLM warms itself up."""
     found = (params.extra_args or {}).get(_KEY)
-    return _TurnParams(bytes.fromhex(found[0]), found[1]) if found else None
+    return _TurnParams(bytes.fromhex(found[0]), *found[1:]) if found else None
 
 
 def _mask_all_but_winners(logits_NV: Tensor, sampled: list[_SampledRow]) -> None:
@@ -102,6 +103,7 @@ def _mask_all_but_winners(logits_NV: Tensor, sampled: list[_SampledRow]) -> None
     vocab_size = logits_NV.shape[-1]
     rows_N = to_device(torch.tensor([each.row for each in sampled]))
     temperatures_N = to_device(torch.tensor([each.turn.temperature for each in sampled], dtype=torch.float32))
-    noise_NK = to_device(gumbel_noise_at([(each.turn.seed, each.position) for each in sampled], vocab_size))
+    spans = [(each.turn.seed, each.turn.start + each.position, 1) for each in sampled]
+    noise_NK = gumbel_noise_of(spans, vocab_size, logits_NV.device)
     tokens_N = sample(logits_NV[rows_N], temperatures_N, noise_NK).clamp_(max=vocab_size - 1)
     logits_NV.index_fill_(0, rows_N, -torch.inf).index_put_((rows_N, tokens_N), logits_NV.new_zeros(()))

@@ -11,7 +11,6 @@ from commonweight.model.config import PolicyFiles, longest_turn, vocab_size
 from commonweight.protocol import limits
 from commonweight.protocol.ids import Cid
 from commonweight.protocol.messages import WEIGHT_KINDS, Check, Outcome, Verdict
-from commonweight.protocol.precision import Precision
 from commonweight.protocol.tokens import unpack_tokens
 from commonweight.rollout.interface import TurnRequest
 from commonweight.verification.checks import Finding, check_replay, check_shape
@@ -48,7 +47,7 @@ class ProofVerifier:
     def __init__(self, get_shards: GetShards) -> None:
         self._get_shards = get_shards
         self._replayer: Replayer | None = None
-        self._loaded: tuple[Cid, Precision] | None = None
+        self._loaded: Cid | None = None
 
     def verify(self, proof: OpenedProof) -> Conclusion:
         """Replay the proof's result. If that fails for any reason, the conclusion is "can't tell"."""
@@ -68,15 +67,14 @@ class ProofVerifier:
         return check_replay(result, replays, proof.terms.thresholds)
 
     def _load(self, proof: OpenedProof) -> "Replayer":
-        precision = proof.terms.replay_precision
-        if self._replayer is None or self._loaded != (proof.policy.id, precision):
+        if self._replayer is None or self._loaded != proof.policy.id:
             self._loaded = None
             shards = self._get_shards(proof)
             from commonweight.verification.replay import Replayer  # torch takes seconds to import
 
-            self._replayer = Replayer(precision, "auto", None)
+            self._replayer = Replayer("auto", "auto", None)
             self._replayer.load(PolicyFiles(proof.policy.message.config, shards))
-            self._loaded = proof.policy.id, precision
+            self._loaded = proof.policy.id
         return self._replayer
 
 
@@ -86,7 +84,7 @@ def _requests(proof: OpenedProof) -> list[TurnRequest]:
     if manifest.kind not in WEIGHT_KINDS:
         raise CommonweightError(f"The weights are of kind {manifest.kind!r}; upgrade Commonweight.")
     requests = [
-        TurnRequest(proof.prompts[turn.prompt], turn.seed, lease.temperature, turn.max_tokens, turn.stop)
+        TurnRequest(proof.prompts[turn.prompt], turn.seed, lease.temperature, turn.max_tokens, turn.stop, turn.start)
         for turn in lease.turns
     ]
     sizes = [len(request.prompt) + request.max_tokens for request in requests]

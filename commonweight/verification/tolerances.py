@@ -1,0 +1,63 @@
+"""What honest rounding may cause in each precision, and the thresholds that follow from it."""
+
+from typing import NamedTuple
+
+from commonweight.protocol.precision import Precision
+from commonweight.protocol.thresholds import MAX_NATS, MIN_NATS, Thresholds, Ties
+
+_BLATANT = 4  # times an outlier's threshold
+_CLIP = 1 / 4  # likewise
+_WASTE = 0.035  # the share of an honest node's tokens that cuts are meant to throw away
+
+
+class Tolerances(NamedTuple):
+    """The margins and gaps that honest rounding may cause, in nats: at one token, and on average.
+
+    `flip_rate` is the share of tokens whose margin is above 0, and `flip_margin` the scale of those margins.
+    """
+
+    margin: float
+    gap: float
+    mean_margin: float
+    mean_gap: float
+    flip_rate: float
+    flip_margin: float
+
+    def at(self, temperature: float) -> "Tolerances":
+        """Return the tolerances at `temperature`. Below 1 it magnifies errors in logits, and so margins."""
+        scale = max(1, 1 / temperature)
+        return self._replace(margin=self.margin * scale, mean_margin=self.mean_margin * scale)
+
+    def thresholds(self) -> Thresholds:
+        """Derive the full set of thresholds that the terms carry."""
+        return Thresholds(
+            margin=_rounded(self.margin),
+            fingerprint_gap=_rounded(self.gap),
+            outliers_to_reject=3,
+            blatant_margin=_rounded(self.margin * _BLATANT),
+            blatant_gap=_rounded(self.gap * _BLATANT),
+            margin_clip=_rounded(self.margin * _CLIP),
+            gap_clip=_rounded(self.gap * _CLIP),
+            mean_margin=_rounded(self.mean_margin),
+            mean_gap=_rounded(self.mean_gap),
+            ties=Ties(scale=_rounded(self.flip_margin), tokens=_rounded(_WASTE / self.flip_rate)),
+        )
+
+
+# The tightest tolerances of each precision, which allow for hardware that a calibration did not see.
+FLOORS: dict[Precision, Tolerances] = {
+    "float32": Tolerances(
+        margin=0.001, gap=0.005, mean_margin=2.5e-7, mean_gap=0.0002, flip_rate=2e-5, flip_margin=1e-4
+    ),
+    "float16": Tolerances(margin=0.08, gap=0.16, mean_margin=3e-5, mean_gap=0.007, flip_rate=0.0018, flip_margin=0.009),
+    "bfloat16": Tolerances(margin=0.64, gap=1.28, mean_margin=0.002, mean_gap=0.056, flip_rate=0.014, flip_margin=0.07),
+}
+
+
+def _rounded(nats: float) -> float:
+    """Round to two digits, within the range that the protocol allows."""
+    return min(max(float(f"{nats:.2g}"), MIN_NATS), MAX_NATS)
+
+
+# For a run that has not calibrated yet.
+THRESHOLDS: dict[Precision, Thresholds] = {precision: floor.thresholds() for precision, floor in FLOORS.items()}
