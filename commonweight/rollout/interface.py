@@ -54,7 +54,7 @@ class EngineSettings(Struct, frozen=True):
 
     `precision` is the lowest that the run admits; an engine may compute in a higher one. `max_memory_bytes` caps its
     process's memory and, separately, its share of a GPU's. `tensor_parallel` is the number of GPUs to shard the model
-    over.
+    over. `exact` asks for float32's results whatever the run admits.
     """
 
     precision: Precision
@@ -62,13 +62,15 @@ class EngineSettings(Struct, frozen=True):
     threads: int | None = None
     max_memory_bytes: int | None = None
     tensor_parallel: int = 1
+    exact: bool = False
 
 
 class EngineInfo(Struct, frozen=True):
     """What an engine computes on, and its capacity.
 
     It takes up to `max_turns` turns at once, whose prompts and caps sum to at most `max_tokens`. `gpu_bytes` is the
-    memory that it may use on a device that has its own. `reason` says why this engine was chosen.
+    memory that it may use on a device that has its own. `reason` says why this engine was chosen. `is_split` says that
+    it gets float32's results from 16-bit weights.
     """
 
     name: str
@@ -78,6 +80,11 @@ class EngineInfo(Struct, frozen=True):
     max_tokens: int
     gpu_bytes: int | None = None
     reason: str = ""
+    is_split: bool = False
+
+    @property
+    def bytes_per_weight(self) -> int:
+        return 4 if self.precision == "float32" and not self.is_split else 2
 
 
 class Engine(ABC):
