@@ -18,12 +18,13 @@ from commonweight.coordinator.membership import load_standings
 from commonweight.coordinator.nodes import Nodes
 from commonweight.coordinator.preparation import Parts
 from commonweight.coordinator.publisher import Publisher
+from commonweight.coordinator.remote_verifiers import RemoteVerifiers
 from commonweight.coordinator.scheduler import Scheduler
 from commonweight.coordinator.server import CoordinatorServer
 from commonweight.coordinator.tasks import TaskRunner
 from commonweight.coordinator.terms import Calibrator
 from commonweight.coordinator.training import Training
-from commonweight.coordinator.verifier_pool import RemoteVerifiers, VerifierPool
+from commonweight.coordinator.verifier_pool import VerifierPool
 from commonweight.errors import CommonweightError, InterruptedCallError
 from commonweight.ledger.reader import Presence
 from commonweight.ledger.status import FINISHED

@@ -14,9 +14,9 @@ from commonweight.coordinator.dispatcher import Dispatcher
 from commonweight.coordinator.folder import RunIdentity
 from commonweight.coordinator.nodes import Nodes
 from commonweight.coordinator.publisher import Publisher
+from commonweight.coordinator.remote_verifiers import RemoteVerifiers
 from commonweight.coordinator.scheduler import Scheduler
 from commonweight.coordinator.terms import Calibrator
-from commonweight.coordinator.verifier_pool import RemoteVerifiers
 from commonweight.errors import VersionError
 from commonweight.ledger.writer import Ledger
 from commonweight.protocol import limits

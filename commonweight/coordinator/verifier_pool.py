@@ -6,40 +6,32 @@ Only this machine's first verifier can cause a ban: whatever would end in one, i
 import asyncio
 import logging
 import math
-import secrets
 from collections import OrderedDict
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, islice
-
-import numpy as np
 
 from commonweight.coordinator.nodes import Nodes
 from commonweight.coordinator.publisher import Publisher
 from commonweight.coordinator.scheduler import Grant
 from commonweight.errors import CommonweightError, DamageError, WorkerError
+from commonweight.model.worker import find_damaged
 from commonweight.protocol.envelope import Signed
-from commonweight.protocol.ids import Cid, PeerId
+from commonweight.protocol.ids import Cid
 from commonweight.protocol.limits import MAX_POLICIES
-from commonweight.protocol.messages import Lease, Outcome, Refusal, Result, Terms
-from commonweight.protocol.reviews import MAX_CASE_TOKENS, Case, Exhibit, Review
-from commonweight.protocol.tokens import pack_tokens, unpack_tokens
+from commonweight.protocol.messages import Lease, Outcome, Result, Terms
+from commonweight.protocol.reviews import MAX_CASE_RESULTS, MAX_CASE_TOKENS
+from commonweight.protocol.tokens import unpack_tokens
 from commonweight.rollout.interface import TurnRequest
-from commonweight.runtime.tasks import Change, now, run_together, wait_for_any
+from commonweight.runtime.tasks import Change, now, run_together
 from commonweight.verification.checks import Finding, check_replay
 from commonweight.verification.client import Replay, VerifierClient
-from commonweight.weights.store import Policy, file_id
+from commonweight.weights.store import Policy
 
 Settle = Callable[[Cid, Finding], None]
 
-_RESULTS_PER_CALL = 16
 _NEWCOMERS_SHARE = 0.25
 _MAX_FAILURES_IN_A_ROW = 5
-# After a loan's time another verifier may have its results too, and the first to answer counts.
-_SHORTEST_LOAN_S = 30.0
-_LONGEST_LOAN_S = 600.0
-_LONG_POLL_S = 5.0
-_LONG_POLL_WHILE_FETCHING_S = 0.5
 
 log = logging.getLogger(__name__)
 
@@ -111,7 +103,8 @@ class VerifierPool:
         first = next((each for each in free if each.grant.by_newcomer == newcomers_turn), free[0])
         by_newcomer = first.grant.by_newcomer
         alike = (each for each in free if each.policy is first.policy and each.grant.by_newcomer == by_newcomer)
-        batch = list(islice(alike, min(math.ceil(len(free) / len(self._verifiers)), _RESULTS_PER_CALL)))
+        batch = list(islice(alike, min(math.ceil(len(free) / len(self._verifiers)), MAX_CASE_RESULTS)))
+        del batch[sum(total <= MAX_CASE_TOKENS for total in accumulate(each.size for each in batch)) :]
         if by_newcomer == newcomers_turn:
             self._charge(batch)
         self._taken_until |= {each.lease.id: at + seconds for each in batch}
@@ -171,9 +164,10 @@ class VerifierPool:
         with self._publisher.pinned(policy) as files:
             if known and known == await verifier.checksum(files):
                 return
-            for path in files.shards:
-                if await asyncio.to_thread(file_id, path) != path.name:
-                    raise DamageError(f"The shard {path} is damaged; check the disk. The same command writes it anew.")
+            if damaged := await find_damaged(files.shards):
+                raise DamageError(
+                    f"The shard {damaged[0]} is damaged; check the disk. The same command writes it anew."
+                )
             await verifier.forget_policy()
             self._sound_checksums[policy.id] = await verifier.checksum(files)
         if len(self._sound_checksums) > MAX_POLICIES:
@@ -190,76 +184,6 @@ class VerifierPool:
 
     def _charge(self, batch: list[Submission]) -> None:
         self._newcomers_lead += sum(each.size for each in batch) * (batch[0].grant.by_newcomer - _NEWCOMERS_SHARE)
-
-
-@dataclass(frozen=True)
-class _Loan:
-    number: int
-    batch: list[Submission]
-    lent_at: float
-
-
-class RemoteVerifiers:
-    """Lends results to the operator's verifiers on other machines. They do the asking, so they need no open port."""
-
-    def __init__(self, listed: Collection[PeerId], pool: VerifierPool, publisher: Publisher) -> None:
-        self.listed = listed
-        self._pool = pool
-        self._publisher = publisher
-        self._loans: dict[PeerId, _Loan] = {}
-        self._loan_s: dict[PeerId, float] = {}
-        self._finished = False
-        self._changed = Change()
-
-    def finish(self) -> None:
-        """Tell every verifier that asks from now on that the run is over."""
-        self._finished = True
-        self._changed.notify()
-
-    async def answer(self, verifier: PeerId, review: Review) -> Case | Refusal:
-        """Take in a verifier's replays, and lend it the next batch. Holds the request a while if there is none."""
-        if verifier not in self.listed:
-            return Refusal(f"Its operator has not listed {verifier} in `verification.verifiers`.")
-        if verifier not in self._loan_s:
-            self._loan_s[verifier] = _SHORTEST_LOAN_S
-            log.info("Verifier %s has joined", verifier)
-        self._take_in(verifier, review)
-
-        def suits(submission: Submission) -> bool:
-            return submission.policy.id in review.policies and submission.size <= MAX_CASE_TOKENS
-
-        deadline = now() + (_LONG_POLL_S if review.latest in review.policies else _LONG_POLL_WHILE_FETCHING_S)
-        while not (batch := self._pool.take(self._loan_s[verifier], suits)):
-            wanted = self._publisher.wanted_on_verifiers()
-            if self._finished or next(iter(wanted), None) != review.latest or now() >= deadline:
-                return Case(wanted, finished=self._finished)
-            await wait_for_any(self._pool.changed, self._publisher.changed, self._changed, timeout_s=deadline - now())
-        return self._lend(verifier, batch)
-
-    def _lend(self, verifier: PeerId, batch: list[Submission]) -> Case:
-        fitting = sum(total <= MAX_CASE_TOKENS for total in accumulate(each.size for each in batch))
-        batch, rest = batch[:fitting], batch[fitting:]
-        self._pool.give_back(rest)
-        number = secrets.randbits(52)  # a count would start again with the coordinator, and match an old answer
-        self._loans[verifier] = _Loan(number, batch, now())
-        exhibits = [
-            Exhibit(pack_tokens(request.prompt), request.seed, request.temperature, pack_tokens(tokens))
-            for request, tokens in zip(*_turns_of(batch), strict=True)
-        ]
-        return Case(self._publisher.wanted_on_verifiers(), number, batch[0].policy.id, exhibits)
-
-    def _take_in(self, verifier: PeerId, review: Review) -> None:
-        loan = self._loans.pop(verifier, None)
-        if loan is None:
-            return
-        # Three float32 values for each token, whose id has four bytes too.
-        sizes = [3 * len(turn.tokens) for each in loan.batch for turn in each.result.turns]
-        if review.case == loan.number and list(map(len, review.found)) == sizes:
-            rows = (np.frombuffer(found, "<f4").reshape(3, -1).tolist() for found in review.found)
-            self._pool.hand_in(loan.batch, [Replay(*row) for row in rows])
-            self._loan_s[verifier] = min(max(2 * (now() - loan.lent_at), _SHORTEST_LOAN_S), _LONGEST_LOAN_S)
-        else:
-            self._pool.give_back(loan.batch)
 
 
 def _turns_of(batch: list[Submission]) -> tuple[list[TurnRequest], list[list[int]]]:

@@ -5,17 +5,17 @@ import logging
 from contextlib import AsyncExitStack, suppress
 from pathlib import Path
 
-import numpy as np
-
 from commonweight.errors import DamageError, ProtocolError, UnreachableError
-from commonweight.model.config import PolicyFiles
+from commonweight.model.config import PolicyFiles, vocab_size
 from commonweight.node.client import CoordinatorClient
 from commonweight.node.policies import PolicyCache
+from commonweight.node.runner import RequestBuilder
 from commonweight.node.status import Activity
 from commonweight.protocol.invite import Invite
-from commonweight.protocol.reviews import MAX_CASE_TOKENS, Case, Review
+from commonweight.protocol.messages import Context, Recall
+from commonweight.protocol.reviews import MAX_CASE_TOKENS, Case, reviews_of
 from commonweight.protocol.tokens import unpack_tokens
-from commonweight.rollout.interface import TurnRequest, check_requests
+from commonweight.rollout.interface import TurnRequest
 from commonweight.runtime.files import lock_folder
 from commonweight.runtime.tasks import in_background
 from commonweight.swarm.home import load_identity
@@ -53,17 +53,21 @@ async def _replay_cases(
     coordinator: CoordinatorClient, verifier: VerifierClient, policies: PolicyCache, activity: Activity
 ) -> int:
     """Ask for cases until the run finishes, each time handing in the last one. Returns the number of turns replayed."""
-    case, found, turns = Case([]), list[bytes](), 0
+    case, found, turns = Case([]), b"", 0
+    builder = RequestBuilder(lambda context: coordinator.call(Recall(context), Context))
     while not case.finished:
         try:
             with policies.pinned(policies.usable()) as usable:
-                case = await coordinator.call(Review(list(usable), policies.latest, case.number, found), Case)
+                *pages, last = reviews_of(list(usable), policies.latest, case.number, found)
+                for page in pages:
+                    await coordinator.call(page, Case)
+                case = await coordinator.call(last, Case)
                 policies.want(case.policies)
-                found = []
+                found = b""
                 if case.policy in usable:
                     # If the weights are damaged, nothing is found, which hands the case back.
                     with suppress(DamageError), policies.files(usable[case.policy]) as files:
-                        found = await _replay(verifier, case, files)
+                        found = await _replay(verifier, builder, case, files)
         except (ProtocolError, UnreachableError) as error:
             activity.report_waiting(f"the coordinator. {error}")
             await asyncio.sleep(_RETRY_S)
@@ -71,20 +75,24 @@ async def _replay_cases(
             continue
         if found and not turns:
             log.info("Verifying results")
-        turns += len(found)
+        turns += sum(len(each.tokens) for each in case.exhibits) if found else 0
         activity.report("verifying" if found else "idle", "results to verify")
     return turns
 
 
-async def _replay(verifier: VerifierClient, case: Case, policy: PolicyFiles) -> list[bytes]:
-    """Replay each of the case's turns, and pack what was found as `Review.found` has it."""
-    if sum(len(each.prompt) + len(each.tokens) for each in case.exhibits) > 4 * MAX_CASE_TOKENS:
-        raise ProtocolError("A case has more tokens than the protocol allows.")
-    turns = [unpack_tokens(each.tokens) for each in case.exhibits]
-    requests = [
-        TurnRequest(unpack_tokens(each.prompt), each.seed, each.temperature, len(turn), [])
-        for each, turn in zip(case.exhibits, turns, strict=True)
-    ]
-    check_requests(requests, policy.config)
-    replays = await verifier.replay(policy, requests, turns)
-    return [np.array([each.margins, each.logprobs, each.raw_logprobs], "<f4").tobytes() for each in replays]
+async def _replay(verifier: VerifierClient, builder: RequestBuilder, case: Case, policy: PolicyFiles) -> bytes:
+    """Replay each of the case's turns, and return a `FOUND` record for each token."""
+    requests: list[TurnRequest] = []
+    turns: list[list[int]] = []
+    for exhibit in case.exhibits:
+        room = MAX_CASE_TOKENS - sum(len(request.prompt) + request.max_tokens for request in requests)
+        requests += await builder.build(exhibit.lease, policy.config, room)
+        if len(exhibit.tokens) != len(exhibit.lease.turns):
+            raise ProtocolError("An exhibit has missing or extra turns.")
+        for turn, packed in zip(exhibit.lease.turns, exhibit.tokens, strict=True):
+            if not 0 < len(packed) <= 4 * turn.max_tokens:
+                raise ProtocolError("An exhibit has a turn that is empty, or longer than its cap.")
+            turns.append(unpack_tokens(packed))
+    if any(max(turn) >= vocab_size(policy.config) for turn in turns):
+        raise ProtocolError("An exhibit has token ids outside the model's vocabulary.")
+    return b"".join(replay.pack() for replay in await verifier.replay(policy, requests, turns))

@@ -2,38 +2,50 @@
 
 from typing import Annotated
 
+import numpy as np
 from msgspec import Meta, Struct, field
 
 from commonweight.protocol import limits
 from commonweight.protocol.envelope import Message
 from commonweight.protocol.ids import Cid
-from commonweight.protocol.messages import Count, PackedTokens, Temperature
+from commonweight.protocol.messages import Count, Lease, PackedTokens
 
-MAX_CASE_TOKENS = 1 << 18  # prompts and caps; at 12 bytes a token, what is found fits one request
-MAX_CASE_TURNS = 4096
+REVIEW_VERSION = 2
+MAX_CASE_TOKENS = limits.MAX_LEASE_TOKENS  # prompts and caps, so any lease can be lent
+MAX_CASE_RESULTS = 16
+MAX_PAGE_BYTES = 2 << 20
+
+# What a replay finds for one token. The verifier's own draw means something only if the margin is above 0.
+FOUND = np.dtype(
+    [("margin", "<f4"), ("logprob", "<f4"), ("raw_logprob", "<f4"), ("drawn", "<u4"), ("drawn_logprob", "<f4")]
+)
 
 
 class Exhibit(Struct, frozen=True):
-    """One turn to replay: the tokens as a node sent them, after their whole `prompt`."""
+    """One result to replay: its lease, and each turn's tokens as the node sent them.
 
-    prompt: PackedTokens
-    seed: Annotated[bytes, Meta(min_length=32, max_length=32)]
-    temperature: Temperature
-    tokens: PackedTokens
+    A lease holds only the end of each prompt. A verifier that lacks the rest sends `Recall`, as a node does.
+    """
+
+    lease: Lease
+    tokens: Annotated[list[PackedTokens], Meta(max_length=limits.MAX_LEASE_TURNS)]
 
 
 class Review(Message, frozen=True):
-    """Asks for a case on one of `policies`, and hands in what was `found` in case number `case`.
+    """Hands in what was found in case number `case`, and asks for the next, on one of `policies`.
 
-    For each of its exhibits, that is little-endian float32: the margins, then the log-probabilities at the exhibit's
-    temperature, then those at temperature 1.
+    What was found is a `FOUND` record for each token, in order. That may not fit one request, so each carries the
+    `page` that begins `offset` bytes in. One that says `more` is answered at once, and with no exhibits.
     """
 
     KIND = 24
     policies: Annotated[list[Cid], Meta(max_length=limits.MAX_POLICIES)]
     latest: Cid | None
+    version: Count = 1
     case: Count = 0
-    found: Annotated[list[bytes], Meta(max_length=MAX_CASE_TURNS)] = field(default_factory=list)
+    offset: Count = 0
+    page: Annotated[bytes, Meta(max_length=MAX_PAGE_BYTES)] = b""
+    more: bool = False
 
 
 class Case(Message, frozen=True):
@@ -46,5 +58,11 @@ class Case(Message, frozen=True):
     policies: Annotated[list[Cid], Meta(max_length=limits.MAX_POLICIES)]
     number: Count = 0
     policy: Cid | None = None
-    exhibits: Annotated[list[Exhibit], Meta(max_length=MAX_CASE_TURNS)] = field(default_factory=list)
+    exhibits: Annotated[list[Exhibit], Meta(max_length=MAX_CASE_RESULTS)] = field(default_factory=list)
     finished: bool = False
+
+
+def reviews_of(policies: list[Cid], latest: Cid | None, case: int = 0, found: bytes = b"") -> list[Review]:
+    """Return the requests that hand in `found`, page by page. The last is answered with the next case."""
+    pages = [(at, found[at : at + MAX_PAGE_BYTES]) for at in range(0, len(found) or 1, MAX_PAGE_BYTES)]
+    return [Review(policies, latest, REVIEW_VERSION, case, at, page, at + len(page) < len(found)) for at, page in pages]

@@ -1,10 +1,14 @@
 """Typed calls to a verifier's process, and what a replay finds. Importing this does not import torch."""
 
+import numpy as np
 from msgspec import Struct
+from numpy.typing import NDArray
 
+from commonweight.errors import ProtocolError
 from commonweight.model.config import PolicyFiles
 from commonweight.model.worker import PolicyWorker
 from commonweight.protocol.precision import Arithmetic, Precision
+from commonweight.protocol.reviews import FOUND
 from commonweight.protocol.thresholds import Thresholds
 from commonweight.rollout.interface import SampledTurn, TurnRequest
 
@@ -28,6 +32,32 @@ class Replay(Struct, frozen=True):
     logprobs: list[float]
     raw_logprobs: list[float]
     draws: dict[int, Draw] = {}
+
+    @classmethod
+    def of_records(cls, found_N: NDArray[np.void]) -> "Replay":
+        """Build a replay from a `FOUND` record for each token."""
+        lost = np.flatnonzero(found_N["margin"] > 0)
+        draws = map(Draw, found_N["drawn"][lost].tolist(), found_N["drawn_logprob"][lost].tolist())
+        margins, logprobs, raw_logprobs = (found_N[name].tolist() for name in ("margin", "logprob", "raw_logprob"))
+        return cls(margins, logprobs, raw_logprobs, dict(zip(lost.tolist(), draws, strict=True)))
+
+    def pack(self) -> bytes:
+        """Return a `FOUND` record for each token."""
+        found_N = np.zeros(len(self.margins), FOUND)
+        found_N["margin"], found_N["logprob"], found_N["raw_logprob"] = self.margins, self.logprobs, self.raw_logprobs
+        found_N["drawn"][list(self.draws)] = [draw.token for draw in self.draws.values()]
+        found_N["drawn_logprob"][list(self.draws)] = [draw.logprob for draw in self.draws.values()]
+        return found_N.tobytes()
+
+
+def unpack_replays(packed: bytes, lengths: list[int], vocab_size: int) -> list[Replay]:
+    """Return the replays of turns of these `lengths`. Raises `ProtocolError` unless they fit those and the model."""
+    if len(packed) != sum(lengths) * FOUND.itemsize:
+        raise ProtocolError("It does not have one record for each token.")
+    found_N = np.frombuffer(packed, FOUND)
+    if (found_N["drawn"] >= vocab_size).any():
+        raise ProtocolError("It draws a token outside the vocabulary.")
+    return [Replay.of_records(turn_N) for turn_N in np.split(found_N, np.cumsum(lengths)[:-1])]
 
 
 class VerifierClient(PolicyWorker):

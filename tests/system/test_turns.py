@@ -17,8 +17,9 @@ from commonweight.coordinator.folder import Signer
 from commonweight.coordinator.membership import load_standings
 from commonweight.coordinator.nodes import Nodes
 from commonweight.coordinator.publisher import Publisher
+from commonweight.coordinator.remote_verifiers import RemoteVerifiers
 from commonweight.coordinator.scheduler import FOR_HOLDER_S, ActiveTask, Scheduler
-from commonweight.coordinator.verifier_pool import RemoteVerifiers, VerifierPool
+from commonweight.coordinator.verifier_pool import VerifierPool
 from commonweight.environments.chat import Chat
 from commonweight.environments.interface import Score
 from commonweight.errors import ProtocolError, UsageError
@@ -30,7 +31,7 @@ from commonweight.node.runner import RequestBuilder
 from commonweight.protocol.envelope import sign
 from commonweight.protocol.ids import Identity, content_id
 from commonweight.protocol.messages import Ask, Outcome, Refusal, Result, TurnResult
-from commonweight.protocol.reviews import Review
+from commonweight.protocol.reviews import FOUND, Review, reviews_of
 from commonweight.protocol.tokens import fingerprint, pack_tokens, unpack_tokens
 from commonweight.rollout.interface import EngineSettings
 from commonweight.rollout.transformers_engine import TransformersEngine
@@ -339,17 +340,16 @@ async def test_weights_that_go_bad_in_memory_after_they_were_checked_ban_nobody(
 async def test_another_machines_verifier_can_accept_but_not_ban(bench, margin, own_replays):
     requests, result = await bench.work(Identity.generate())
     bench.dispatcher.receive(result)
-    assert isinstance(await bench.remote.answer("a stranger", Review([RUN], RUN)), Refusal)
-    lost = await bench.remote.answer("ours", Review([RUN], RUN))
+    assert isinstance(await bench.remote.answer("a stranger", *reviews_of([RUN], RUN)), Refusal)
+    assert "upgrade this verifier" in (await bench.remote.answer("ours", Review([RUN], RUN))).reason
+    lost = await bench.remote.answer("ours", *reviews_of([RUN], RUN))
     assert bench.pool.take() == []
-    case = await bench.remote.answer("ours", Review([RUN], RUN, lost.number, [b"too short"]))
-    assert case.exhibits == lost.exhibits and [unpack_tokens(e.prompt) for e in case.exhibits] == [
-        r.prompt for r in requests
-    ]
+    case = await bench.remote.answer("ours", *reviews_of([RUN], RUN, lost.number, b"too short"))
+    assert case.exhibits == lost.exhibits
 
-    replays = bench.replayer.replay(requests, [unpack_tokens(each.tokens) for each in case.exhibits])
-    found = [np.array([np.add(r.margins, margin), r.logprobs, r.raw_logprobs], "<f4").tobytes() for r in replays]
-    await bench.remote.answer("ours", Review([RUN], None, case.number, found))
+    replays = bench.replayer.replay(requests, [unpack_tokens(tokens) for tokens in case.exhibits[0].tokens])
+    found = b"".join(replace(each, margins=np.add(each.margins, margin)).pack() for each in replays)
+    await bench.remote.answer("ours", *reviews_of([RUN], None, case.number, found))
     assert await outcome_of(bench, result) is Outcome.ACCEPTED
     assert bench.verifier.replays == own_replays
 
@@ -362,12 +362,13 @@ async def test_results_that_a_verifier_holds_too_long_are_offered_again(bench):
 
 async def test_a_slow_verifier_is_given_twice_as_long_as_it_last_took(bench, monkeypatch):
     monkeypatch.setattr("commonweight.coordinator.verifier_pool.now", lambda: bench.now)
+    monkeypatch.setattr("commonweight.coordinator.remote_verifiers.now", lambda: bench.now)
     _, result = await bench.work(Identity.generate())
     bench.dispatcher.receive(result)
-    case = await bench.remote.answer("ours", Review([RUN], RUN))
+    case = await bench.remote.answer("ours", *reviews_of([RUN], RUN))
     bench.now += 100
-    found = [bytes(12 * len(unpack_tokens(each.tokens))) for each in case.exhibits]
-    assert (await bench.remote.answer("ours", Review([RUN], RUN, case.number, found))).exhibits
+    found = bytes(FOUND.itemsize * sum(len(tokens) // 4 for tokens in case.exhibits[0].tokens))
+    assert (await bench.remote.answer("ours", *reviews_of([RUN], RUN, case.number, found))).exhibits
     bench.now += 199
     assert not bench.pool.take()
     bench.now += 2
