@@ -3,10 +3,13 @@
 import asyncio
 import hashlib
 import logging
+import math
 import os
 from pathlib import Path
 
+import numpy as np
 from msgspec.structs import replace
+from numpy.typing import NDArray
 
 from commonweight.coordinator.config import RunConfig
 from commonweight.coordinator.folder import Signer
@@ -19,19 +22,20 @@ from commonweight.model.config import longest_turn
 from commonweight.protocol.envelope import Signed
 from commonweight.protocol.ids import Cid
 from commonweight.protocol.messages import Context, Probe, Terms, Turn, TurnResult
-from commonweight.protocol.thresholds import Thresholds
 from commonweight.protocol.tokens import fingerprint, pack_tokens
 from commonweight.rollout.interface import TurnRequest
 from commonweight.runtime.tasks import Change
 from commonweight.verification.client import VerifierClient
 from commonweight.verification.self_test import PROBE_TOKENS
-from commonweight.verification.tolerances import THRESHOLDS
+from commonweight.verification.tolerances import THRESHOLDS, Tolerances
+from commonweight.verification.trusted_sample import TrustedSample
 from commonweight.weights.store import Policy
 
 _CHECK_S = 1.0
 _CALIBRATION_TURNS = 8
 _DRAWS_PER_TURN = 8  # some prompts may be too long
 _PROBE_TURNS = 4
+_WORTH_NEW_TERMS = 0.1  # the change in a tolerance, between calibrations
 
 log = logging.getLogger(__name__)
 
@@ -55,7 +59,7 @@ def terms_for(config: RunConfig, signer: Signer, earlier: Signed[Terms] | None) 
 
 
 class Calibrator:
-    """Owns the current terms, starting from the ledger's last. `changed` fires after each calibration."""
+    """Owns the current terms, starting from the ledger's last. `changed` fires after a calibration or new terms."""
 
     def __init__(
         self,
@@ -80,6 +84,9 @@ class Calibrator:
         self._signer = signer
         self._due_step = 0
         self._requests: list[TurnRequest] = []  # of the last calibration
+        self._measured: Tolerances | None = None  # likewise
+        self._trusted = TrustedSample()
+        self._issued_step = -1
         self._probes: dict[Cid, Probe] = {}
         self._one_probe_at_a_time = asyncio.Lock()
 
@@ -88,8 +95,16 @@ class Calibrator:
         """Whether this launch has calibrated once. Nothing is leased before that."""
         return bool(self._requests)
 
+    def observe(self, margins_T: NDArray[np.float64], gaps_T: NDArray[np.float64]) -> None:
+        """Take in the replay of a trusted node's result, which may loosen later terms."""
+        if self._measured:
+            self._trusted.add(margins_T, gaps_T, self._measured)
+
     async def run(self) -> None:
-        """Calibrate every `calibrate_every` steps, and whenever bans become paused."""
+        """Calibrate every `calibrate_every` steps, and whenever bans become paused.
+
+        In between, follow the trusted nodes' sample, at most once a step.
+        """
         was_paused = False
         while True:
             policy, paused = self._publisher.latest, self._nodes.bans_paused
@@ -98,26 +113,43 @@ class Calibrator:
                 log.warning("Most established nodes drift together, so bans are paused; calibrating again.")
             if newly_paused or policy.message.step >= self._due_step:
                 before = self.terms.message.thresholds
-                after = await self._calibrate(policy)
+                await self._calibrate(policy)
+                after = self.terms.message.thresholds
                 if paused and (after.mean_margin > before.mean_margin or after.mean_gap > before.mean_gap):
                     for node, standing in self._nodes.clear_suspicion().items():
                         self._ledger.keep_standing(node, standing)
                 self.changed.notify()
+            elif policy.message.step > self._issued_step and self._sample_has_moved():
+                self._issue(policy.message.step)
+                log.info("Trusted nodes' results moved the thresholds: terms %d", self.terms.message.number)
+                self.changed.notify()
             was_paused = paused
             await asyncio.sleep(_CHECK_S)
 
-    async def _calibrate(self, policy: Policy) -> Thresholds:
-        """Measure thresholds on a policy, and sign new terms if they moved. Open leases keep the terms they name."""
+    async def _calibrate(self, policy: Policy) -> None:
+        """Measure thresholds on a policy, and issue them."""
         terms, step = self.terms.message, policy.message.step
         requests = sample_requests(self._curriculum, self._config, longest_turn(policy.message.config), step)
         with self._publisher.pinned(policy) as files:
             thresholds = await self._verifier.calibrate(files, requests, terms.precision)
         self._requests, self._due_step = requests, step + self._config.verification.calibrate_every
         log.info("Calibrated step %d for %s: margins up to %g are rounding", step, terms.precision, thresholds.margin)
+        self._measured = Tolerances.of(thresholds)
+        self._issue(step)
+
+    def _sample_has_moved(self) -> bool:
+        assert self._measured
+        pairs = zip(self._trusted.loosen(self._measured), Tolerances.of(self.terms.message.thresholds), strict=True)
+        return not all(math.isclose(*pair, rel_tol=_WORTH_NEW_TERMS) for pair in pairs)
+
+    def _issue(self, step: int) -> None:
+        """Sign new terms if the thresholds moved. Open leases keep the terms they name."""
+        assert self._measured
+        terms, thresholds = self.terms.message, self._trusted.loosen(self._measured).thresholds()
+        self._issued_step = step
         if thresholds != terms.thresholds:
             self.terms = self._signer.sign(replace(terms, number=terms.number + 1, thresholds=thresholds))
             self._ledger.add_terms(self.terms)
-        return thresholds
 
     async def probe(self, cid: Cid) -> Probe | None:
         """Return a policy's probe, which is made once however many ask. None unless leases may name the policy."""

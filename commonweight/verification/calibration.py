@@ -22,12 +22,7 @@ from commonweight.rollout.interface import SampledTurn, TurnRequest
 from commonweight.rollout.sampling import gumbel_noise, sample
 from commonweight.runtime.workers import raise_if_interrupted
 from commonweight.verification.self_test import PROBE_TOKENS
-from commonweight.verification.tolerances import FLOORS, Tolerances
-
-# Multiples of the root mean square error of a log-probability, whose tail is far heavier than a normal one.
-_MARGIN_SPREADS = 16
-_GAP_SPREADS = 32
-_MEAN_HEADROOM = 2
+from commonweight.verification.tolerances import FLOORS, GAP_SPREADS, MARGIN_SPREADS, MEAN_HEADROOM, Tolerances
 
 _MAX_TURNS = 16
 _FLOAT32_TURNS = 4  # its errors lie far below the floors
@@ -102,10 +97,10 @@ def _tolerances_for(exact_TV: Tensor, rounded_TV: Tensor, temperature: float) ->
         return float((probs_TV * values_TV).sum(-1).mean())
 
     return Tolerances(
-        margin=_MARGIN_SPREADS * mean(errors_TV.square()) ** 0.5,
-        gap=_GAP_SPREADS * mean(gaps_TV.square()) ** 0.5,
-        mean_margin=_MEAN_HEADROOM * mean(errors_TV),
-        mean_gap=_MEAN_HEADROOM * mean(gaps_TV),
+        margin=MARGIN_SPREADS * mean(errors_TV.square()) ** 0.5,
+        gap=GAP_SPREADS * mean(gaps_TV.square()) ** 0.5,
+        mean_margin=MEAN_HEADROOM * mean(errors_TV),
+        mean_gap=MEAN_HEADROOM * mean(gaps_TV),
         flip_rate=0.7 * mean(errors_TV.abs()),
         flip_margin=mean(errors_TV) / max(0.7 * mean(errors_TV.abs()), 1e-12),
     )

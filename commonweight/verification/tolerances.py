@@ -5,6 +5,12 @@ from typing import NamedTuple
 from commonweight.protocol.precision import Precision
 from commonweight.protocol.thresholds import MAX_NATS, MIN_NATS, Thresholds, Ties
 
+# Multiples of the root mean square error of a log-probability, whose tail is far heavier than a normal one.
+MARGIN_SPREADS = 16
+GAP_SPREADS = 32
+MEAN_HEADROOM = 2
+FLIP_HEADROOM = 1.3  # of `flip_margin` over the mean margin of a flip, as the largest are more than exponential
+
 _BLATANT = 4  # times an outlier's threshold
 _CLIP = 1 / 4  # likewise
 _WASTE = 0.035  # the share of an honest node's tokens that cuts are meant to throw away
@@ -23,6 +29,17 @@ class Tolerances(NamedTuple):
     flip_rate: float
     flip_margin: float
 
+    @classmethod
+    def of(cls, thresholds: Thresholds) -> "Tolerances":
+        """Return the tolerances that gave `thresholds`, which must have `ties`."""
+        assert thresholds.ties
+        bans = thresholds.margin, thresholds.fingerprint_gap, thresholds.mean_margin, thresholds.mean_gap
+        return cls(*bans, flip_rate=_WASTE / thresholds.ties.tokens, flip_margin=thresholds.ties.scale)
+
+    def times(self, factor: float) -> "Tolerances":
+        """Return the tolerances for errors `factor` times as large. Flips are then that much commoner, and larger."""
+        return Tolerances(*(factor * each for each in self))._replace(mean_margin=factor**2 * self.mean_margin)
+
     def at(self, temperature: float) -> "Tolerances":
         """Return the tolerances at `temperature`. Below 1 it magnifies errors in logits, and so margins."""
         scale = max(1, 1 / temperature)
@@ -30,14 +47,15 @@ class Tolerances(NamedTuple):
 
     def thresholds(self) -> Thresholds:
         """Derive the full set of thresholds that the terms carry."""
+        margin, gap = _rounded(self.margin), _rounded(self.gap)
         return Thresholds(
-            margin=_rounded(self.margin),
-            fingerprint_gap=_rounded(self.gap),
+            margin=margin,
+            fingerprint_gap=gap,
             outliers_to_reject=3,
-            blatant_margin=_rounded(self.margin * _BLATANT),
-            blatant_gap=_rounded(self.gap * _BLATANT),
-            margin_clip=_rounded(self.margin * _CLIP),
-            gap_clip=_rounded(self.gap * _CLIP),
+            blatant_margin=_rounded(margin * _BLATANT),
+            blatant_gap=_rounded(gap * _BLATANT),
+            margin_clip=_rounded(margin * _CLIP),
+            gap_clip=_rounded(gap * _CLIP),
             mean_margin=_rounded(self.mean_margin),
             mean_gap=_rounded(self.mean_gap),
             ties=Ties(scale=_rounded(self.flip_margin), tokens=_rounded(_WASTE / self.flip_rate)),

@@ -1,0 +1,50 @@
+import asyncio
+import random
+from contextlib import nullcontext
+from types import SimpleNamespace
+
+import numpy as np
+
+from benchmarks.simulation.clock import VirtualLoop
+from benchmarks.simulation.coordinator import coordinator
+from commonweight.coordinator.config import RunConfig
+from commonweight.coordinator.terms import Calibrator
+from commonweight.environments.config import EnvironmentConfig
+from commonweight.protocol.messages import Terms
+from commonweight.runtime.tasks import in_background
+from commonweight.verification.tolerances import THRESHOLDS
+
+CONFIG = RunConfig(model="model", environment=[EnvironmentConfig(kind="math", data="rows.jsonl")])
+CURRICULUM = SimpleNamespace(task=lambda draw: SimpleNamespace(prompt=[1, 2, draw % 7]))
+MEASURED = THRESHOLDS["float16"]
+
+
+def test_trusted_results_move_the_terms_once_a_step_and_only_when_it_matters(tmp_path):
+    async def calibrate(*_):
+        return MEASURED
+
+    async def live(run):
+        policy = SimpleNamespace(step=0, config='{"vocab_size": 8}')
+        publisher = SimpleNamespace(latest=SimpleNamespace(message=policy), pinned=nullcontext)
+        parts = SimpleNamespace(calibrate=calibrate), SimpleNamespace(bans_paused=False), publisher
+        calibrator = Calibrator(CONFIG, CURRICULUM, *parts, run.ledger, run.identity.signer)
+
+        async def after(factor, steps):
+            for _ in range(256):
+                calibrator.observe(np.zeros(128), np.full(128, factor * MEASURED.mean_gap / 2))
+            policy.step += steps
+            await asyncio.sleep(5)
+            assert run.ledger.last_message(Terms) == calibrator.terms
+            return round(calibrator.terms.message.thresholds.mean_gap / MEASURED.mean_gap, 1)
+
+        async with in_background(calibrator.run()):
+            assert await after(2, steps=0) == 1  # there was nothing to compare them with yet
+            assert await after(1.08, steps=1) == 1
+            assert await after(1.43, steps=0) == 1.4
+            assert await after(2, steps=0) == 1.4
+            assert await after(2, steps=1) == 2
+            assert await after(4, steps=25) == 2  # a calibration keeps it, and does not build on it
+            assert await after(0.5, steps=1) == 1
+
+    with asyncio.Runner(loop_factory=VirtualLoop) as runner, coordinator(tmp_path, random.Random(0), 1, 1, 1e6) as run:
+        runner.run(live(run))
