@@ -31,6 +31,26 @@ def pick_device(name: str) -> torch.device:
     return torch.device(kind, int(index or 0)) if kind == "cuda" else torch.device(kind)
 
 
+def pick_devices(names: str) -> list[torch.device]:
+    """Return the devices in `names`: one, or several with commas between."""
+    parts = [part.strip() for part in names.split(",")]
+    if len(parts) > 1 and {"", "auto"} & set(parts):
+        raise UsageError(f"{names!r} is not a list of devices; name each one, as in cuda:0,cuda:1.")
+    return [pick_device(part) for part in parts]
+
+
+def has_bfloat16_cores(device: torch.device) -> bool:
+    """Return whether the device has tensor cores for bfloat16, as NVIDIA's have since Ampere."""
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
+
+
+def send(values: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """Return `values` on `device`. Unlike a plain copy from the host, this does not wait for a GPU's queue to drain."""
+    if values.is_cpu and device.type == "cuda":
+        return values.pin_memory().to(device, non_blocking=True)
+    return values.to(device)
+
+
 def keep_arithmetic_exact() -> None:
     """Turn off TF32 and half-precision sums, whose rounding a verifier would take for forgery."""
     torch.set_float32_matmul_precision("highest")
@@ -50,7 +70,7 @@ def compute_precision(device: torch.device, admitted: Precision) -> Precision:
     """
     if device.type == "cpu":
         return "float32"
-    if admitted == "bfloat16" and device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0):
+    if admitted == "bfloat16" and device.type == "cuda" and not has_bfloat16_cores(device):
         return "float32"
     return admitted
 

@@ -1,7 +1,8 @@
 """Loads the operator's starting model, and the policies that the trainer publishes."""
 
+import hashlib
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -13,10 +14,11 @@ from torch import Tensor
 from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
 from transformers.utils.logging import disable_progress_bar
 
-from commonweight.errors import CommonweightError, ProtocolError, UsageError
+from commonweight.errors import CommonweightError, DamageError, ProtocolError, UsageError
 from commonweight.model.config import PolicyFiles, portable
-from commonweight.model.devices import dtype_of, is_out_of_memory, pick_device
+from commonweight.model.devices import dtype_of, has_bfloat16_cores, is_out_of_memory, pick_devices
 from commonweight.model.linear import copy_weight, use_onednn
+from commonweight.model.pipeline import place
 from commonweight.model.shards import (
     SHARD_BYTES,
     Layout,
@@ -27,7 +29,11 @@ from commonweight.model.shards import (
     unique_tensors,
     write_shards,
 )
+from commonweight.model.split import SplitWeight, show_stored_weights
 from commonweight.protocol.precision import Arithmetic, Precision
+
+_CHECKSUM_VALUES = 2**24  # at a time; each is widened to 64 bits, so that changed signs can't wrap around to nothing
+_INTEGER_OF_SIZE = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def load_pretrained(name_or_folder: str, device: torch.device) -> PreTrainedModel:
@@ -89,19 +95,28 @@ def write_policy(model: PreTrainedModel, folder: Path, shard_bytes: int = SHARD_
 
 
 class PolicyModel:
-    """Holds one policy at a time, for inference. The operator who published it may be hostile."""
+    """Holds one policy at a time, for inference. The operator who published it may be hostile.
 
-    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
-        self._device = device
+    It computes in `dtype`. With `is_split`, that is float32, by split arithmetic. Several devices share its layers.
+    """
+
+    def __init__(
+        self, devices: torch.device | Sequence[torch.device], dtype: torch.dtype, is_split: bool = False
+    ) -> None:
+        assert dtype == torch.float32 or not is_split
+        self._devices = [devices] if isinstance(devices, torch.device) else list(devices)
         self._dtype = dtype
+        self.is_split = is_split
         self._model: PreTrainedModel | None = None
-        self._config = ""
-        self._layout: Layout = {}
         self._files: PolicyFiles | None = None
+        self._layout: Layout = {}
+        self._checksum_set_aside: bytes | None = None  # of the weights that `computing_in` has unloaded
 
     @property
     def model(self) -> PreTrainedModel:
-        """The loaded model, which may be another object after each `load`."""
+        """The loaded model, which may be another object after each `load` or `computing_in`."""
+        if self._checksum_set_aside:
+            self._load_back()
         if self._model is None:
             raise CommonweightError("No policy is loaded.")
         return self._model
@@ -112,29 +127,41 @@ class PolicyModel:
         Raises `ProtocolError` for a bad config, or for shards that don't fit it. Both are checked before the old
         weights are touched.
         """
-        tensors = PolicyWeights(policy.shards, self._device)
-        layout, self._files = tensors.layout, policy
-        is_same_layout = (policy.config, layout) == (self._config, self._layout)
-        if self._model is not None and is_same_layout and self._update_in_place(tensors):
-            return
-        skeleton = build_skeleton(policy.config)
-        check_layout(layout, skeleton)
-        self._model = None  # two models may not fit
-        try:
-            self._model = self._rebuild(skeleton, dict(tensors))
-        except (RuntimeError, MemoryError) as error:
-            if is_out_of_memory(error):
-                raise CommonweightError(f"The model does not fit in the memory of {self._device}.") from None
-            raise
-        self._config, self._layout = policy.config, layout
+        tensors = PolicyWeights(policy.shards, self._devices[0])
+        is_same_layout = self._files and (policy.config, tensors.layout) == (self._files.config, self._layout)
+        if not (self._model is not None and is_same_layout and self._update_in_place(tensors)):
+            skeleton = build_skeleton(policy.config)
+            check_layout(tensors.layout, skeleton)
+            self._model = None  # two models may not fit
+            self._model = self._build(skeleton, tensors, self._dtype, self.is_split)
+        self._files, self._layout, self._checksum_set_aside = policy, tensors.layout, None
 
     @contextmanager
     def computing_in(self, precision: Precision) -> Iterator[PreTrainedModel]:
-        """Yield the loaded policy as a node that computes in `precision` holds it. `model` is not for use meanwhile."""
-        assert self._files, "a policy is loaded"
-        copy = PolicyModel(self._device, dtype_of(precision))
-        copy.load(self._files)
-        yield copy.model
+        """Yield the loaded policy as a node that computes in `precision` holds it.
+
+        Two copies may not fit. So unless the precision is the holder's own, `model` is emptied, and read again from its
+        shards once the yielded one has been emptied in turn. Raises `DamageError` if they have changed.
+        """
+        if dtype_of(precision) == self._dtype:
+            yield self.model
+            return
+        model = self.model
+        self._checksum_set_aside, self._model = checksum(model), None
+        _empty(model)
+        model = self._build_again(dtype_of(precision), is_split=False)
+        try:
+            yield model
+        finally:
+            _empty(model)
+        self._load_back()  # after an exception, this is left to whoever next asks for `model`
+
+    def _load_back(self) -> None:
+        model = self._build_again(self._dtype, self.is_split)
+        if checksum(model) != self._checksum_set_aside:
+            _empty(model)
+            raise DamageError("The policy's shards have changed since it was loaded.")
+        self._model, self._checksum_set_aside = model, None
 
     def _update_in_place(self, tensors: PolicyWeights) -> bool:
         """Copy the weights into the model, or return False if transformers renames or reshapes them on loading."""
@@ -147,26 +174,108 @@ class PolicyModel:
         self._model = model
         return True
 
-    def _rebuild(self, skeleton: PreTrainedModel, tensors: dict[str, Tensor]) -> PreTrainedModel:
+    def _build_again(self, dtype: torch.dtype, is_split: bool) -> PreTrainedModel:
+        assert self._files, "a policy has been loaded"
+        try:
+            tensors = PolicyWeights(self._files.shards, self._devices[0])
+        except (OSError, ProtocolError) as error:
+            raise DamageError(f"The policy's shards can no longer be read: {error}") from None
+        return self._build(build_skeleton(self._files.config), tensors, dtype, is_split)
+
+    @torch.inference_mode(False)  # or the weights could not be swapped outside that mode
+    def _build(
+        self, skeleton: PreTrainedModel, tensors: PolicyWeights, dtype: torch.dtype, is_split: bool
+    ) -> PreTrainedModel:
         disable_progress_bar()
-        model, report = _from_pretrained(
-            skeleton,
-            None,
-            state_dict=tensors,
-            dtype=self._dtype,
-            generation_config=GenerationConfig(),
-            local_files_only=True,
-        )
-        if missing := report["missing_keys"]:
-            raise ProtocolError(f"The policy lacks {min(missing)!r}, which its config calls for.")
-        torch.nn.Module.to(model, self._device)
-        use_onednn(model)
-        return model.requires_grad_(False)
+        try:
+            model, report = _from_pretrained(
+                skeleton,
+                None,
+                state_dict=dict(tensors),
+                dtype=torch.bfloat16 if is_split else dtype,  # in bfloat16 the weights stay mapped from their shards
+                generation_config=GenerationConfig(),
+                local_files_only=True,
+            )
+            if missing := report["missing_keys"]:
+                raise ProtocolError(f"The policy lacks {min(missing)!r}, which its config calls for.")
+            if is_split:
+                _widen_all_but_weights(model, skeleton)
+                place(model, self._devices, _hold_split)
+                show_stored_weights(model)
+            else:
+                place(model, self._devices, _hold_plain if dtype == torch.bfloat16 else Tensor.to)
+                use_onednn(model)
+        except (RuntimeError, MemoryError) as error:
+            if is_out_of_memory(error):
+                names = " and ".join(map(str, self._devices))
+                raise CommonweightError(f"The model does not fit in the memory of {names}.") from None
+            raise
+        return model
 
 
 def exact_policy(arithmetic: Arithmetic, devices: str) -> PolicyModel:
-    """Return a holder of policies whose logits are float32's, on the named device, or several with commas between."""
-    return PolicyModel(pick_device(devices), torch.float32)
+    """Return a holder of policies whose logits are float32's, on the named device, or several with commas between.
+
+    "auto" is split where there are tensor cores for it. Anywhere else that would be twice the work of float32.
+    """
+    picked = pick_devices(devices)
+    is_split = all(map(has_bfloat16_cores, picked)) if arithmetic == "auto" else arithmetic == "split"
+    return PolicyModel(picked, torch.float32, is_split)
+
+
+def weight_bytes(model: PreTrainedModel) -> int:
+    """Return the memory that a model's weights take, over all its devices."""
+    return sum(tensor.nbytes for tensor in unique_tensors(model).values())
+
+
+def checksum(model: torch.nn.Module) -> bytes:
+    """Return a checksum of a model's weights, for less than a forward pass costs.
+
+    Each row's bits are summed on its device. That finds accidents, such as any one changed value, but not forgery.
+    """
+    digest = hashlib.sha256()
+    for weights in model.state_dict().values():
+        words = torch.atleast_1d(weights).view(_INTEGER_OF_SIZE[weights.element_size()])
+        for rows in words.split(max(_CHECKSUM_VALUES // max(words[:1].numel(), 1), 1)):
+            digest.update(rows.sum(dim=-1, dtype=torch.int64).cpu().numpy().tobytes())
+    return digest.digest()
+
+
+def _hold_plain(weight: Tensor, device: torch.device) -> Tensor:
+    return weight.to(device, copy=True)  # even on a CPU, or it would change with its shard
+
+
+def _hold_split(weight: Tensor, device: torch.device) -> Tensor:
+    if weight.ndim < 2 or weight.dtype != torch.bfloat16:  # norms and biases are few, and are in no product
+        return weight.to(device, torch.promote_types(weight.dtype, torch.float32), copy=True)
+    return SplitWeight(_hold_plain(weight, device))
+
+
+def _widen_all_but_weights(model: PreTrainedModel, skeleton: PreTrainedModel) -> None:
+    """Give a model that was loaded in bfloat16 the config and buffers of a float32 one.
+
+    Those that come from the config, such as Gemma's embedding scale, have been rounded, so the skeleton computes them.
+    """
+    model.config.dtype = torch.float32
+    torch.nn.Module.float(skeleton)
+    for name, buffer in skeleton.named_non_persistent_buffers():
+        _set_buffer(skeleton, name, torch.empty_like(buffer, device="cpu"))
+    skeleton.initialize_weights()
+    computed = dict(skeleton.named_non_persistent_buffers())
+    for name, buffer in model.named_buffers(remove_duplicate=False):
+        if buffer.dtype == torch.bfloat16:
+            _set_buffer(model, name, computed.get(name, buffer).float())
+
+
+def _set_buffer(model: PreTrainedModel, name: str, values: Tensor) -> None:
+    owner, _, attribute = name.rpartition(".")
+    setattr(model.get_submodule(owner), attribute, values)
+
+
+def _empty(model: PreTrainedModel) -> None:
+    """Free a model's weights, whoever still refers to it."""
+    for module in model.modules():
+        module._parameters.clear()
 
 
 def _from_pretrained(

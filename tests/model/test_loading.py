@@ -1,15 +1,18 @@
+import itertools
 import json
 import socket
+import weakref
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
-from commonweight.errors import ProtocolError, UsageError
+from commonweight.errors import DamageError, ProtocolError, UsageError
+from commonweight.model import loading
 from commonweight.model.config import PolicyFiles
-from commonweight.model.devices import pick_device
-from commonweight.model.loading import PolicyModel, load_pretrained, write_policy
+from commonweight.model.devices import dtype_of, pick_device
+from commonweight.model.loading import PolicyModel, exact_policy, load_pretrained, write_policy
 from tests.tiny import ARCHITECTURES, tiny_model
 
 CPU = torch.device("cpu")
@@ -175,3 +178,44 @@ def test_an_unusable_starting_model_gives_one_sentence(config, reason, tmp_path)
     with pytest.raises(UsageError, match=reason) as refusal:
         load_pretrained(str(tmp_path), CPU)
     assert "\n" not in str(refusal.value)
+
+
+@pytest.mark.parametrize("arithmetic", ["float32", "split"])
+@pytest.mark.parametrize("precision", ["bfloat16", "float16"])
+def test_another_precision_takes_the_place_of_the_model_for_a_while(arithmetic, precision, policy):
+    holder = exact_policy(arithmetic, "cpu")
+    holder.load(policy)
+    before, weight = logits(holder.model), weakref.ref(holder.model.lm_head.weight)
+    with holder.computing_in("float32") as same:
+        assert same is holder.model
+    with holder.computing_in(precision) as rounded:
+        assert weight() is None and logits(rounded).equal(logits(loaded(policy, CPU, dtype_of(precision)).model))
+        weight = weakref.ref(rounded.lm_head.weight)
+    assert weight() is None and logits(holder.model).equal(before)
+
+
+@pytest.mark.parametrize("interrupted", [None, 0, 1])
+def test_an_interruption_while_in_another_precision_leaves_the_holder_sound(interrupted, policy, monkeypatch):
+    holder, builds = loaded(policy), itertools.count()
+    before = logits(holder.model)
+
+    def use_onednn(_):  # the last part of a load, there or back
+        if next(builds) == interrupted:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(loading, "use_onednn", use_onednn)
+    with pytest.raises(KeyboardInterrupt), holder.computing_in("float16"):
+        if interrupted is None:
+            raise KeyboardInterrupt
+    assert logits(holder.model).equal(before)
+
+
+@pytest.mark.parametrize("damage", [lambda data: data[:-1] + bytes([data[-1] ^ 1]), lambda data: data[:100]])
+def test_shards_damaged_since_the_load_are_not_read_back_in_silence(damage, policy):
+    holder, intact = loaded(policy), policy.shards[0].read_bytes()
+    before = logits(holder.model)
+    policy.shards[0].write_bytes(damage(intact))
+    with pytest.raises(DamageError), holder.computing_in("float16"):
+        pass
+    policy.shards[0].write_bytes(intact)
+    assert logits(holder.model).equal(before)
