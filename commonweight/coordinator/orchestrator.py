@@ -24,6 +24,7 @@ from commonweight.coordinator.server import CoordinatorServer
 from commonweight.coordinator.tasks import TaskRunner
 from commonweight.coordinator.terms import Calibrator
 from commonweight.coordinator.training import Training
+from commonweight.coordinator.utilization import Utilization
 from commonweight.coordinator.verifier_pool import VerifierPool
 from commonweight.errors import CommonweightError, InterruptedCallError
 from commonweight.ledger.reader import Presence
@@ -143,9 +144,11 @@ class Orchestrator:
     async def _take_steps(self, tasks: TaskRunner, evaluator: Evaluator, spawn: Spawn) -> None:
         if self._config.warmup:  # this checkpoint spares a resume the warm-up
             await self._training.save_checkpoint(self.step)
-        while self.step < self._config.steps and (batch := await self._next_batch(tasks)):
+        utilization = Utilization(self._verifiers, self._nodes, self._dispatcher)
+        spawn(utilization.run())
+        while self.step < self._config.steps and (batch := await self._next_batch(tasks, utilization)):
             report = await self._training.step(batch)
-            policy = await self._training.publish_step(batch, report)
+            policy = await self._training.publish_step(batch, report, utilization.finish_step())
             self._buffer.finish_step(batch)
             if self.step < self._config.steps:
                 self._evaluate_if_due(evaluator, spawn, policy)
@@ -153,14 +156,15 @@ class Orchestrator:
             if self.step % self._config.train.checkpoint_every == 0:
                 await self._training.save_checkpoint(self.step)
 
-    async def _next_batch(self, tasks: TaskRunner) -> Batch | None:
+    async def _next_batch(self, tasks: TaskRunner, utilization: Utilization) -> Batch | None:
         """Wait for the buffer's next batch. Returns None on a stop."""
         self._trainer_is_busy = False
         batch = None
         while not batch and not self._stopping:
             tasks.retry_unusable_groups(self._nodes.bans.keys())
             if not (batch := self._buffer.take(now())):
-                await wait_for_any(self._buffer.changed, self._nodes.changed, self._changed, timeout_s=_TICK_S)
+                with utilization.trainer_waiting():
+                    await wait_for_any(self._buffer.changed, self._nodes.changed, self._changed, timeout_s=_TICK_S)
         self._trainer_is_busy = True
         return batch
 

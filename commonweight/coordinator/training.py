@@ -83,12 +83,12 @@ class Training:
                 await self.save_checkpoint(batch.step)
             raise
 
-    async def publish_step(self, batch: Batch, report: StepReport) -> Policy:
+    async def publish_step(self, batch: Batch, report: StepReport, utilization: dict[str, float]) -> Policy:
         """Publish the weights that `batch` led to, and record the step with its metrics."""
         assert self._publisher.latest
         step = batch.step + 1
         policy = await self._publisher.prepare(self._trainer, step, self._publisher.latest.id)
-        metrics = _metrics(report, batch.groups) | {"lag": batch.lag}
+        metrics = _metrics(report, batch.groups) | {"lag": batch.lag} | utilization
         record = Step(step, policy.id, [group.id for group in batch.groups], metrics, batch.masked_by_turn)
         self._ledger.add_step(policy, record, [group.record for group in batch.groups])
         self._publisher.announce(policy)
