@@ -14,7 +14,7 @@ from commonweight.protocol.envelope import Signed, sign
 from commonweight.protocol.messages import Offer, Result
 from commonweight.runtime.tasks import in_background, now
 
-FIRST_STEP, LAST_STEP = 8, 60  # long enough for two of the slow node's leases
+FIRST_STEP, LAST_STEP = 8, 70  # long enough for the slow node to keep the others waiting twice
 
 
 class Gpu(Node):
