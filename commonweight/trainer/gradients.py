@@ -6,15 +6,15 @@ from functools import partial
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.fsdp import FSDPModule
 from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from commonweight.model.devices import compute_precision, dtype_of
-from commonweight.model.scoring import Batch, ScoredSequence, Scorer
+from commonweight.model.scoring import Batch, ScoredSequence
 from commonweight.trainer.config import TrainPrecision
 from commonweight.trainer.objectives import ChunkLoss, Objective
+from commonweight.trainer.parallelism import new_scorer
 
 
 def training_dtype(device: torch.device, precision: TrainPrecision) -> torch.dtype:
@@ -29,19 +29,18 @@ class GradientAccumulator:
 
     def __init__(self, model: PreTrainedModel, dtype: torch.dtype, micro_batch_tokens: int) -> None:
         self._model = model
-        self._scorer = Scorer(model, dtype)
+        self._scorer = new_scorer(model, dtype)
         self._micro_batch_tokens = micro_batch_tokens
-        if isinstance(model, FSDPModule):
-            model.reshard()  # the scorer's trial pass has left it gathered
 
     def micro_batches(self, objective: Objective) -> list[Batch]:
         """Cut the objective into micro-batches, largest first, so that ranks wait little for each other."""
         return sorted(self._scorer.batches(objective.sequences, self._micro_batch_tokens), key=lambda b: -b.size)
 
-    def dummy_pass(self) -> Tensor:
+    def dummy_pass(self, objective: Objective) -> None:
         """Run a pass with zero loss, so that a rank with no micro-batch still joins FSDP's collectives."""
         [batch] = self._scorer.batches([ScoredSequence([0, 0], [1])], 1)
-        return self._backward(batch, lambda chunk: 0 * chunk.gather(chunk.logprobs_RV()).sum())
+        objective.loss_for(batch._replace(indices=[]))  # for the reference's pass, if it takes one
+        self._backward(batch, lambda chunk: 0 * chunk.gather(chunk.logprobs_RV()).sum())
 
     def accumulate(self, objective: Objective, batch: Batch) -> Tensor:
         """Add the gradient of a micro-batch's loss to the model's, and return that loss."""

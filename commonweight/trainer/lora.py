@@ -1,13 +1,18 @@
 """LoRA through peft: the model is frozen as nodes will hold it, and only an adapter is trained and published."""
 
 from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
+from safetensors.torch import load_file
 from torch import Tensor
+from torch.nn.functional import linear
 from transformers import PreTrainedModel
 
 from commonweight.errors import UsageError, missing_extra
+from commonweight.model.config import PolicyFiles
 from commonweight.model.loading import config_text
 from commonweight.model.shards import LEFT, RIGHT, build_skeleton, checkpoint_tensors, full_tensor, to_bfloat16
 from commonweight.trainer.config import LoraConfig
@@ -53,6 +58,32 @@ def adapter_tensors(model: PreTrainedModel) -> Iterator[tuple[str, Tensor]]:
             left, right = right.T, left.T
         yield name + LEFT, to_bfloat16(left.contiguous())
         yield name + RIGHT, to_bfloat16(right.contiguous())
+
+
+def read_adapter(policy: PolicyFiles, device: torch.device, dtype: torch.dtype) -> dict[str, Tensor]:
+    """Return the factors that `adapter_tensors` gave for a published policy."""
+    return {name: factor.to(device, dtype, copy=True) for name, factor in load_file(policy.shards[-1]).items()}
+
+
+@contextmanager
+def using_adapter(model: PreTrainedModel, factors: dict[str, Tensor]) -> Iterator[None]:
+    """Make the model's passes in the block use published `factors`, in place of the adapter that is being trained."""
+
+    def forward(layer: Any, name: str, inputs: Tensor) -> Tensor:
+        outputs: Tensor = layer.base_layer(inputs)
+        left, right = factors[name + LEFT], factors[name + RIGHT]
+        if layer.fan_in_fan_out:
+            left, right = right.T, left.T
+        return outputs + linear(linear(inputs, right), left)
+
+    layers = dict(_adapted_layers(model))
+    for name, layer in layers.items():
+        vars(layer)["forward"] = partial(forward, layer, name)
+    try:
+        yield
+    finally:
+        for layer in layers.values():
+            del vars(layer)["forward"]
 
 
 def _linear_layers(model: PreTrainedModel, published: set[str]) -> list[str]:

@@ -9,10 +9,11 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from commonweight.model.scoring import Batch, LogitsChunk, ScoredSequence, Scorer
+from commonweight.model.scoring import Batch, LogitsChunk, ScoredSequence
 from commonweight.trainer.config import TrainConfig
 from commonweight.trainer.interface import Trace, TrainedEpisode
 from commonweight.trainer.loss import entropy, grpo_losses
+from commonweight.trainer.reference import Reference
 
 ChunkLoss = Callable[[LogitsChunk], Tensor]
 
@@ -41,7 +42,7 @@ class Grpo:
     """The GRPO loss on episodes. `sums` accumulates the entropy, the clipped tokens and the KL, for the report."""
 
     def __init__(
-        self, episodes: list[TrainedEpisode], config: TrainConfig, reference: Scorer | None, device: torch.device
+        self, episodes: list[TrainedEpisode], config: TrainConfig, reference: Reference | None, device: torch.device
     ) -> None:
         if config.kl_weight and reference is None:
             raise ValueError("kl_weight needs a reference policy")
@@ -56,7 +57,7 @@ class Grpo:
         turns = [turn for index in batch.indices for turn in self._episodes[index].turns]
         sampled_N = self.sums.new_tensor([logprob for turn in turns for logprob in turn.logprobs])
         advantages_N = self.sums.new_tensor([turn.advantage for turn in turns for _ in turn.logprobs])
-        reference_N = self._reference_logprobs(batch)
+        reference_N = self._reference.logprobs(batch) if self._reference else None
 
         def loss_of(chunk: LogitsChunk) -> Tensor:
             logprobs_RV = chunk.logprobs_RV(batch.temperature)
@@ -73,16 +74,6 @@ class Grpo:
             return losses.loss_N.sum() / self.tokens
 
         return loss_of
-
-    @torch.no_grad()
-    def _reference_logprobs(self, batch: Batch) -> Tensor | None:
-        if self._reference is None:
-            return None
-        states = self._reference.hidden_states(batch)
-        logprobs_N = self.sums.new_empty(len(states.tokens_N))
-        for chunk in self._reference.logit_chunks(states):
-            logprobs_N[chunk.indices_N] = chunk.gather(chunk.logprobs_RV(batch.temperature))
-        return logprobs_N
 
 
 def _episode_sequence(episode: TrainedEpisode) -> ScoredSequence:

@@ -4,6 +4,7 @@ Every rank gets the same calls with the same arguments, and takes its share of e
 """
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from itertools import chain
 from typing import TypeVar
 
@@ -16,13 +17,17 @@ from torch.distributed.tensor import DTensor
 from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from commonweight.errors import UsageError
+from commonweight.errors import CommonweightError
+from commonweight.model.config import PolicyFiles
 from commonweight.model.linear import use_onednn
-from commonweight.model.loading import config_text, load_pretrained
+from commonweight.model.loading import PolicyModel, config_text, load_pretrained
+from commonweight.model.scoring import Scorer
 from commonweight.model.shards import build_skeleton
 
 T = TypeVar("T")
 Adapt = Callable[[PreTrainedModel], None]
+
+_CPU = torch.device("cpu")
 
 
 class SingleDevice:
@@ -35,10 +40,14 @@ class SingleDevice:
 
     def load(self, name: str, adapt: Adapt, dtype: torch.dtype) -> PreTrainedModel:
         """Load the model in float32, apply `adapt` to it, and place it for computing in `dtype`."""
-        model = load_pretrained(name, torch.device("cpu"))
+        model = load_pretrained(name, _CPU)
         adapt(model)
         nn.Module.to(model, self.device)
         return model
+
+    def load_frozen(self, policy: PolicyFiles, dtype: torch.dtype) -> PreTrainedModel:
+        """Load a published policy that is never trained, and place it for computing in `dtype`."""
+        return _read_policy(policy, self.device)
 
     def own_batches(self, batches: Sequence[T]) -> Sequence[T | None]:
         """Return this rank's share of a step's micro-batches."""
@@ -56,13 +65,32 @@ class FullySharded(SingleDevice):
         self.is_main = dist.get_rank() == 0
 
     def load(self, name: str, adapt: Adapt, dtype: torch.dtype) -> PreTrainedModel:
-        """Read the model on the main rank, and shard it a layer at a time, so that no device ever holds all of it."""
-        model = self._load_on_main(name)
+        model = self._read_on_main(lambda: load_pretrained(name, _CPU))
         adapt(model)
+        return self._shard(model, dtype)
+
+    def load_frozen(self, policy: PolicyFiles, dtype: torch.dtype) -> PreTrainedModel:
+        """Its layers are kept in bfloat16, as they were published, and gathered in `dtype` like the trained model's."""
+        model = self._read_on_main(lambda: _read_policy(policy, _CPU)).requires_grad_(False)
+        for weight in chain.from_iterable(layer.parameters() for layer in _layers(model)):
+            weight.data = weight.data.bfloat16()
+        return self._shard(model, dtype)
+
+    def own_batches(self, batches: Sequence[T]) -> Sequence[T | None]:
+        """Deal the micro-batches round robin, padded with None, since every rank must take part in each pass."""
+        padded = [*batches, *[None] * (-len(batches) % dist.get_world_size())]
+        return padded[dist.get_rank() :: dist.get_world_size()]
+
+    def sum_over_ranks(self, values: Tensor) -> Tensor:
+        dist.all_reduce(values)
+        return values
+
+    def _shard(self, model: PreTrainedModel, dtype: torch.dtype) -> PreTrainedModel:
+        """Send out the main rank's model a layer at a time, so that no device ever holds all of it."""
         mesh = init_device_mesh(self.device.type, (dist.get_world_size(),))
         mixed_precision = MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
         received: set[int] = set()
-        for layer in [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]:
+        for layer in _layers(model):
             self._broadcast_weights(layer, received)
             fully_shard(layer, mesh=mesh, mp_policy=mixed_precision)
         self._broadcast_weights(model, received)
@@ -74,29 +102,20 @@ class FullySharded(SingleDevice):
         use_onednn(model)
         return model
 
-    def own_batches(self, batches: Sequence[T]) -> Sequence[T | None]:
-        """Deal the micro-batches round robin, padded with None, since every rank must take part in each pass."""
-        padded = [*batches, *[None] * (-len(batches) % dist.get_world_size())]
-        return padded[dist.get_rank() :: dist.get_world_size()]
-
-    def sum_over_ranks(self, values: Tensor) -> Tensor:
-        dist.all_reduce(values)
-        return values
-
-    def _load_on_main(self, name: str) -> PreTrainedModel:
-        """Return the model on the main rank, and its skeleton on the others. All ranks raise if it can't be loaded."""
-        model, config_and_fault = None, ["", ""]
+    def _read_on_main(self, read: Callable[[], PreTrainedModel]) -> PreTrainedModel:
+        """Return the model on the main rank, and its skeleton on the others. All ranks raise if it can't be read."""
+        model = None
+        config_or_fault: list[str | CommonweightError] = [""]
         if self.is_main:
             try:
-                model = load_pretrained(name, torch.device("cpu"))
-                config_and_fault[0] = config_text(model)
-            except UsageError as error:
-                config_and_fault[1] = str(error)
-        dist.broadcast_object_list(config_and_fault, src=0)
-        config, fault = config_and_fault
-        if fault:
-            raise UsageError(fault)
-        return model or nn.Module.float(build_skeleton(config)).eval()
+                model = read()
+                config_or_fault = [config_text(model)]
+            except CommonweightError as error:
+                config_or_fault = [error]
+        dist.broadcast_object_list(config_or_fault, src=0)
+        if isinstance(found := config_or_fault[0], CommonweightError):
+            raise found
+        return model or nn.Module.float(build_skeleton(found)).eval()
 
     def _broadcast_weights(self, module: nn.Module, received: set[int]) -> None:
         """Copy the main rank's tensors to every rank's device. They are swapped in place, so tied ones stay tied."""
@@ -115,3 +134,28 @@ class FullySharded(SingleDevice):
             else:
                 received.add(id(tensor))
             torch.utils.swap_tensors(tensor, values)
+
+
+def new_scorer(model: PreTrainedModel, dtype: torch.dtype) -> Scorer:
+    """Return a scorer for a model that may be sharded."""
+    is_mixed = isinstance(model, FSDPModule) and dtype != torch.float32
+    with torch.autocast(model.device.type, dtype) if is_mixed else nullcontext():  # for the scorer's trial pass
+        scorer = Scorer(model, dtype)
+    reshard(model)
+    return scorer
+
+
+def reshard(model: nn.Module) -> None:
+    """Free the embeddings and the head, which a forward pass with no backward pass leaves gathered."""
+    if isinstance(model, FSDPModule):
+        model.reshard()
+
+
+def _layers(model: nn.Module) -> list[nn.Module]:
+    return [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
+
+
+def _read_policy(policy: PolicyFiles, device: torch.device) -> PreTrainedModel:
+    holder = PolicyModel(device, torch.float32)
+    holder.load(policy)
+    return holder.model

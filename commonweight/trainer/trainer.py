@@ -10,6 +10,7 @@ import sys
 import time
 from collections import deque
 from collections.abc import Iterable
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -21,8 +22,7 @@ from transformers import PreTrainedModel
 from commonweight.errors import CommonweightError
 from commonweight.model.config import PolicyFiles
 from commonweight.model.devices import is_out_of_memory, pick_device
-from commonweight.model.loading import PolicyModel, config_text
-from commonweight.model.scoring import Scorer
+from commonweight.model.loading import config_text
 from commonweight.model.shards import SHARD_BYTES, build_skeleton, checkpoint_tensors, full_tensor, write_shards
 from commonweight.runtime.files import writing_to
 from commonweight.runtime.terminal import Progress
@@ -31,9 +31,10 @@ from commonweight.trainer.checkpoint import load_checkpoint, save_checkpoint
 from commonweight.trainer.config import TrainConfig
 from commonweight.trainer.gradients import GradientAccumulator, training_dtype
 from commonweight.trainer.interface import StepReport, Trace, TrainedEpisode
-from commonweight.trainer.lora import adapter_tensors, add_adapter
+from commonweight.trainer.lora import adapter_tensors, add_adapter, read_adapter, using_adapter
 from commonweight.trainer.objectives import Grpo, Objective, Supervised
 from commonweight.trainer.parallelism import SingleDevice
+from commonweight.trainer.reference import Reference
 
 log = logging.getLogger(__name__)
 
@@ -51,7 +52,7 @@ class Trainer:
         self._dtype = training_dtype(self._device, config.precision)
         self.model = self._parallelism.load(model, self._adapt, self._dtype)
         self._gradients = GradientAccumulator(self.model, self._dtype, config.micro_batch_tokens)
-        self._reference: Scorer | None = None
+        self._reference: Reference | None = None
         self._optimizer = self._new_optimizer(config.learning_rate)
 
     def warm_up(self, batches: list[list[Trace]], learning_rate: float) -> list[float]:
@@ -61,13 +62,18 @@ class Trainer:
         for number, traces in enumerate(batches, 1):
             losses.append(self._optimize("Warm-up step", Supervised(traces), optimizer)[0])
             log.info("Warm-up step %d of %d: loss %.3f", number, len(batches), losses[-1])
+        optimizer.state.clear()
+        torch.cuda.empty_cache()  # an engine that starts on this GPU sizes itself by what is free
         return losses
 
     def set_reference(self, policy: PolicyFiles) -> None:
-        """Load the reference policy of the KL penalty."""
-        reference = PolicyModel(self._device, torch.float32)
-        reference.load(policy)
-        self._reference = Scorer(reference.model, self._dtype)
+        """Load the reference policy of the KL penalty. With LoRA it shares the frozen model, under its own adapter."""
+        self._reference = None  # two may not fit
+        if self._config.lora:
+            factors = read_adapter(policy, self._device, self._dtype)
+            self._reference = Reference(self.model, self._dtype, partial(using_adapter, self.model, factors))
+        else:
+            self._reference = Reference(self._parallelism.load_frozen(policy, self._dtype), self._dtype)
 
     def step(self, episodes: list[TrainedEpisode]) -> StepReport:
         """Take one GRPO step on the episodes."""
@@ -116,7 +122,10 @@ class Trainer:
         try:
             for batch in batches:
                 raise_if_interrupted()
-                own_loss += self._gradients.accumulate(objective, batch) if batch else self._gradients.dummy_pass()
+                if batch:
+                    own_loss += self._gradients.accumulate(objective, batch)
+                else:
+                    self._gradients.dummy_pass(objective)
                 progress.advance()
             loss, weights = float(self._parallelism.sum_over_ranks(own_loss)), self._trained_weights()
             norm = full_tensor(get_total_norm([weight.grad for weight in weights if weight.grad is not None]))

@@ -6,6 +6,7 @@ from commonweight.errors import ProtocolError, UsageError
 from commonweight.model.loading import PolicyModel
 from commonweight.model.shards import LEFT, RIGHT
 from commonweight.trainer.config import LoraConfig, TrainConfig
+from commonweight.trainer.reference import Reference
 from commonweight.trainer.trainer import Trainer
 from tests.tiny import tiny_model
 from tests.trainer.episodes import episodes_for
@@ -38,6 +39,21 @@ def test_only_the_adapter_changes_and_merging_it_gives_the_trainers_model(archit
     holder.load(after)
     trained = trainer.model(TOKENS).logits
     assert (holder.model(TOKENS).logits - trained).abs().mean() < 0.05 * (trained - start).abs().mean()
+
+
+@pytest.mark.parametrize("architecture", ["llama", "gpt2"])
+def test_the_reference_is_the_published_policy_without_a_second_model(architecture, tmp_path):
+    trainer = lora_trainer(tmp_path, architecture)
+    episodes = episodes_for(trainer.model)
+    trainer.step(episodes)  # as a warm-up does, so that the reference has an adapter too
+    policy = trainer.write_policy(tmp_path / "policy")
+    trainer.set_reference(policy)
+    assert trainer.step(episodes).kl < 1e-4
+    trainer.save(tmp_path / "moved")
+    divergence = trainer.step(episodes).kl
+    trainer.restore(tmp_path / "moved")
+    trainer._reference = Reference(loaded(policy).model, torch.float32)
+    assert 1e-2 < divergence == pytest.approx(trainer.step(episodes).kl, rel=0.05)
 
 
 def test_a_checkpoint_holds_the_adapter_alone_and_resumes(tmp_path):

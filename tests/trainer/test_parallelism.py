@@ -11,13 +11,18 @@ import pytest
 import torch
 import torch.distributed as dist
 from msgspec.structs import asdict, replace
+from torch.distributed.tensor import DTensor
 
 from commonweight.errors import CommonweightError, CrashError, DamageError
+from commonweight.model.loading import write_policy
+from commonweight.model.scoring import Batch, ScoredSequence
 from commonweight.model.shards import PolicyWeights
 from commonweight.trainer.cluster import Cluster
 from commonweight.trainer.config import LoraConfig, TrainConfig
+from commonweight.trainer.interface import Trace
 from commonweight.trainer.launch import trainer_client
 from commonweight.trainer.parallelism import FullySharded
+from commonweight.trainer.reference import Reference
 from commonweight.trainer.trainer import Trainer
 from tests.commands import Daemon, is_alive, wait_until
 from tests.namespaces import Network, why_unavailable
@@ -76,6 +81,24 @@ async def test_two_ranks_make_one_ranks_update_and_either_resumes_from_the_other
         with pytest.raises(CrashError):
             await two.step(episodes)
     wait_until(lambda: not any(map(is_alive, processes)))
+
+
+def distant_policy(model, config, episodes, folder):
+    trainer = Trainer(model, config, 0)
+    trainer.warm_up([[Trace([1, 2], episode.tokens) for episode in episodes]] * 2, 1e-2)
+    return trainer.write_policy(folder / "reference")
+
+
+async def test_two_ranks_share_the_reference_and_find_one_ranks_divergence(tmp_path):
+    model, episodes = saved(tiny_model("llama"), tmp_path)
+    config = replace(CONFIG, kl_weight=0.5)
+    one, policy = Trainer(model, config, 0), distant_policy(model, config, episodes, tmp_path)
+    one.set_reference(policy)
+    async with trainer_client(model, config, 0, ["cpu", "cpu"]) as two:
+        await two.set_reference(policy)
+        for batch in (episodes, episodes[:1], episodes):  # the second leaves a rank idle
+            assert_same_report(await two.step(batch), expected := one.step(batch))
+            assert expected.kl > 0.1
 
 
 def rank_of(machine):
@@ -138,21 +161,44 @@ asyncio.run(trainer_client("unread", TrainConfig(), 0, ["cpu"], Cluster(2, "{mac
     wait_until(lambda: not is_open())
 
 
-def test_a_tensor_can_be_received_while_the_backend_still_holds_it(tmp_path, monkeypatch):
+@pytest.fixture
+def only_rank(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    dist.init_process_group("gloo", f"file://{tmp_path}/ranks", world_size=1, rank=0)
+    yield FullySharded(torch.device("cpu"))
+    dist.destroy_process_group()
+
+
+@pytest.mark.parametrize("lora", [None, LoraConfig()])
+def test_a_sharded_model_and_its_reference_compute_in_bfloat16_as_whole_ones_do(tmp_path, only_rank, lora):
+    model, episodes = saved(tiny_model("llama"), tmp_path)
+    config = replace(CONFIG, kl_weight=0.5, precision="bfloat16", lora=lora)
+    policy = distant_policy(model, config, episodes, tmp_path)
+    whole, sharded = Trainer(model, config, 0), Trainer(model, config, 0, only_rank)
+    whole.set_reference(policy), sharded.set_reference(policy)
+    for _ in range(2):
+        assert_same_report(sharded.step(episodes), expected := whole.step(episodes), 0.02)
+        assert expected.kl > 0.1
+
+
+def test_a_reference_rests_in_shards_with_its_layers_in_bfloat16(tmp_path, only_rank):
+    model = only_rank.load_frozen(write_policy(tiny_model("llama"), tmp_path), torch.float32)
+    reference = Reference(model, torch.float32)
+    reference.logprobs(Batch([ScoredSequence([1, 2, 3], [1, 2])], [0], 2))
+    assert all(isinstance(weight, DTensor) and not weight.requires_grad for weight in model.parameters())
+    assert {weight.dtype for weight in model.model.layers.parameters()} == {torch.bfloat16}
+
+
+def test_a_tensor_can_be_received_while_the_backend_still_holds_it(tmp_path, monkeypatch, only_rank):
     works, broadcast = [], dist.broadcast
 
     def broadcast_and_hold(tensor, src):  # as gloo's own thread does, for a moment
         works.append(broadcast(tensor, src, async_op=True))
         works[-1].wait()
 
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     monkeypatch.setattr(dist, "broadcast", broadcast_and_hold)
     model, _ = saved(tiny_model("llama"), tmp_path)
-    dist.init_process_group("gloo", f"file://{tmp_path}/ranks", world_size=1, rank=0)
-    try:
-        divided = FullySharded(torch.device("cpu")).load(model, lambda _: None, torch.float32)
-    finally:
-        dist.destroy_process_group()
+    divided = only_rank.load(model, lambda _: None, torch.float32)
     torch.testing.assert_close(dict(divided.named_buffers()), dict(Trainer(model, CONFIG, 0).model.named_buffers()))
 
 
