@@ -69,7 +69,7 @@ class Node:
         wait_s = 0 if self._downloading or self._generating else limits.MAX_WAIT_S
         ask = Ask("none", "float32", turns, 1 << 20, held, [*self._unsettled], self._wanted, wait_s, self._log_size)
         enclosed = tuple(map(self._sign, self._outbox)) if self._sign else ()
-        offer = await self._call(replace(ask, results=enclosed))
+        offer = await self._call(replace(ask, results=enclosed, continues=True))
         del self._outbox[: len(enclosed)]
         assert isinstance(offer, Offer)
         for receipt in offer.receipts:

@@ -88,8 +88,8 @@ def _print_totals(report: Report, root_source: str) -> None:
     for rank, node in enumerate(report.nodes):
         if node.banned:
             rows.append((node.id, node.credit, f"banned; steps touched: {node.steps_touched or 'none'}"))
-        elif rank < _NODES_SHOWN:
-            rows.append((node.id, node.credit, ""))
+        elif node.trusted or rank < _NODES_SHOWN:
+            rows.append((node.id, node.credit, "trusted by the operator" if node.trusted else ""))
     if rows:
         print()
         print_table([("node", "credit", ""), *rows])
@@ -100,4 +100,5 @@ def _print_totals(report: Report, root_source: str) -> None:
 
 def _tokens(tokens: Tokens) -> str:
     share = "" if tokens.replayed_share is None else f", {tokens.replayed_share:.1%} replayed by the operator"
-    return f"{tokens.count} tokens{share}"
+    trusted = f", {tokens.trusted_share:.1%} from its own nodes and not replayed" if tokens.trusted_share else ""
+    return f"{tokens.count} tokens{share}{trusted}"

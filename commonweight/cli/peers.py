@@ -21,7 +21,7 @@ def list_all(options: Namespace) -> None:
     rows = [
         (
             p.id,
-            p.standing + (", allowed" if p.allowed else ""),
+            p.standing + ", allowed" * p.allowed + ", trusted" * p.trusted,
             p.credit,
             p.quota,
             outcome_counts(p.outcomes),

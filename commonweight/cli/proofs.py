@@ -74,8 +74,11 @@ def _print_proof(proof: Proof, decode: Decode) -> None:
         ]
     )
     print_checks(proof.checks)
-    print("\nTokens are parted by |. «token margin» shows how far one was from being what the seed and policy give.")
-    print(f"Other margins are zero. ! marks those over the threshold of {proof.margin_threshold:.4g}.")
+    if proof.trusted:
+        print("\nTokens are parted by |. They have no margins, as they were not replayed; `proof verify` does that.")
+    else:
+        print("\nTokens are parted by |. «token margin» shows how far one was from what the seed and policy give.")
+        print(f"Other margins are zero. ! marks those over the threshold of {proof.margin_threshold:.4g}.")
     if proof.episode and proof.episode.turns[1:]:
         _print_episode(proof, proof.episode, decode)
         return
@@ -85,6 +88,9 @@ def _print_proof(proof: Proof, decode: Decode) -> None:
             shown_prompt = turn.prompt
             print(f"\nprompt: {printable(decode(turn.prompt))}")
         print(f"turn {number} ({turn.finish_reason}): {_marked(turn, proof.margin_threshold, decode)}")
+        if turn.cut:
+            drawn = _token_text(turn.cut.token, decode)
+            print(f"  cut after {turn.cut.kept} tokens, where the verifier drew «{drawn}»; what follows was not used")
 
 
 def _print_episode(proof: Proof, episode: ProvenEpisode, decode: Decode) -> None:
@@ -98,6 +104,10 @@ def _print_episode(proof: Proof, episode: ProvenEpisode, decode: Decode) -> None
         print(f"given: {printable(decode(turn.given))}")
         print(f"turn {number} ({turn.finish_reason}{reward}; step {turn.step}, node {turn.node}, {source}):")
         print(f"  {_marked(turn, turn.margin_threshold, decode)}")
+        if turn.drawn:
+            print(f"  the verifier's own draws, at cuts: tokens {', '.join(str(index + 1) for index in turn.drawn)}")
+        if turn.trusted:
+            print("  taken on trust, with no replay")
     if proof.turns[1:]:
         short = proof.id[:SHORT_ID_CHARACTERS]
         print(f"\nEach turn of this result is in another episode; see them as {short}:1 to {short}:{len(proof.turns)}.")
@@ -106,7 +116,11 @@ def _print_episode(proof: Proof, episode: ProvenEpisode, decode: Decode) -> None
 def _marked(turn: ProvenTurn | EpisodeTurn, threshold: float, decode: Decode) -> str:
     pieces = []
     for token, margin in zip_longest(turn.tokens, turn.margins, fillvalue=0):
-        # The model's own text must not be able to pass for a mark.
-        text = printable(decode([int(token)]) or f"<{token}>").replace("«", "\\xab").replace("»", "\\xbb")
+        text = _token_text(int(token), decode)
         pieces.append(f"«{text} {margin:.3g}{'!' if margin > threshold else ''}»" if margin else text)
     return "|".join(pieces)
+
+
+def _token_text(token: int, decode: Decode) -> str:
+    # The model's own text must not be able to pass for a mark.
+    return printable(decode([token]) or f"<{token}>").replace("«", "\\xab").replace("»", "\\xbb")

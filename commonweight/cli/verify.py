@@ -36,6 +36,7 @@ class _Answer:
     run: Cid | None = None
     root: PeerId | None = None
     step: int | None = None
+    trusted: bool = False
 
 
 def verify(options: Namespace) -> None:
@@ -81,6 +82,7 @@ def _answer(data: bytes, source: Path | Invite) -> _Answer:
         run=proof.run,
         root=proof.root,
         step=proof.policy.message.step,
+        trusted=proof.verdict.trusted,
     )
 
 

@@ -37,16 +37,16 @@ class QueuedGroup:
     @cached_property
     def steps(self) -> set[int]:
         """The steps of the policies that sampled its turns."""
-        return {turn.step for episode in self.episodes for turn in episode.turns}
+        return {segment.step for episode in self.episodes for segment in episode.segments}
 
     @cached_property
     def nodes(self) -> set[PeerId]:
-        return {turn.node for episode in self.episodes for turn in episode.turns}
+        return {segment.node for episode in self.episodes for segment in episode.segments}
 
     @property
     def lengths(self) -> list[int]:
         """The tokens that were sampled in each episode."""
-        return [sum(len(turn.tokens) for turn in episode.turns) for episode in self.episodes]
+        return [sum(len(segment.tokens) for segment in episode.segments) for episode in self.episodes]
 
 
 @dataclass(frozen=True)
@@ -178,12 +178,14 @@ class RolloutBuffer:
         for group in groups:
             for episode, advantages in zip(group.episodes, self._advantages(group.record.episodes), strict=True):
                 turns = []
-                for index, turn in enumerate(episode.turns):
-                    if self._is_stale(group.task, turn.step):
-                        masked[index + 1] += len(turn.tokens)
-                    else:
-                        turns.append(TrainedTurn(episode.starts[index], turn.logprobs, advantages[index]))
-                        oldest = min(oldest, turn.step)
+                for index, (start, segments) in enumerate(zip(episode.starts, episode.turns, strict=True)):
+                    for segment in segments:
+                        if self._is_stale(group.task, segment.step):
+                            masked[index + 1] += len(segment.tokens)
+                        else:
+                            turns.append(TrainedTurn(start, segment.logprobs, advantages[index]))
+                            oldest = min(oldest, segment.step)
+                        start += len(segment.tokens)
                 episodes.append(TrainedEpisode(episode.tokens, turns, group.task.temperature))
         return Batch(self._step, groups, episodes, self._step - oldest, dict(sorted(masked.items())))
 
@@ -210,7 +212,7 @@ class RolloutBuffer:
     def _keep_time(self, now: float) -> None:
         self._now = now
         for task, since in self._sampled_since.items():
-            if since is None and task.leased:
+            if since is None and task.first_nodes:
                 self._sampled_since[task] = now
 
     def _set_slow_tasks_aside(self) -> None:

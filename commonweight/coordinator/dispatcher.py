@@ -1,7 +1,7 @@
 """Takes each lease from its signature to its verdict.
 
-Every lease ends in exactly one outcome. A turn returns to its episode only if it was accepted; any other is leased
-again, with a new seed.
+Every lease ends in exactly one outcome. A turn returns to its episode only if it was accepted, and then up to its cut;
+any other is leased again, with the same seed. Most results of a trusted node are accepted without a replay.
 
 A node doesn't pay for the coordinator's outages. If this process *stalls*, the time is given back, and a lease that was
 open then ends as `unchecked` unless its result comes. So do the leases of nodes that fall silent when most do.
@@ -10,14 +10,15 @@ open then ends as `unchecked` unless its result comes. So do the leases of nodes
 import asyncio
 import logging
 import math
-from collections.abc import Callable, Collection
+from collections import Counter
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
 from commonweight.coordinator.episodes import VerifiedTurn
 from commonweight.coordinator.folder import Signer
 from commonweight.coordinator.nodes import SILENCE_S, Nodes
 from commonweight.coordinator.publisher import Publisher
-from commonweight.coordinator.scheduler import Grant, Scheduler, WantedTurn
+from commonweight.coordinator.scheduler import ActiveTask, Grant, Scheduler, WantedTurn
 from commonweight.coordinator.verifier_pool import Submission, VerifierPool
 from commonweight.errors import ProtocolError
 from commonweight.ledger.records import Assignment
@@ -27,15 +28,15 @@ from commonweight.protocol.envelope import Signed
 from commonweight.protocol.ids import Cid, PeerId, content_id
 from commonweight.protocol.limits import MAX_OFFER_TURNS, MAX_TEXT_CHARACTERS
 from commonweight.protocol.messages import Ask, Decline, Lease, Outcome, Result, Terms, Turn, Verdict
-from commonweight.protocol.tokens import unpack_tokens
 from commonweight.runtime.tasks import Change
-from commonweight.verification.checks import Finding, check_shape
+from commonweight.verification.checks import Finding, check_shape, take_on_trust, used_tokens
 from commonweight.weights.store import Policy
 
 _DECLINE_WINDOW_S = 2.0  # any longer, and a node could look at its tokens first
 _STALL_S = 10.0  # `expire` is called every second; a shorter gap can't make a node seem silent
 _RECOVERY_S = 10.0  # after a stall, requests that their nodes have given up on may still arrive
-_CUT_OFF_AT_MOST_EVERY_S = 3600.0  # or nodes that go quiet together could redraw for free
+_CUT_OFF_AT_MOST_EVERY_S = 3600.0  # or nodes that go quiet together could waste leases for free
+_TRUSTED_RESULTS_PER_REPLAY = 16
 
 log = logging.getLogger(__name__)
 
@@ -58,7 +59,10 @@ class _Waiter:
 
 
 class Dispatcher:
-    """Owns the open leases, and the episodes that wait on them. `changed` fires when a lease gets its result."""
+    """Owns the open leases, and the episodes that wait on them. `changed` fires when a lease gets its result.
+
+    `on_sample` is given the finding on each result of a trusted node that was replayed all the same, and accepted.
+    """
 
     def __init__(
         self,
@@ -69,6 +73,7 @@ class Dispatcher:
         ledger: Ledger,
         signer: Signer,
         clock: Callable[[], float],
+        on_sample: Callable[[Finding], None] = lambda finding: None,
     ) -> None:
         self.changed = Change()
         self._scheduler = scheduler
@@ -78,6 +83,8 @@ class Dispatcher:
         self._ledger = ledger
         self._signer = signer
         self._clock = clock
+        self._on_sample = on_sample
+        self._trusted_results: Counter[PeerId] = Counter()
         self._next_number = ledger.lease_count()
         self._waiters: dict[WantedTurn, _Waiter] = {}
         self._open: dict[Cid, _OpenLease] = {}
@@ -145,6 +152,8 @@ class Dispatcher:
             self._record_speed(lease, sum(len(turn.tokens) // 4 for turn in result.message.turns), self._check_clock())
         if rejection := check_shape(lease.signed.message, result.message, vocab_size(lease.policy.message.config)):
             self.settle(lease.signed.id, rejection)
+        elif self._skips_replay(result.signer) and (finding := take_on_trust(lease.signed.message, result.message)):
+            self.settle(lease.signed.id, finding)
         else:
             self._verifiers.submit(
                 Submission(lease.signed, result.message, lease.grant, lease.prompts, lease.policy, lease.terms)
@@ -162,6 +171,9 @@ class Dispatcher:
             self._record_verdict(lease_id, node, lease.result.id if lease.result else None, finding)
             if standing := self._nodes.record(lease.grant, finding, blameless, self._clock()):
                 self._ledger.keep_standing(node, standing)
+        if node in self._nodes.trusted and finding.outcome is Outcome.ACCEPTED and not finding.trusted:
+            self._on_sample(finding)
+        _note_failures(lease, finding)
         for index, turn in enumerate(lease.grant.turns):
             waiter = self._waiters.get(turn)
             if waiter is None or waiter.future.done():
@@ -203,6 +215,15 @@ class Dispatcher:
                 self._record_speed(lease, 0, now)
                 self._lose(lease, Outcome.LATE, f"no result came within {grant.seconds} s")
 
+    def compare_rewards(self, task: ActiveTask, rewards: Sequence[float]) -> None:
+        """Put a scored group to the selection test, and ban any node that it finds."""
+        for node, standing in self._nodes.compare_rewards(task, rewards).items():
+            self._ledger.keep_standing(node, standing)
+            if reason := standing.selects:
+                self._ledger.add_ban(node, reason)
+                self._nodes.ban(node, reason)
+                self._end_leases_of_banned(node)
+
     def follow_bans(self) -> None:
         """Apply the bans that the `peers` command has put in the ledger, or lifted."""
         bans = self._ledger.bans()
@@ -235,6 +256,13 @@ class Dispatcher:
             for lease in self._open.values():
                 lease.deadline += stalled_s
         return now
+
+    def _skips_replay(self, node: PeerId) -> bool:
+        """Count a node's result, and return whether to trust it. The first is replayed, which shows a bad set-up."""
+        if node not in self._nodes.trusted:
+            return False
+        self._trusted_results[node] += 1
+        return self._trusted_results[node] % _TRUSTED_RESULTS_PER_REPLAY != 1
 
     def _was_stalled(self, lease: _OpenLease) -> bool:
         return lease.grant.granted_at <= self._stalled_until
@@ -290,9 +318,10 @@ class Dispatcher:
         turns = [
             Turn(
                 prompts.index(turn.prompt),
-                self._signer.seed(grant.task.name, turn.member, turn.index, grant.attempt),
+                self._signer.seed(grant.task.name, turn.member, turn.index, turn.attempts.draw),
                 turn.max_tokens,
                 turn.stop,
+                turn.start,
             )
             for turn in grant.turns
         ]
@@ -311,7 +340,7 @@ class Dispatcher:
         return self._signer.sign(lease)
 
     def _record_verdict(self, lease: Cid, node: PeerId, result: Cid | None, finding: Finding) -> None:
-        accepted = finding.outcome is Outcome.ACCEPTED
+        margins = finding.margins_T.astype("<f4").tobytes()
         verdict = Verdict(
             lease=lease,
             node=node,
@@ -319,15 +348,32 @@ class Dispatcher:
             outcome=finding.outcome,
             reason=finding.reason[:MAX_TEXT_CHARACTERS],
             checks=finding.checks,
-            margins=content_id(finding.margins) if finding.margins else None,
-            credit=sum(len(replay.margins) for replay in finding.replays) if accepted else 0,
+            margins=content_id(margins) if margins else None,
+            credit=finding.credit,
+            cuts=list(finding.cuts) if finding.outcome is Outcome.ACCEPTED else [],
+            trusted=finding.trusted,
         )
-        self._ledger.add_verdict(self._signer.sign(verdict), finding.margins)
+        self._ledger.add_verdict(self._signer.sign(verdict), margins)
         self._owed_receipts.add(node)
+
+
+def _note_failures(lease: _OpenLease, finding: Finding) -> None:
+    """Tell each turn that came to nothing, or next to nothing, where it failed."""
+    grant = lease.grant
+    for index, turn in enumerate(grant.turns):
+        match finding.outcome:
+            case Outcome.DOUBTFUL | Outcome.LATE | Outcome.LOST:
+                turn.attempts.fail_on_node(grant.node, established=not grant.by_newcomer)
+            case Outcome.UNCHECKED if lease.result:
+                turn.attempts.fail_on_verifier()
+            case Outcome.ACCEPTED if index in finding.spoiled:
+                turn.attempts.wasted_by.add(grant.node)
 
 
 def _verified(lease: _OpenLease, index: int, finding: Finding) -> VerifiedTurn:
     assert lease.result
-    tokens = unpack_tokens(lease.result.message.turns[index].tokens)
-    logprobs = finding.replays[index].logprobs
-    return VerifiedTurn(tokens, logprobs, lease.signed.id, index, lease.grant.node, lease.policy.message.step)
+    tokens, replay = used_tokens(lease.result.message, finding.cuts, index), finding.replays[index]
+    logprobs, is_cut = replay.logprobs[: len(tokens)], any(cut.turn == index for cut in finding.cuts)
+    if is_cut and (draw := replay.draws.get(len(tokens) - 1)):
+        logprobs[-1] = draw.logprob
+    return VerifiedTurn(tokens, logprobs, lease.signed.id, index, lease.grant.node, lease.policy.message.step, is_cut)

@@ -17,9 +17,9 @@ from commonweight.runtime.tasks import run_together
 
 @dataclass(frozen=True)
 class VerifiedTurn:
-    """An accepted turn: number `index` of `lease`, sampled by the policy of `step`.
+    """What one lease gave of a turn: number `index` of `lease`, sampled by the policy of `step`.
 
-    `logprobs` are the verifier's, never the node's.
+    `logprobs` are the verifier's, or a trusted node's own. If it `is_cut`, the last token is the verifier's draw.
     """
 
     tokens: list[int]
@@ -28,6 +28,7 @@ class VerifiedTurn:
     index: int
     node: PeerId
     step: int
+    is_cut: bool = False
 
 
 # Gets one turn sampled. The second argument is its whole prompt, which is not a copy: it grows after the call.
@@ -37,7 +38,8 @@ RequestTurn = Callable[[WantedTurn, list[int]], Awaitable[VerifiedTurn]]
 class Episode:
     """One rollout's tokens and turns. It is the `Sampler` that an environment calls for each turn.
 
-    `starts` has the index in `tokens` of each turn's first sampled token.
+    Each of `turns` is a list of segments, of which all but the last were cut. `starts` has the index in `tokens` of
+    each turn's first sampled token.
     """
 
     def __init__(self, task: ActiveTask, member: int, request: RequestTurn, context_length: int) -> None:
@@ -46,14 +48,19 @@ class Episode:
         self._request = request
         self._context_length = context_length
         self._last_prompt: Context | None = None
+        self._last_segment: VerifiedTurn | None = None
         self.tokens: list[int] = []
-        self.turns: list[VerifiedTurn] = []
+        self.turns: list[list[VerifiedTurn]] = []
         self.starts: list[int] = []
 
     @property
     def room(self) -> int:
         """The tokens that still fit in the model's context."""
         return self._context_length - len(self.tokens)
+
+    @property
+    def segments(self) -> list[VerifiedTurn]:
+        return [segment for turn in self.turns for segment in turn]
 
     async def __call__(self, new_tokens: list[int], max_tokens: int, stop: list[int]) -> list[int]:
         """Append `new_tokens` to the episode, and return the next turn that the policy samples."""
@@ -63,22 +70,30 @@ class Episode:
                 f"A prompt of {length} tokens leaves no room for {max_tokens} more in the model's context of "
                 f"{self._context_length}; shorten it, or lower sampling.max_tokens."
             )
-        parent = self._last_prompt
-        since_parent = self.turns[-1].tokens + new_tokens if parent else new_tokens
-        prompt = Context(parent.id if parent else None, pack_tokens(since_parent))
-        holder = self.turns[-1].node if self.turns else None
-        wanted = WantedTurn(self._task, self._member, len(self.turns), prompt, parent, length, max_tokens, stop, holder)
-        self.tokens += new_tokens  # in place, as a copy for each turn would cost quadratic time
-        turn = await self._request(wanted, self.tokens)
-        self._last_prompt = prompt
+        segments = [await self._sample(new_tokens, 0, max_tokens, stop)]
+        while segments[-1].is_cut and self.tokens[-1] not in stop and len(self.tokens) < length + max_tokens:
+            start = len(self.tokens) - length
+            segments.append(await self._sample([], start, max_tokens - start, stop))
         self.starts.append(length)
-        self.turns.append(turn)
-        self.tokens += turn.tokens
-        return turn.tokens
+        self.turns.append(segments)
+        return self.tokens[length:]
 
     def scored(self, score: Score) -> ScoredEpisode:
-        turns = [(turn.lease, turn.index) for turn in self.turns]
-        return ScoredEpisode(turns, **asdict(score))
+        places = [[(segment.lease, segment.index) for segment in turn] for turn in self.turns]
+        rests = {number: turn[1:] for number, turn in enumerate(places) if turn[1:]}
+        return ScoredEpisode([turn[0] for turn in places], **asdict(score), rests=rests)
+
+    async def _sample(self, new_tokens: list[int], start: int, max_tokens: int, stop: list[int]) -> VerifiedTurn:
+        """Append `new_tokens`, and then a segment of the next turn that begins at its token `start`."""
+        parent, last = self._last_prompt, self._last_segment
+        prompt = Context(parent.id if parent else None, pack_tokens(last.tokens + new_tokens if last else new_tokens))
+        self.tokens += new_tokens  # in place, as a copy for each turn would cost quadratic time
+        place, holder = (self._task, self._member, len(self.turns)), last.node if last else None
+        wanted = WantedTurn(*place, prompt, parent, len(self.tokens), max_tokens, stop, holder, start)
+        segment = await self._request(wanted, self.tokens)
+        self._last_prompt, self._last_segment = prompt, segment
+        self.tokens += segment.tokens
+        return segment
 
 
 @dataclass(frozen=True)

@@ -136,7 +136,7 @@ class Evaluator:
     async def _run_task(
         self, name: str, policy: Policy, deck: Deck, row: int, budget: int | None
     ) -> list[EvaluatedTask]:
-        active = ActiveTask(name, self._config.sampling.temperature, self._ledger.attempts(name), policy=policy.id)
+        active = ActiveTask(name, self._config.sampling.temperature, policy=policy.id)
         try:
             task = deck.held_out_task(row, budget)
             _, scored = await self._groups.run(task, active, members=1)

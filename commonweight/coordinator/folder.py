@@ -31,8 +31,8 @@ class Signer:
     def sign(self, message: M) -> Signed[M]:
         return sign(self.identity, self.run, message)
 
-    def seed(self, task: str, member: int, turn: int, attempt: int) -> bytes:
-        return hmac.digest(self.secret, f"{task} {member} {turn} {attempt}".encode(), hashlib.sha256)
+    def seed(self, task: str, member: int, turn: int, draw: int) -> bytes:
+        return hmac.digest(self.secret, f"{task} {member} {turn} {draw}".encode(), hashlib.sha256)
 
 
 class RunFolder:

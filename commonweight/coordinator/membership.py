@@ -13,7 +13,7 @@ from commonweight.ledger.records import Allow, Opening
 from commonweight.ledger.writer import Ledger
 from commonweight.protocol.ids import PeerId
 from commonweight.protocol.invite import run_id
-from commonweight.protocol.messages import Outcome
+from commonweight.protocol.messages import Outcome, Terms
 from commonweight.verification.sequential import SUSPECT_SCORE
 from commonweight.verification.standing import Standing, Standings
 
@@ -24,6 +24,8 @@ class Peer(NodeSummary, frozen=True):
     allowed: bool
     quota: int
     suspicion: float
+    selection: float
+    trusted: bool
 
 
 def load_standings(ledger: LedgerReader) -> Standings:
@@ -38,9 +40,10 @@ def load_standings(ledger: LedgerReader) -> Standings:
 def list_peers(ledger: LedgerReader, also: Iterable[PeerId] = ()) -> list[Peer]:
     """Return a row for each node that the ledger knows, and for each of `also`."""
     standings, allowed = load_standings(ledger), ledger.allowed()
+    trusted = terms.message.trusted if (terms := ledger.last_message(Terms)) else []
     known = {node.id: node for node in ledger.nodes()}
     peers = []
-    for node in dict.fromkeys([*known, *sorted({*standings.bans, *allowed, *also})]):
+    for node in dict.fromkeys([*known, *sorted({*standings.bans, *allowed, *trusted, *also})]):
         standing = standings.of(node)
         peers.append(
             Peer(
@@ -53,6 +56,8 @@ def list_peers(ledger: LedgerReader, also: Iterable[PeerId] = ()) -> list[Peer]:
                 allowed=node in allowed,
                 quota=standings.quota(node),
                 suspicion=standing.suspicion,
+                selection=max(standing.selection),
+                trusted=node in trusted,
             )
         )
     return peers

@@ -2,19 +2,20 @@
 
 No I/O: the time is passed in, and a method that changes a standing returns it for the caller to store.
 
-A turn that comes to nothing is leased again with a new seed, so a node could hold back results that it dislikes, and
-even the smallest quota would not stop it. Wasted turns therefore add to a debt, which only accepted work pays off, and
-a node in debt has a cooldown after each.
+A turn that comes to nothing holds up its group, and even the smallest quota would not stop a node from doing that again
+and again. Wasted turns therefore add to a debt, which only accepted work pays off, and a node in debt has a cooldown
+after each.
 """
 
+import dataclasses
 import math
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from commonweight.coordinator.pace import Pace
-from commonweight.coordinator.scheduler import Grant, NodeCapacity
+from commonweight.coordinator.scheduler import ActiveTask, Grant, NodeCapacity
 from commonweight.protocol.ids import Cid, PeerId
 from commonweight.protocol.limits import MAX_OFFER_TURNS
 from commonweight.protocol.messages import Ask, Outcome
@@ -29,6 +30,7 @@ _FREE_WASTED_TURNS = 16
 _ACCEPTED_PER_WASTED = 10
 _COOLDOWN_S_PER_TURN = 0.125
 _MAX_COOLDOWN_S = 60.0
+_UPGRADE = "Upgrade Commonweight: this node can't go on with a turn that was cut, and must leave those to others."
 
 
 @dataclass(slots=True)
@@ -41,6 +43,7 @@ class NodeState:
     tokens_per_second: float = 0.0
     heard_at: float = 0.0
     has_asked: bool = False
+    continues: bool = True
 
 
 class _Debt(NamedTuple):
@@ -51,10 +54,17 @@ class _Debt(NamedTuple):
 class Nodes:
     """Owns all that the coordinator knows of nodes. `changed` fires when one leaves, or is banned or let in."""
 
-    def __init__(self, standings: Standings, allowed: Collection[PeerId] = (), invite_only: bool = False) -> None:
+    def __init__(
+        self,
+        standings: Standings,
+        allowed: Collection[PeerId] = (),
+        invite_only: bool = False,
+        trusted: Collection[PeerId] = (),
+    ) -> None:
         self.changed = Change()
+        self.trusted = frozenset(trusted)
         self._standings = standings
-        self._allowed = set(allowed)
+        self._allowed = {*allowed, *self.trusted}
         self._invite_only = invite_only
         self._present: OrderedDict[PeerId, NodeState] = OrderedDict()  # the longest silent first
         self._pace = Pace()
@@ -79,6 +89,7 @@ class Nodes:
         self.hear(node, now)
         if ask:
             state.name, state.engine, state.policies, state.has_asked = ask.name, ask.engine, tuple(ask.policies), True
+            state.continues = ask.continues
         if len(self._present) > _MAX_NODES:
             self.remove(next(iter(self._present)))
 
@@ -128,7 +139,7 @@ class Nodes:
         return self.admits(node) and (node in self._allowed or not self.standing(node).on_probation)
 
     def set_allowed(self, allowed: Collection[PeerId]) -> None:
-        self._allowed = set(allowed)
+        self._allowed = {*allowed, *self.trusted}
         self.changed.notify()
 
     def ban(self, node: PeerId, reason: str) -> None:
@@ -146,6 +157,8 @@ class Nodes:
 
     def assess(self, node: PeerId, finding: Finding) -> Finding:
         """Return what a finding comes to, given the node's past. Changes nothing."""
+        if node in self.trusted:  # its drift is what the thresholds are calibrated by
+            finding = dataclasses.replace(finding, updates=())
         return self._standings.assess(node, finding)
 
     def record(self, grant: Grant, finding: Finding, blameless: bool, now: float) -> Standing | None:
@@ -156,11 +169,23 @@ class Nodes:
             blameless |= grant.granted_at < debt.wasted_at  # leases that end together shrink the quota once
         if finding.outcome in (Outcome.LATE, Outcome.LOST, Outcome.DOUBTFUL):
             self._debts[node] = _Debt(debt.turns + turns, now)
-        elif finding.outcome is Outcome.ACCEPTED and debt.turns:
-            self._debts[node] = _Debt(max(debt.turns - turns / _ACCEPTED_PER_WASTED, 0), debt.wasted_at)
+        elif finding.outcome is Outcome.ACCEPTED and (debt.turns or finding.spoiled):
+            spoiled = len(finding.spoiled)
+            owed = max(debt.turns + spoiled - (turns - spoiled) / _ACCEPTED_PER_WASTED, 0)
+            self._debts[node] = _Debt(owed, now if spoiled else debt.wasted_at)
         elif finding.outcome is Outcome.REJECTED:
             self.changed.notify()
         return None if blameless else self._standings.record(node, finding, turns)
+
+    def compare_rewards(self, task: ActiveTask, rewards: Sequence[float]) -> dict[PeerId, Standing]:
+        """Put a group to the selection test, and return the standings that changed.
+
+        An episode counts for the node that it was first leased to, as nothing that it drew had a say in that.
+        """
+        by_node = defaultdict(list)
+        for member, node in task.first_nodes.items():
+            by_node[node].append(rewards[member])
+        return self._standings.compare_rewards(by_node, self.trusted)
 
     def clear_suspicion(self) -> dict[PeerId, Standing]:
         """Forget suspicion that was earned under thresholds found wrong. Returns the standings that changed."""
@@ -186,7 +211,9 @@ class Nodes:
         return self._pace.is_resting(node, now)
 
     def warning_for(self, node: PeerId) -> str:
-        return self._pace.warning_for(node)
+        """Return what the node's owner should be told, or ""."""
+        state = self._present.get(node)
+        return _UPGRADE if state and not state.continues else self._pace.warning_for(node)
 
     def capacity(
         self, node: PeerId, ask: Ask, held: Mapping[Cid, int], unsettled: Sequence[Grant], backlog: int, now: float
@@ -206,4 +233,6 @@ class Nodes:
             established=not standing.on_probation,
             brisk=self._pace.is_brisk(node),
             resting=self._pace.is_resting(node, now),
+            continues=ask.continues,
+            trusted=node in self.trusted,
         )

@@ -58,8 +58,9 @@ class Orchestrator:
         listed_verifiers, kind = config.verification.verifiers, LORA if config.train.lora else FULL_WEIGHTS
 
         allowed = {*ledger.allowed(), *listed_verifiers}
-        self._nodes = nodes = Nodes(load_standings(ledger), allowed, config.verification.invite_only)
-        self._scheduler = scheduler = Scheduler()
+        invite_only, trusted = config.verification.invite_only, config.verification.trusted_nodes
+        self._nodes = nodes = Nodes(load_standings(ledger), allowed, invite_only, trusted)
+        self._scheduler = scheduler = Scheduler(config.train.groups_per_step * config.sampling.group_size)
         self._buffer = RolloutBuffer(config.train, config.steps, at_risk=lambda: scheduler.tasks_at_risk(now()))
         self._publisher = publisher = Publisher(Store(folder), ledger, signer, config.train.max_lag, kind)
         self._verifiers = verifiers = VerifierPool(parts.verifiers, nodes, publisher)
@@ -127,7 +128,8 @@ class Orchestrator:
         """Take the steps, save the last checkpoint, and wait for the evaluations."""
         config, curriculum, ledger = self._config, self._parts.curriculum, self._ledger
         groups = GroupRunner(self._dispatcher.request, longest_turn(start.message.config))
-        tasks = TaskRunner(curriculum, config.sampling, groups, self._buffer, self._scheduler, ledger)
+        compare = self._dispatcher.compare_rewards
+        tasks = TaskRunner(curriculum, config.sampling, groups, self._buffer, self._scheduler, ledger, compare)
         evaluator = Evaluator(config, curriculum, groups, ledger)
         async with in_background(*map(self._stop_on_failure, (tasks.run(), self._calibrator.run()))) as spawn:
             self._evaluate_if_due(evaluator, spawn, ledger.policy_at(0))

@@ -3,31 +3,38 @@
 Every wanted turn is either waiting or in exactly one grant. The oldest task is served first, and a turn that must be
 leased again keeps its task's place, so nothing is dropped for being slow or spoiled.
 
-A turn may be reserved for a while. An episode's next turn waits for the node that has its prefix cached. A retry waits
-for a dependable node, one that is established and not slow, as the trainer may be waiting for it.
+A turn may be reserved for a while. An episode's next turn, or the rest of one that was cut, waits for the node that has
+its prefix cached. A retry waits for a dependable node, one that is established and not slow, as the trainer may be
+waiting for it. A short turn also waits for the policy that it was first leased on, which gives the very same tokens.
+
+While other dependable nodes are here, one node begins at most half of a group, so that the selection test can compare
+their rewards, and a bounded share of a batch. Both limits lapse for a task that no other node takes.
 """
 
 import heapq
 import math
-from collections import Counter
+from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import count
 from operator import attrgetter
 
+from commonweight.coordinator.attempts import Attempts
 from commonweight.coordinator.pace import UNKNOWN_TOKENS_PER_SECOND
+from commonweight.coordinator.shares import KeyShares, NewcomersShare, count_down
 from commonweight.protocol import limits
 from commonweight.protocol.ids import Cid, PeerId
 from commonweight.protocol.messages import Context
+from commonweight.protocol.thresholds import EXACT_TOKENS
 from commonweight.runtime.tasks import Change
 
 FOR_HOLDER_S = 5.0
 FOR_DEPENDABLE_S = 60.0
+FOR_OTHERS_S = 10.0
+SAME_POLICY_TOKENS = 1024  # for a longer turn, going back to old weights would stall a node's whole batch for minutes
 
 _BASE_LEASE_S = 120  # to load a policy and cross the network
 _LEASE_SLACK = 4
-_NEWCOMERS_SHARE = 0.5
-_ESTABLISHED_PRESENT_S = 30.0
 _DEPENDABLE_PRESENT_S = 12.0  # a little over the time between a node's requests
 _ANYONE, _DEPENDABLE = "anyone", "dependable"  # the other queues are named by a node's id
 
@@ -36,25 +43,32 @@ _arrivals = count()
 
 @dataclass(eq=False)
 class ActiveTask:
-    """A task whose group is being sampled. It runs on `policy` if that is set, or else on any from `min_step` on.
+    """A task whose `members` are being sampled. It runs on `policy` if that is set, or else on any from `min_step` on.
 
-    The buffer alone writes `min_step`, and the scheduler `leased`.
+    The buffer alone writes `min_step`, and the scheduler `leased` and `offered_at`.
     """
 
     name: str
     temperature: float
-    first_attempt: int = 0
+    members: int = 1
     min_step: int = 0
     policy: Cid | None = None
     arrival: int = field(default_factory=lambda: next(_arrivals))
-    leased: Counter[tuple[int, int]] = field(default_factory=Counter)  # how often, for each (member, turn)
+    leased: defaultdict[tuple[int, int], Attempts] = field(default_factory=lambda: defaultdict(Attempts))
+    offered_at: float = 0.0  # when an episode of it last began to wait, or was begun
+
+    @property
+    def first_nodes(self) -> dict[int, PeerId]:
+        """The node that each episode was first leased to, by member."""
+        firsts = ((member, self.leased.get((member, 0))) for member in range(self.members))
+        return {member: each.first_node for member, each in firsts if each and each.first_node}
 
 
 @dataclass(eq=False, frozen=True)
 class WantedTurn:
-    """A turn that an episode waits for: number `index` of episode `member`.
+    """A turn that an episode waits for: number `index` of episode `member`, from its token `start` on.
 
-    `prompt` extends `parent`, and with it holds `length` tokens. `holder` is the node that sampled the turn before.
+    `prompt` extends `parent`, and with it holds `length` tokens. `holder` is the node that sampled the last of those.
     """
 
     task: ActiveTask
@@ -66,14 +80,24 @@ class WantedTurn:
     max_tokens: int
     stop: list[int]
     holder: PeerId | None = None
+    start: int = 0
 
     @property
     def size(self) -> int:
         return self.length + self.max_tokens
 
     @property
-    def attempt(self) -> int:
-        return self.task.first_attempt + self.task.leased[self.member, self.index]
+    def attempts(self) -> Attempts:
+        return self.task.leased[self.member, self.index]
+
+    @property
+    def begins_episode(self) -> bool:
+        """Whether this is the first lease of an episode that has group-mates."""
+        return self.task.members > 1 and not self.index and not self.attempts.count
+
+    @property
+    def is_short(self) -> bool:
+        return self.start + self.max_tokens <= SAME_POLICY_TOKENS
 
 
 @dataclass(frozen=True)
@@ -81,7 +105,8 @@ class NodeCapacity:
     """What a node can take now: at most `turns` more, of `tasks` tasks, with `tokens` in their prompts and caps.
 
     `held` gives the step of each policy that it can sample from. `backlog` counts the tokens that it has yet to
-    sample, and `load` how many it should have at once; both count turns at their cap.
+    sample, and `load` how many it should have at once; both count turns at their cap. Only a node that `continues` can
+    sample the rest of a turn.
     """
 
     node: PeerId
@@ -95,6 +120,8 @@ class NodeCapacity:
     established: bool = False
     brisk: bool = True
     resting: bool = False
+    continues: bool = True
+    trusted: bool = False
 
 
 @dataclass(eq=False, frozen=True)
@@ -120,20 +147,24 @@ class Grant:
 
 
 class Scheduler:
-    """Owns the waiting turns, their attempts and the newcomers' share.
+    """Owns the waiting turns, their attempts, and the shares of newcomers and of each key.
 
     `changed` fires when a turn begins to wait, a grant ends, or a newcomer takes a task.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, episodes_per_step: int) -> None:
         self.changed = Change()
         self._queues: dict[str, dict[ActiveTask, list[WantedTurn]]] = {}
         self._queue_of: dict[WantedTurn, str] = {}
         self._waiting_turns: Counter[ActiveTask] = Counter()
+        self._open_tasks: Counter[ActiveTask] = Counter()  # counts their waiting turns and their grants
         self._reservations: list[tuple[float, int, str, WantedTurn]] = []  # a heap, by when they lapse
         self._order = count()
-        self._newcomers = _NewcomersShare()
-        self._dependable_heard_at = -math.inf
+        self._newcomers = NewcomersShare()
+        self._shares = KeyShares(episodes_per_step)
+        self._dependable: OrderedDict[PeerId, float] = OrderedDict()  # when each was heard, the longest silent first
+        self._held_at: dict[Cid, tuple[int, float]] = {}  # a policy's step, and when a dependable node last had it
+        self._had_short_turns: deque[Cid] = deque(maxlen=limits.MAX_POLICIES)
 
     @property
     def waiting_tasks(self) -> int:
@@ -142,9 +173,24 @@ class Scheduler:
     def waiting(self) -> Iterator[WantedTurn]:
         return iter(self._queue_of)
 
+    def leases_wanted(self, now: float) -> int:
+        """Return how many leases the waiting turns would make, were there nodes for all."""
+        self._forget_silent(now)
+        fresh = self._queues.get(_ANYONE, {}) if len(self._dependable) > 1 else {}
+        return self.waiting_tasks + sum(len(turns) > _most_of_group(turns[0]) for turns in fresh.values())
+
+    def may_lease_again_on(self, policy: Cid) -> bool:
+        """Whether a turn might come back that waits for this policy, so that nodes should keep it a while."""
+        return policy in self._had_short_turns
+
     def want(self, turn: WantedTurn, now: float) -> None:
-        """Queue a turn, for the first time or after its lease came to nothing."""
-        if turn.task.leased[turn.member, turn.index]:
+        """Queue a turn: for the first time, after a cut, or after its lease came to nothing."""
+        attempts = turn.attempts
+        attempts.wanted_at = now
+        if turn.begins_episode:
+            turn.task.offered_at = now
+        goes_on = turn.start > attempts.start and turn.holder not in attempts.wasted_by
+        if attempts.count and not goes_on:
             queue, seconds = _DEPENDABLE, FOR_DEPENDABLE_S
         else:
             queue, seconds = turn.holder or _ANYONE, FOR_HOLDER_S
@@ -164,22 +210,20 @@ class Scheduler:
             del queue[turn.task]
         if not queue:
             del self._queues[name]
-        _count_down(self._waiting_turns, turn.task)
+        count_down(self._waiting_turns, turn.task)
+        count_down(self._open_tasks, turn.task)
 
     def grant(self, capacity: NodeCapacity, now: float, max_tasks: int = limits.MAX_OFFER_TURNS) -> list[Grant]:
         """Give a node the oldest waiting turns that fit it, as one grant for each task."""
         self._release_lapsed(now)
+        self._hear(capacity, now)
         max_tasks = min(max_tasks, capacity.tasks)
-        if capacity.established:
-            self._newcomers.established_heard_at = now
-        else:
+        if not capacity.established:
             max_tasks = min(max_tasks, self.room_for_newcomers(now))
-        if dependable := capacity.established and capacity.brisk:
-            self._dependable_heard_at = now
-        may_retry = dependable or now - self._dependable_heard_at > _DEPENDABLE_PRESENT_S
+        may_retry = (capacity.established and capacity.brisk) or not self._dependable
         if capacity.resting and not may_retry:
             return []
-        chosen = self._choose(capacity, max_tasks, [capacity.node, *[_DEPENDABLE] * may_retry, _ANYONE])
+        chosen = self._choose(capacity, max_tasks, [capacity.node, *[_DEPENDABLE] * may_retry, _ANYONE], now)
         if not chosen:
             return []
 
@@ -187,34 +231,38 @@ class Scheduler:
         # A node batches all that it is given, so each lease is allowed time for the whole.
         backlog = capacity.backlog + sum(turn.max_tokens for turn in turns)
         seconds = _lease_seconds(backlog, max(turn.max_tokens for turn in turns), capacity.tokens_per_second)
+        by_newcomer = not capacity.established
         grants = [
-            Grant(capacity.node, policy, taken[0].attempt, taken, backlog, now, seconds, not capacity.established)
+            Grant(
+                capacity.node, policy, max(t.attempts.count for t in taken), taken, backlog, now, seconds, by_newcomer
+            )
             for policy, taken in chosen
         ]
-        for turn in turns:
-            self.withdraw(turn)
-            turn.task.leased[turn.member, turn.index] += 1
         for grant in grants:
-            self._newcomers.add(grant)
-        if not capacity.established:
+            self._record(grant)
+        if by_newcomer:
             self.changed.notify()  # other tasks may stand in for these
         return grants
 
     def release(self, grant: Grant) -> None:
         """Note that a grant has ended, however it did."""
-        self._newcomers.remove(grant)
+        count_down(self._open_tasks, grant.task)
+        if grant.by_newcomer:
+            self._newcomers.remove(grant.task)
         self.changed.notify()
 
     def room_for_newcomers(self, now: float) -> int:
         """Return how many more tasks newcomers may hold turns of, all together."""
-        return self._newcomers.room(self.waiting_tasks, now)
+        return self._newcomers.room(len(self._open_tasks), now)
 
     def tasks_at_risk(self, now: float) -> int:
         """Return how many tasks can't be counted on, because newcomers hold turns of them."""
-        return self._newcomers.at_risk(self.waiting_tasks, now)
+        return self._newcomers.at_risk(len(self._open_tasks), now)
 
-    def _choose(self, capacity: NodeCapacity, max_tasks: int, queues: list[str]) -> list[tuple[Cid, list[WantedTurn]]]:
-        """Return a policy and turns for each task to grant: whole groups, oldest first, until one no longer fits.
+    def _choose(
+        self, capacity: NodeCapacity, max_tasks: int, queues: list[str], now: float
+    ) -> list[tuple[Cid, list[WantedTurn]]]:
+        """Return a policy and turns for each task to grant: all that the node may have, oldest first, while they fit.
 
         A node with no work gets at least one turn, however slow it is.
         """
@@ -223,25 +271,77 @@ class Scheduler:
         chosen: list[tuple[Cid, list[WantedTurn]]] = []
         if turns <= 0 or max_tasks <= 0 or not capacity.held:
             return chosen
+        rivals = len(self._dependable) - (capacity.node in self._dependable)
+        share = math.inf if capacity.trusted else self._shares.room(capacity.node, rivals + 1)
         for task, waiting in self._oldest_first(queues):
-            policy = _policy_for(task, capacity.held)
-            if policy is None:
+            if rivals and now < task.offered_at + FOR_OTHERS_S:
+                waiting = _within_limits(waiting, capacity.node, has_share=share > 0)
+            offered = [(turn, policy) for turn in waiting if (policy := self._policy_for(turn, capacity, now))]
+            if not offered:
                 continue
-            ready = [turn for turn in waiting if turn.attempt == waiting[0].attempt]
+            policy = offered[0][1]
+            ready = [turn for turn, each in offered if each == policy]
             in_time = int(min(load / ready[0].max_tokens, turns))
             has_work = bool(chosen or capacity.backlog)
             most = min(max(in_time, 0 if has_work else 1), limits.MAX_LEASE_TURNS)
             taken = _first_that_fit(ready, most, min(tokens, limits.MAX_LEASE_TOKENS))
-            # A group that is split computes its prompt twice, so that is only for a node too small or slow for any.
+            # A group that is split computes its prompt twice, so only a node too small or slow for any gets less.
             if has_work and len(taken) < len(ready):
                 break
             if taken:
                 chosen.append((policy, taken))
                 turns, tokens = turns - len(taken), tokens - sum(turn.size for turn in taken)
                 load -= sum(turn.max_tokens for turn in taken)
+                share -= sum(turn.begins_episode for turn in taken)
             if len(chosen) == max_tasks:
                 break
         return chosen
+
+    def _policy_for(self, turn: WantedTurn, capacity: NodeCapacity, now: float) -> Cid | None:
+        """Return the policy that the node would sample a turn on, or None if the turn is not for it just now."""
+        task, attempts, held = turn.task, turn.attempts, capacity.held
+        if turn.start and not capacity.continues:
+            return None
+        is_reserved = now < attempts.wanted_at + FOR_DEPENDABLE_S
+        if is_reserved and capacity.node in attempts.wasted_by and self._dependable.keys() - attempts.wasted_by:
+            return None
+        if task.policy:
+            return task.policy if task.policy in held else None
+        if turn.is_short and attempts.policy:
+            if held.get(attempts.policy, -1) >= task.min_step:
+                return attempts.policy
+            if is_reserved and self._held_at.get(attempts.policy, (-1,))[0] >= task.min_step:
+                return None
+        newest = max(held, key=held.__getitem__)
+        return newest if held[newest] >= task.min_step else None
+
+    def _record(self, grant: Grant) -> None:
+        self._open_tasks[grant.task] += 1
+        if grant.by_newcomer:
+            self._newcomers.add(grant.task)
+        for turn in grant.turns:
+            self.withdraw(turn)
+            if turn.begins_episode:
+                self._shares.add(grant.node)
+                grant.task.offered_at = grant.granted_at
+            if turn.is_short and grant.policy not in self._had_short_turns:
+                self._had_short_turns.append(grant.policy)
+            turn.attempts.add(grant.node, grant.policy, turn.start)
+
+    def _hear(self, capacity: NodeCapacity, now: float) -> None:
+        if capacity.established:
+            self._newcomers.established_heard_at = now
+        if capacity.established and capacity.brisk:
+            self._dependable[capacity.node] = now
+            self._dependable.move_to_end(capacity.node)
+            self._held_at |= {policy: (step, now) for policy, step in capacity.held.items()}
+        self._forget_silent(now)
+
+    def _forget_silent(self, now: float) -> None:
+        since = now - _DEPENDABLE_PRESENT_S
+        while self._dependable and next(iter(self._dependable.values())) < since:
+            self._dependable.popitem(last=False)
+        self._held_at = {policy: held for policy, held in self._held_at.items() if held[1] >= since}
 
     def _oldest_first(self, queues: list[str]) -> Iterator[tuple[ActiveTask, list[WantedTurn]]]:
         for name in queues:
@@ -252,6 +352,7 @@ class Scheduler:
         self._queues.setdefault(queue, {}).setdefault(turn.task, []).append(turn)
         self._queue_of[turn] = queue
         self._waiting_turns[turn.task] += 1
+        self._open_tasks[turn.task] += 1
 
     def _release_lapsed(self, now: float) -> None:
         while self._reservations and self._reservations[0][0] <= now:
@@ -261,51 +362,25 @@ class Scheduler:
                 self._add(turn, _ANYONE)
 
 
-class _NewcomersShare:
-    """Limits newcomers, whose keys are free, to a share of the tasks while established nodes are here.
+def _within_limits(waiting: list[WantedTurn], node: PeerId, has_share: bool) -> list[WantedTurn]:
+    """Return those of a task's turns that one node may have while others might want the rest."""
+    fresh = [turn for turn in waiting if turn.begins_episode]
+    if not fresh:
+        return waiting
+    begun = sum(each == node for each in fresh[0].task.first_nodes.values())
+    for_others = fresh[max(_most_of_group(fresh[0]) - begun, 0) if has_share else 0 :]
+    return [turn for turn in waiting if turn not in for_others]
 
-    It counts tasks and not turns, because one turn that is held back holds up its whole group.
-    """
 
-    def __init__(self) -> None:
-        self.established_heard_at = -math.inf
-        self._granted: Counter[ActiveTask] = Counter()
-        self._held: Counter[ActiveTask] = Counter()  # by newcomers
-
-    def add(self, grant: Grant) -> None:
-        self._granted[grant.task] += 1
-        if grant.by_newcomer:
-            self._held[grant.task] += 1
-
-    def remove(self, grant: Grant) -> None:
-        _count_down(self._granted, grant.task)
-        if grant.by_newcomer:
-            _count_down(self._held, grant.task)
-
-    def room(self, waiting_tasks: int, now: float) -> int:
-        return self._share(waiting_tasks) - len(self._held) if self._applies(now) else limits.MAX_OFFER_TURNS
-
-    def at_risk(self, waiting_tasks: int, now: float) -> int:
-        return min(len(self._held), self._share(waiting_tasks)) if self._applies(now) else 0
-
-    def _share(self, waiting_tasks: int) -> int:
-        return max(int(_NEWCOMERS_SHARE * (len(self._granted) + waiting_tasks)), 1)
-
-    def _applies(self, now: float) -> bool:
-        return now - self.established_heard_at < _ESTABLISHED_PRESENT_S
+def _most_of_group(turn: WantedTurn) -> int:
+    """Return how many of a task's episodes one node may begin. In the shortest turns it has nothing to select."""
+    return turn.task.members if turn.max_tokens <= EXACT_TOKENS else math.ceil(turn.task.members / 2)
 
 
 def _lease_seconds(tokens: int, longest_turn: int, tokens_per_second: float) -> int:
     # However many turns run side by side, the longest goes one token at a time.
     sampling_s = _LEASE_SLACK * tokens / tokens_per_second + longest_turn / UNKNOWN_TOKENS_PER_SECOND
     return _BASE_LEASE_S + math.ceil(sampling_s)
-
-
-def _policy_for(task: ActiveTask, held: Mapping[Cid, int]) -> Cid | None:
-    if task.policy:
-        return task.policy if task.policy in held else None
-    newest = max(held, key=held.__getitem__, default=None)
-    return newest if newest and held[newest] >= task.min_step else None
 
 
 def _first_that_fit(turns: list[WantedTurn], max_turns: int, max_tokens: int) -> list[WantedTurn]:
@@ -316,9 +391,3 @@ def _first_that_fit(turns: list[WantedTurn], max_turns: int, max_tokens: int) ->
             break
         taken.append(turn)
     return taken
-
-
-def _count_down(counts: Counter[ActiveTask], task: ActiveTask) -> None:
-    counts[task] -= 1
-    if not counts[task]:
-        del counts[task]

@@ -21,7 +21,7 @@ from commonweight.errors import VersionError
 from commonweight.ledger.writer import Ledger
 from commonweight.protocol import limits
 from commonweight.protocol.envelope import Message, Signed, verify
-from commonweight.protocol.ids import PeerId
+from commonweight.protocol.ids import Cid, PeerId
 from commonweight.protocol.messages import (
     Ask,
     Decline,
@@ -212,12 +212,14 @@ class CoordinatorServer:
         idle = [node for node, poll in self._polls.items() if poll.ask.turns]
         newcomers = sorted((node for node in idle if self._nodes.standing(node).on_probation), key=self._nodes.debt)
         established = [node for node in idle if not self._nodes.standing(node).on_probation]
+        wanted = scheduler.leases_wanted(now())
         for nodes in (newcomers, established):
             for served, node in enumerate(nodes):
                 if not scheduler.waiting_tasks or (nodes is newcomers and scheduler.room_for_newcomers(now()) <= 0):
                     break
                 poll = self._polls[node]
-                poll.leases = self._issue(node, poll.ask, math.ceil(scheduler.waiting_tasks / (len(nodes) - served)))
+                poll.leases = self._issue(node, poll.ask, math.ceil(max(wanted, 1) / (len(nodes) - served)))
+                wanted = max(wanted - len(poll.leases), scheduler.waiting_tasks)
                 if poll.leases:
                     self._wake([node])
 
@@ -231,7 +233,7 @@ class CoordinatorServer:
         head, consistency = self._ledger.head_since(ask.log_size)
         return Offer(
             terms=self._calibrator.terms.id,
-            policies=self._publisher.wanted_on_nodes() if self._nodes.admits(node) else [],
+            policies=self._policies_for(ask) if self._nodes.admits(node) else [],
             leases=[lease.raw for lease in leases],
             receipts=receipts,
             reason=reason[: limits.MAX_TEXT_CHARACTERS],
@@ -244,6 +246,14 @@ class CoordinatorServer:
             warning=self._nodes.warning_for(node),
             takes_results=True,
         )
+
+    def _policies_for(self, ask: Ask) -> list[Cid]:
+        """Return the policies that a node should hold: with the last but one, if it has that and turns may need it."""
+        wanted, leasable = self._publisher.wanted_on_nodes(), self._publisher.leasable
+        previous = leasable[wanted[0]].message.trained_from if wanted else None
+        if previous and previous in ask.policies and previous in leasable and previous not in wanted:
+            wanted += [previous] * self._scheduler.may_lease_again_on(previous)
+        return wanted[: limits.MAX_POLICIES]
 
     def _receipts(self, node: PeerId, ask: Ask, parting: bool) -> tuple[list[Receipt], bool]:
         """Return the node's receipts under the last signed head, and whether it is owed no more.
@@ -278,6 +288,8 @@ class CoordinatorServer:
         turn = next(self._scheduler.waiting(), None)
         if turn is None:
             return "the run to need more rollouts"
+        if turn.start and not ask.continues:
+            return "an upgrade of Commonweight: the next turn is the rest of one that was cut"
         if self._nodes.is_cooling_down(node, now()):
             return "a pause to end, as many of its leases came to nothing"
         if self._nodes.is_resting(node, now()):

@@ -8,7 +8,7 @@ import hashlib
 import json
 import logging
 from collections import deque
-from collections.abc import Iterator, Sequence, Set
+from collections.abc import Callable, Iterator, Sequence, Set
 from dataclasses import dataclass
 from itertools import count, takewhile
 from weakref import WeakKeyDictionary
@@ -96,7 +96,10 @@ def _problem(deck: Deck, number: int) -> bytes:
 
 
 class TaskRunner:
-    """Keeps as many tasks in flight as the buffer has room for, and records each one's scores."""
+    """Keeps as many tasks in flight as the buffer has room for, and records each one's scores.
+
+    `compare` is given the rewards of each task's first group. A retry has the same seeds, and so is no new evidence.
+    """
 
     def __init__(
         self,
@@ -106,6 +109,7 @@ class TaskRunner:
         buffer: RolloutBuffer,
         scheduler: Scheduler,
         ledger: Ledger,
+        compare: Callable[[ActiveTask, list[float]], None],
     ) -> None:
         self._sampler = TaskSampler(curriculum, sampling, ledger.draws)
         self._sampling = sampling
@@ -113,6 +117,7 @@ class TaskRunner:
         self._buffer = buffer
         self._scheduler = scheduler
         self._ledger = ledger
+        self._compare = compare
         self._to_retry: list[ActiveTask] = []
         self._draws: WeakKeyDictionary[ActiveTask, Draw] = WeakKeyDictionary()
         self._failed: deque[tuple[Deck, int]] = deque(maxlen=_FAILURES_REMEMBERED)
@@ -122,7 +127,7 @@ class TaskRunner:
         async with task_group() as running:
             while True:
                 while self._to_retry:
-                    running.create_task(self._run_group(self._to_retry.pop()))
+                    running.create_task(self._run_group(self._to_retry.pop(), is_retry=True))
                 if self._buffer.has_room():
                     with self._ledger.transaction():
                         while self._buffer.has_room():
@@ -139,13 +144,13 @@ class TaskRunner:
             self._buffer.retry(group.task)
 
     def _admit(self, draw: Draw) -> ActiveTask:
-        active = ActiveTask(draw.name, self._sampling.temperature, first_attempt=self._ledger.attempts(draw.name))
+        active = ActiveTask(draw.name, self._sampling.temperature, self._sampling.group_size)
         config = draw.deck.environment.config
         self._buffer.admit(active, config.max_lag, config.multi_turn)
         self._draws[active] = draw
         return active
 
-    async def _run_group(self, active: ActiveTask) -> None:
+    async def _run_group(self, active: ActiveTask, is_retry: bool = False) -> None:
         """Run a task's episodes to their end, record their scores, and hand the group to the buffer."""
         draw = self._draws[active]
         try:
@@ -159,6 +164,8 @@ class TaskRunner:
         with self._ledger.transaction():
             cid = self._ledger.add_group(record)
             self._sampler.record(draw, [episode.accuracy for episode in scored])
+            if not is_retry:
+                self._compare(active, [episode.reward for episode in scored])
         self._buffer.add(QueuedGroup(cid, record, active, episodes))
 
     def _give_up(self, active: ActiveTask, draw: Draw, error: CommonweightError) -> None:

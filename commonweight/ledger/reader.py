@@ -18,6 +18,7 @@ from commonweight.protocol.messages import Context, Head, Manifest, Outcome, Rec
 from commonweight.protocol.tokens import unpack_tokens
 
 LEDGER_NAME = "ledger.sqlite"
+LEDGER_FORMAT = 2  # format 1 has the same tables, and no cuts
 
 M = TypeVar("M", bound=Message)
 R = TypeVar("R", bound=Record)
@@ -143,11 +144,6 @@ class LedgerReader:
         """Return (lease, node, result) for each lease without a verdict."""
         return self._db.execute("SELECT id, node, result FROM leases WHERE outcome IS NULL").fetchall()
 
-    def attempts(self, task: str) -> int:
-        """Return the number of the next attempt at `task`."""
-        query = "SELECT coalesce(max(attempt) + 1, 0) FROM leases WHERE task = ?"
-        return int(self._db.execute(query, (task,)).fetchone()[0])
-
     def verdict_on(self, lease: Cid) -> Signed[Verdict] | None:
         row = self._db.execute("SELECT verdict FROM leases WHERE id = ? AND verdict NOT NULL", (lease,)).fetchone()
         return self.message(row[0], Verdict) if row else None
@@ -207,6 +203,6 @@ def read_ledger(run_folder: Path) -> Iterator[LedgerReader]:
     """Open one consistent snapshot of the ledger, however the run goes on meanwhile."""
     if not (run_folder / LEDGER_NAME).is_file():
         raise UsageError(f"{run_folder} holds no {LEDGER_NAME}; name the folder that `run` was given as --dir.")
-    with closing(open_for_reading(run_folder / LEDGER_NAME)) as connection:
+    with closing(open_for_reading(run_folder / LEDGER_NAME, LEDGER_FORMAT)) as connection:
         connection.execute("BEGIN")
         yield LedgerReader(connection)

@@ -12,6 +12,7 @@ from commonweight.protocol.limits import MAX_UNSETTLED_LEASES
 from commonweight.protocol.messages import Head, Outcome, Receipt, Verdict
 
 RECEIPTS_NAME = "receipts.sqlite"
+RECEIPTS_FORMAT = 1
 
 _SCHEMA = """
 CREATE TABLE leases (
@@ -34,7 +35,7 @@ class Receipts:
     """A node's leases, results and verdicts in one run, and the last head of that run's log."""
 
     def __init__(self, home: Path, node: PeerId, run: Cid) -> None:
-        self._db = open_for_writing(home / RECEIPTS_NAME, _SCHEMA)
+        self._db = open_for_writing(home / RECEIPTS_NAME, _SCHEMA, RECEIPTS_FORMAT)
         self._path = home / RECEIPTS_NAME
         self._run = run
         kept = self._db.execute("SELECT head FROM heads WHERE run = ?", (run,)).fetchone()

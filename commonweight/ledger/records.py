@@ -54,7 +54,8 @@ class Assignment(Record, frozen=True):
 class Ban(Record, frozen=True):
     """Shuts a node out.
 
-    `verdict` is None if the operator decided. `steps` were trained on the node's accepted work before the ban.
+    `verdict` is None if the operator or the selection test decided. `steps` were trained on the node's accepted work
+    before the ban.
     """
 
     node: PeerId
@@ -77,7 +78,8 @@ class ScoredEpisode(Struct, frozen=True):
     """One rollout and its reward.
 
     `turns` are (lease, index in it), and `turn_rewards` go with them. `parts` are the rewards by name. `counts` say
-    what happened in it: tool calls, malformed ones, limits met.
+    what happened in it: tool calls, malformed ones, limits met. `rests` has the later segments of each turn that was
+    cut, by its number.
     """
 
     turns: list[tuple[Cid, int]]
@@ -88,6 +90,16 @@ class ScoredEpisode(Struct, frozen=True):
     parts: dict[str, float] = {}
     turn_rewards: list[float | None] = []
     counts: dict[str, int] = {}
+    rests: dict[int, list[tuple[Cid, int]]] = {}
+
+    @property
+    def segments(self) -> list[list[tuple[Cid, int]]]:
+        """All of each turn's segments, in order."""
+        return [[first, *self.rests.get(number, [])] for number, first in enumerate(self.turns)]
+
+    @property
+    def leases(self) -> set[Cid]:
+        return {lease for turn in self.segments for lease, _ in turn}
 
 
 class Group(Record, frozen=True):

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from commonweight.ledger.database import open_for_writing
-from commonweight.ledger.reader import LEDGER_NAME, LedgerReader
+from commonweight.ledger.reader import LEDGER_FORMAT, LEDGER_NAME, LedgerReader
 from commonweight.ledger.records import PRIVATE_KINDS
 from commonweight.ledger.writer import SCHEMA
 
@@ -18,7 +18,7 @@ _PUBLIC_TABLES = ("entries", "heads", "contexts", "leases", "policies", "settled
 def copy_public_ledger(ledger: LedgerReader, folder: Path) -> None:
     """Write the public rows to a new ledger in `folder`. A copy of the file would keep deleted rows in free pages."""
     private = f"SELECT object FROM entries WHERE kind IN ({_slots(len(PRIVATE_KINDS))})"
-    with closing(open_for_writing(folder / LEDGER_NAME, SCHEMA)) as copy:
+    with closing(open_for_writing(folder / LEDGER_NAME, SCHEMA, LEDGER_FORMAT)) as copy:
         with copy:
             for table in _PUBLIC_TABLES:
                 _fill(copy, table, ledger.rows(f"SELECT * FROM {table}"))

@@ -81,7 +81,7 @@ def run_status(folder: Path) -> RunStatus:
 
 def node_status(home: Path) -> NodeStatus:
     running = is_locked(home)
-    with closing(open_for_reading(home / receipts.RECEIPTS_NAME)) as connection:
+    with closing(open_for_reading(home / receipts.RECEIPTS_NAME, receipts.RECEIPTS_FORMAT)) as connection:
         query = "SELECT node, run, reachable, state, waiting_for FROM activity"
         node, run, reachable, *activity = connection.execute(query).fetchone()
         (forks,) = connection.execute("SELECT count(*) FROM forks WHERE run = ?", (run,)).fetchone()

@@ -15,7 +15,7 @@ import msgspec
 
 from commonweight.ledger import draws
 from commonweight.ledger.database import open_for_writing
-from commonweight.ledger.reader import LEDGER_NAME, LedgerReader, Presence
+from commonweight.ledger.reader import LEDGER_FORMAT, LEDGER_NAME, LedgerReader, Presence
 from commonweight.ledger.records import (
     Allow,
     Assignment,
@@ -74,7 +74,7 @@ class Ledger(LedgerReader):
     """Writes a run's ledger. Each method appends its entries and updates their indexes in one transaction."""
 
     def __init__(self, run_folder: Path) -> None:
-        super().__init__(open_for_writing(run_folder / LEDGER_NAME, SCHEMA))
+        super().__init__(open_for_writing(run_folder / LEDGER_NAME, SCHEMA, LEDGER_FORMAT))
         self.draws = draws.Draws(self._db, self.transaction)
         self._proofs: dict[int, bytes] = {}  # that the head of `_proven_size` extends others
         self._proven_size, self._head = 0, b""
@@ -181,7 +181,7 @@ class Ledger(LedgerReader):
             for group in groups:
                 # No conflict clause: training on a task twice in one lineage is a bug, and must fail loudly.
                 self._db.execute("INSERT INTO settled_tasks VALUES (?, ?)", (group.task, step.step))
-                leases = {lease for episode in group.episodes for lease, _ in episode.turns}
+                leases = {lease for episode in group.episodes for lease in episode.leases}
                 self._db.executemany("UPDATE leases SET step = ? WHERE id = ?", [(step.step, each) for each in leases])
 
     def add_starting_policy(self, policy: Signed[Manifest], rewind: Rewind | None) -> None:

@@ -153,8 +153,7 @@ class LeaseRunner:
         except DamageError:
             self._unsent[lease] = self._sign_decline(lease, "its copy of the weights was damaged")
         else:
-            turns = [TurnResult(pack_tokens(turn.tokens), fingerprint(turn.logprobs)) for turn in sampled]
-            self._unsent[lease] = self._coordinator.sign(Result(lease, turns)).raw
+            self._unsent[lease] = self._coordinator.sign(Result(lease, list(map(self._pack, sampled)))).raw
             self._receipts.add_result(lease, self._unsent[lease])
         self._remove(lease)
         self.changed.notify()
@@ -162,6 +161,11 @@ class LeaseRunner:
     async def _sample(self, policy: Policy, requests: list[TurnRequest]) -> list[SampledTurn]:
         with self._policies.files(policy) as files:
             return await self._engine.sample(files, requests)
+
+    def _pack(self, turn: SampledTurn) -> TurnResult:
+        is_trusted = self._coordinator.node in self._coordinator.terms.message.trusted
+        tempered = fingerprint(turn.tempered_logprobs) if is_trusted else b""
+        return TurnResult(pack_tokens(turn.tokens), fingerprint(turn.logprobs), tempered)
 
     def _remove(self, lease: Cid) -> _RunningLease:
         running = self._running.pop(lease)

@@ -119,6 +119,7 @@ class Session:
             log_size=self._receipts.log_size,
             name=self._activity.name,
             results=tuple(enclosed.values()),
+            continues=True,
         )
 
     def _results_to_enclose(self) -> dict[Cid, bytes]:

@@ -7,7 +7,7 @@ peers that said they understand it.
 from enum import StrEnum
 from typing import Annotated
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, field
 
 from commonweight.protocol import limits
 from commonweight.protocol.envelope import Message
@@ -38,7 +38,10 @@ class Delegation(Message, frozen=True):
 
 
 class Terms(Message, frozen=True):
-    """The rules that results are judged by: precisions, thresholds and the bound on staleness."""
+    """The rules that results are judged by: precisions, thresholds and the bound on staleness.
+
+    `trusted` are the operator's own nodes, whose results may be accepted without a replay.
+    """
 
     KIND = 2
     number: Count
@@ -48,6 +51,7 @@ class Terms(Message, frozen=True):
     thresholds: Thresholds
     max_lag: Count
     verifiers: Annotated[list[PeerId], Meta(max_length=1024)]
+    trusted: Annotated[list[PeerId], Meta(max_length=1024)] = field(default_factory=list)
 
 
 # Weights
@@ -159,9 +163,12 @@ class Lease(Message, frozen=True):
         return 1024 + sum(128 + 8 * turn.max_tokens for turn in self.turns)
 
 
-class TurnResult(Struct, frozen=True):
+class TurnResult(Struct, frozen=True, omit_defaults=True):
+    """A trusted node adds `tempered`, a fingerprint at the lease's temperature, unless that is 1."""
+
     tokens: PackedTokens
     fingerprint: bytes
+    tempered: bytes = b""
 
 
 class Result(Message, frozen=True):
@@ -193,8 +200,19 @@ class Check(Struct, frozen=True):
         return self.value <= self.threshold
 
 
+class Cut(Struct, frozen=True):
+    """Ends turn number `turn` of a result after its first `kept` tokens, with the verifier's own draw, `token`."""
+
+    turn: Count
+    kept: Count
+    token: TokenId
+
+
 class Verdict(Message, frozen=True):
-    """Says how a lease ended. `margins` names the float32 margin of each token, which the ledger keeps."""
+    """Says how a lease ended. `margins` names the float32 margin of each token, which the ledger keeps.
+
+    An accepted result is used up to its `cuts`. A `trusted` one was accepted without a replay.
+    """
 
     KIND = 8
     lease: Cid
@@ -205,6 +223,8 @@ class Verdict(Message, frozen=True):
     checks: Annotated[list[Check], Meta(max_length=64)]
     margins: Cid | None
     credit: Count
+    cuts: Annotated[list[Cut], Meta(max_length=limits.MAX_LEASE_TURNS)] = field(default_factory=list)
+    trusted: bool = False
 
 
 # The log
@@ -248,6 +268,7 @@ class Ask(Message, frozen=True):
     its leases with no verdict yet. With nothing new to say since `latest`, the coordinator may wait `wait_s` to answer.
     `log_size` is the size of the last head that the node kept, and `name` whatever its owner likes to be called.
     `results` count as if each had been sent just before, to a coordinator whose last offer said `takes_results`.
+    Only a node that `continues` is given turns with a `start`.
     """
 
     KIND = 11
@@ -262,6 +283,7 @@ class Ask(Message, frozen=True):
     log_size: Count = 0
     name: Name = ""
     results: Annotated[tuple[bytes, ...], Meta(max_length=limits.MAX_ASK_RESULTS)] = ()
+    continues: bool = False
 
 
 class Offer(Message, frozen=True):

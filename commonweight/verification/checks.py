@@ -2,6 +2,9 @@
 
 Whatever a node sends gets a finding, never an exception. A token's gap is the distance between the log-probability that
 the node sent in its fingerprint and the replay's.
+
+A turn is cut at its first token whose margin is over its tolerance, or whose gap is an outlier. The verifier's own draw
+takes that token's place, which keeps the sample exact; drawing again would not.
 """
 
 from collections.abc import Sequence
@@ -11,8 +14,9 @@ from itertools import chain
 import numpy as np
 from numpy.typing import NDArray
 
-from commonweight.protocol.messages import Check, Lease, Outcome, Result, Turn
-from commonweight.protocol.thresholds import Thresholds
+from commonweight.errors import ProtocolError
+from commonweight.protocol.messages import Check, Cut, Lease, Outcome, Result, Turn, Verdict
+from commonweight.protocol.thresholds import EXACT_TOKENS, Thresholds
 from commonweight.protocol.tokens import fingerprint, fingerprint_nats, unpack_tokens
 from commonweight.verification.client import Replay
 from commonweight.verification.sequential import ScoreUpdate, score_updates
@@ -25,16 +29,49 @@ _LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
 class Finding:
     """The outcome of checking a result, and what it rests on.
 
-    `margins` holds a little-endian float32 for each token. `updates` are for the sequential test, and are empty unless
-    the whole result was replayed.
+    `margins_T` and `gaps_T` have a value for each token, and `updates` are for the sequential test; all are empty
+    unless the result was replayed. `spoiled` are the turns that were cut at an outlier, or lost most of their tokens:
+    an honest node has few.
     """
 
     outcome: Outcome
     reason: str
     checks: list[Check] = field(default_factory=list)
-    margins: bytes | None = None
     replays: Sequence[Replay] = ()
+    margins_T: NDArray[np.float64] = field(default_factory=lambda: np.empty(0))
+    gaps_T: NDArray[np.float64] = field(default_factory=lambda: np.empty(0))
     updates: Sequence[ScoreUpdate] = ()
+    cuts: Sequence[Cut] = ()
+    spoiled: frozenset[int] = frozenset()
+    trusted: bool = False
+
+    @property
+    def credit(self) -> int:
+        """The node's own tokens that are used."""
+        if self.outcome is not Outcome.ACCEPTED:
+            return 0
+        return sum(kept_lengths([len(replay.logprobs) for replay in self.replays], self.cuts))
+
+
+def check_cuts(verdict: Verdict, lengths: Sequence[int]) -> None:
+    """Raise `ProtocolError` unless a recorded verdict's cuts fit a result whose turns have these lengths."""
+    turns = [cut.turn for cut in verdict.cuts]
+    if turns != sorted(set(turns)) or any(c.turn >= len(lengths) or c.kept >= lengths[c.turn] for c in verdict.cuts):
+        raise ProtocolError("The verdict's cuts don't fit the result.")
+    if (verdict.cuts or verdict.trusted) and verdict.outcome is not Outcome.ACCEPTED:
+        raise ProtocolError("The verdict cuts or trusts a result that it does not accept.")
+
+
+def kept_lengths(lengths: Sequence[int], cuts: Sequence[Cut]) -> list[int]:
+    """Return how many of the node's tokens each turn keeps."""
+    kept = {cut.turn: cut.kept for cut in cuts}
+    return [kept.get(turn, length) for turn, length in enumerate(lengths)]
+
+
+def used_tokens(result: Result, cuts: Sequence[Cut], turn: int) -> list[int]:
+    """Return what an episode takes from a turn of an accepted result: all of it, or up to the verifier's token."""
+    tokens = unpack_tokens(result.turns[turn].tokens)
+    return next(([*tokens[: cut.kept], cut.token] for cut in cuts if cut.turn == turn), tokens)
 
 
 def check_shape(lease: Lease, result: Result, vocab_size: int) -> Finding | None:
@@ -49,6 +86,17 @@ def check_shape(lease: Lease, result: Result, vocab_size: int) -> Finding | None
     if count := sum(not _ends_at_stop_or_cap(turn, tokens) for turn, tokens in zip(lease.turns, sampled, strict=True)):
         return _shape_rejection("turns that don't end at their first stop id or their cap", count)
     return None
+
+
+def take_on_trust(lease: Lease, result: Result) -> Finding | None:
+    """Accept a result of the right shape on its own log-probabilities, or return None if it lacks those of the loss."""
+    replays = []
+    for turn in result.turns:
+        tempered = turn.fingerprint if lease.temperature == 1 else turn.tempered
+        if len(tempered) != len(turn.fingerprint):
+            return None
+        replays.append(Replay([], fingerprint_nats(tempered).tolist(), []))
+    return Finding(Outcome.ACCEPTED, "the operator trusts the node, so it was not replayed", [], replays, trusted=True)
 
 
 def check_replay(result: Result, replays: Sequence[Replay], thresholds: Thresholds) -> Finding:
@@ -86,17 +134,44 @@ def check_replay(result: Result, replays: Sequence[Replay], thresholds: Threshol
             f"(off by up to {gap.value:.3g}, where rounding explains {gap.threshold:g})"
         )
 
-    if faults and not (forged.passed and mismatched.passed):
-        outcome, reason = Outcome.REJECTED, "; ".join(faults)
-    elif unknown_T.any():
-        outcome, reason = Outcome.UNCHECKED, "the verifier's own replay gave NaN"
-    elif faults:
-        outcome, reason = Outcome.DOUBTFUL, "; ".join(faults)
-    else:
-        outcome, reason = Outcome.ACCEPTED, f"all {len(margins_T)} tokens follow from the lease's seed and policy"
-    updates = () if outcome is Outcome.UNCHECKED else score_updates(margins_T, gaps_T, thresholds)
     checks = [margin, forged, gap, mismatched]
-    return Finding(outcome, reason, checks, margins_T.astype("<f4").tobytes(), replays, updates)
+    is_forged = faults and not (forged.passed and mismatched.passed)
+    if unknown_T.any() and not is_forged:
+        return Finding(Outcome.UNCHECKED, "the verifier's own replay gave NaN", checks, replays, margins_T, gaps_T)
+    updates = score_updates(margins_T, gaps_T, thresholds)
+    if is_forged:
+        return Finding(Outcome.REJECTED, "; ".join(faults), checks, replays, margins_T, gaps_T, updates)
+
+    cuts, spoiled = _find_cuts(tokens_T, margins_T, gaps_T, replays, thresholds)
+    reason = f"all {len(margins_T)} tokens follow from the lease's seed and policy"
+    if cuts:
+        kept = sum(kept_lengths([len(replay.margins) for replay in replays], cuts))
+        cut = f"{len(cuts)} of {len(replays)} turns are cut, and {kept} of {len(margins_T)} tokens kept"
+        reason = f"{cut}: {'; '.join(faults) or 'rounding decided a near-tie the other way'}"
+    return Finding(Outcome.ACCEPTED, reason, checks, replays, margins_T, gaps_T, updates, cuts, spoiled)
+
+
+def _find_cuts(
+    tokens_T: NDArray[np.uint32],
+    margins_T: NDArray[np.float64],
+    gaps_T: NDArray[np.float64],
+    replays: Sequence[Replay],
+    thresholds: Thresholds,
+) -> tuple[list[Cut], frozenset[int]]:
+    """Return where the turns are cut, and which of them that spoils."""
+    outliers_T = (margins_T > thresholds.margin) | (gaps_T > thresholds.fingerprint_gap)
+    cuts, spoiled, end = [], set(), 0
+    for turn, replay in enumerate(replays):
+        length = len(replay.margins)
+        start, end = end, end + length
+        over = np.flatnonzero(outliers_T[start:end] | (margins_T[start:end] > thresholds.tolerances(length)))
+        if len(over):
+            kept = int(over[0])
+            token = replay.draws[kept].token if margins_T[start + kept] else int(tokens_T[start + kept])
+            cuts.append(Cut(turn, kept, token))
+            if outliers_T[start + kept] or length - kept > max(kept, EXACT_TOKENS):
+                spoiled.add(turn)
+    return cuts, frozenset(spoiled)
 
 
 def _all_tokens(result: Result) -> NDArray[np.uint32]:

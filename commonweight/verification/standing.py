@@ -6,16 +6,17 @@ The coordinator builds `Standings` from the last `Standing` that it stored for e
   rejection, it replays the result again and assesses that finding instead.
 - For each lease that ends, unless blamelessly, it calls `record` with the final finding and stores what it returns,
   as it does after `ban` and `unban`.
+- For each group, it calls `compare_rewards`, stores what that returns, and bans a node that it shows to select.
 - It leases a node no more than `quota`, and all that are `on_probation` a bounded share between them.
 - While `paused`, it tells the operator and calibrates again. With the new terms it calls `clear_suspicion`.
 
-A node that holds back a result gets its turns sampled again with new seeds. So its quota grows with accepted work, and
-halves when work is wasted.
+A node that holds back a result holds up its group. So its quota grows with accepted work, and halves when work is
+wasted.
 """
 
 import dataclasses
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -24,6 +25,7 @@ from commonweight.protocol.ids import PeerId
 from commonweight.protocol.limits import MAX_OFFER_TURNS
 from commonweight.protocol.messages import Check, Outcome
 from commonweight.verification.checks import Finding
+from commonweight.verification.selection import BETS, FOUND_SCORE, compare
 from commonweight.verification.sequential import BAN_SCORE, MAX_RISE, SUSPECT_SCORE, TESTS, apply_updates
 
 NEWCOMER_TURNS = 16
@@ -32,15 +34,23 @@ PROBATION_TOKENS = 2048
 
 _ZERO_SCORES = (0.0,) * len(TESTS)
 _RECENT_RESULTS = 1024  # a node with none among them has left, and has no say in a pause
+_SEASONED_GROUPS = 200  # a key that selects is found sooner
 
 
 class Standing(Struct, frozen=True):
-    """One node's record. `quota` is in turns, `scores` are the sequential test's, and `ban` is the reason for one."""
+    """One node's record. `quota` is in turns, `scores` are the sequential test's, and `ban` is the reason for one.
+
+    `selection` are the selection test's scores, after `shared_groups`. `witness` is the last key that the node was
+    compared with, if that was one alone.
+    """
 
     quota: int = NEWCOMER_TURNS
     accepted_tokens: int = 0
     scores: tuple[float, ...] = _ZERO_SCORES
     ban: str | None = None
+    selection: tuple[float, ...] = (0.0,) * len(BETS)
+    shared_groups: int = 0
+    witness: PeerId | None = None
 
     @property
     def suspicion(self) -> float:
@@ -49,6 +59,17 @@ class Standing(Struct, frozen=True):
     @property
     def on_probation(self) -> bool:
         return self.accepted_tokens < PROBATION_TOKENS
+
+    @property
+    def selects(self) -> str | None:
+        """Why the node must be banned, if the selection test has found it."""
+        score, bet = max(zip(self.selection, BETS, strict=True))
+        if score < FOUND_SCORE:
+            return None
+        return (
+            f"its rewards are {'higher' if bet > 0 else 'lower'} than those of other nodes in the same groups, beyond "
+            f"chance (selection {score:.3g} after {self.shared_groups} shared groups, and {FOUND_SCORE:g} bans)"
+        )
 
 
 class Standings:
@@ -96,15 +117,41 @@ class Standings:
             standing = replace(standing, scores=apply_updates(standing.scores, finding.updates))
             if not standing.on_probation:
                 self._recent.append(node)
+        halved = max(standing.quota // 2, FEWEST_TURNS)
         match finding.outcome:
             case Outcome.ACCEPTED:
-                tokens = standing.accepted_tokens + sum(len(replay.margins) for replay in finding.replays)
-                standing = replace(standing, quota=min(standing.quota + turns, MAX_OFFER_TURNS), accepted_tokens=tokens)
+                sound = turns - len(finding.spoiled)
+                quota = min(standing.quota + sound, MAX_OFFER_TURNS) if 2 * sound >= turns else halved
+                standing = replace(standing, quota=quota, accepted_tokens=standing.accepted_tokens + finding.credit)
             case Outcome.DOUBTFUL | Outcome.LATE | Outcome.LOST:
-                standing = replace(standing, quota=max(standing.quota // 2, FEWEST_TURNS))
+                standing = replace(standing, quota=halved)
             case Outcome.REJECTED:
                 standing = replace(standing, ban=self.bans.setdefault(node, finding.reason))
         return self._store(node, standing)
+
+    def compare_rewards(
+        self, rewards: Mapping[PeerId, Sequence[float]], trusted: Collection[PeerId] = ()
+    ) -> dict[PeerId, Standing]:
+        """Test each node of a group against the others, and return the standings that changed.
+
+        Beside a node that selects, an honest one looks unlucky. So a witness must be trusted, or have shared half as
+        many groups as the node or `_SEASONED_GROUPS`, and one key alone is not heard twice in a row.
+        """
+        before = {node: self.of(node) for node in rewards if node not in self.bans}
+        if len(before) < 2:
+            return {}
+        changed = {}
+        for node in (node for node in before if node not in trusted):
+            standing = replace(before[node], shared_groups=before[node].shared_groups + 1)
+            least = min(before[node].shared_groups // 2, _SEASONED_GROUPS)
+            witnesses = [n for n, each in before.items() if n != node and (n in trusted or each.shared_groups >= least)]
+            alone = witnesses[0] if len(witnesses) == 1 and witnesses[0] not in trusted else None
+            if witnesses and not (alone and alone == standing.witness):
+                others = [reward for witness in witnesses for reward in rewards[witness]]
+                scores = compare(standing.selection, rewards[node], others)
+                standing = replace(standing, selection=scores, witness=alone)
+            changed[node] = self._store(node, standing)
+        return changed
 
     def ban(self, node: PeerId, reason: str) -> Standing:
         self.bans[node] = reason

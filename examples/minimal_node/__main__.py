@@ -13,6 +13,7 @@ from .wire import content_id, require
 
 BLOCK_BYTES = 2**20
 HEARTBEAT_S = 5
+ENGINE = {"engine": "minimal", "precision": "float32", "continues": True}
 ROOM = {"turns": 16, "tokens": 2**16}
 NO_ROOM = {"turns": 0, "tokens": 0}
 
@@ -62,7 +63,7 @@ class Node:
 
     async def ask(self, room):
         holdings = {"policies": list(self.models), "latest": self.latest, "unsettled": list(self.unsettled)}
-        offer = await self.request("Ask", "Offer", engine="minimal", precision="float32", wait_s=5, **holdings, **room)
+        offer = await self.request("Ask", "Offer", wait_s=5, **ENGINE, **holdings, **room)
         self.unsettled.update(map(content_id, offer["leases"]))
         for receipt in offer["receipts"]:
             verdict, head = self.open("Verdict", receipt["verdict"]), self.open("Head", offer["head"])

@@ -41,7 +41,7 @@ def generate(model, prompt, turn, temperature):
     for position in range(turn["max_tokens"]):
         output = model(torch.tensor([tokens[-1:] or prompt]), cache=cache, use_cache=True, logits_to_keep=1)
         logits, cache = output.logits[0, -1], output.cache
-        tokens.append(choose(logits, temperature, turn["seed"], position))
+        tokens.append(choose(logits, temperature, turn["seed"], turn.get("start", 0) + position))
         fingerprint.append(min(round(-2048 * float(logits.log_softmax(dim=0)[tokens[-1]])), 65535))
         if tokens[-1] in turn["stop"]:
             break

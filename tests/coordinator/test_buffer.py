@@ -13,7 +13,8 @@ from commonweight.trainer.config import TrainConfig
 def group(task, *steps, node="a"):
     """Two episodes, with a turn sampled at each of `steps`. A turn's log-probability tells its step."""
     turns = [VerifiedTurn([7], [float(step)], "lease", 0, node, step) for step in steps]
-    episode = SimpleNamespace(turns=turns, starts=[1 + 2 * i for i in range(len(steps))], tokens=[5, 7] * len(steps))
+    starts = [1 + 2 * i for i in range(len(steps))]
+    episode = SimpleNamespace(turns=[[t] for t in turns], segments=turns, starts=starts, tokens=[5, 7] * len(steps))
     scored = [ScoredEpisode([("lease", 0)] * len(steps), reward, reward, 0, False) for reward in (0.0, 1.0)]
     return QueuedGroup(task.name, Group(task.name, "", None, scored, "queued"), task, [episode, episode])
 
@@ -97,7 +98,7 @@ def test_a_slow_episode_holds_up_no_step_and_is_trained_on_when_it_ends():
     slow = admitted(buffer, "slow", multi_turn=True)
     buffer.take(0), buffer.take(1000)
     assert not buffer.has_room()  # no node has taken it up
-    slow.leased[0, 0] += 1
+    slow.leased[0, 0].add("node", "policy", 0)
     buffer.take(1000), buffer.take(1001 + SLOW_S)
     for step in range(3):
         assert buffer.has_room()
@@ -111,7 +112,7 @@ def test_slow_episodes_do_not_pile_up_without_end():
     buffer, begun = new_buffer(max_lag=0, groups=1), 0
     for hour in range(100):
         while buffer.has_room():
-            admitted(buffer, multi_turn=True).leased[0, 0] += 1
+            admitted(buffer, multi_turn=True).leased[0, 0].add("node", "policy", 0)
             begun += 1
         buffer.take(3600 * hour)
     assert begun == 1 + MAX_SLOW_STEPS

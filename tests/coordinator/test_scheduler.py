@@ -33,7 +33,7 @@ def shape(grants):
 
 
 def test_the_oldest_tasks_go_first_whole_and_on_the_newest_policy():
-    scheduler = Scheduler()
+    scheduler = Scheduler(64)
     for name in "xyz":
         want(scheduler, name)
     assert shape(grant(scheduler, turns=10)) == [("x", 4, "new", 0), ("y", 4, "new", 0)]
@@ -42,7 +42,7 @@ def test_the_oldest_tasks_go_first_whole_and_on_the_newest_policy():
 
 
 def test_a_group_is_split_only_for_a_node_too_small_for_it():
-    scheduler = Scheduler()
+    scheduler = Scheduler(64)
     want(scheduler, "x")
     assert grant(scheduler, tokens=19) == []
     assert shape(grant(scheduler, tokens=65)) == [("x", 3, "new", 0)]
@@ -50,16 +50,16 @@ def test_a_group_is_split_only_for_a_node_too_small_for_it():
 
 
 def test_turns_that_come_back_keep_their_place_and_get_a_new_attempt():
-    scheduler = Scheduler()
-    want(scheduler, "x", first_attempt=5)
+    scheduler = Scheduler(64)
+    want(scheduler, "x")
     want(scheduler, "y")
     for turn in grant(scheduler, turns=4)[0].turns:
         scheduler.want(turn, 0.0)
-    assert shape(grant(scheduler)) == [("x", 4, "new", 6), ("y", 4, "new", 0)]
+    assert shape(grant(scheduler)) == [("x", 4, "new", 1), ("y", 4, "new", 0)]
 
 
 def test_a_node_gets_only_work_that_its_policies_suit():
-    scheduler = Scheduler()
+    scheduler = Scheduler(64)
     want(scheduler, "too new", min_step=5)
     want(scheduler, "pinned elsewhere", policy="first")
     want(scheduler, "pinned", policy="old")
@@ -72,7 +72,7 @@ def test_time_grows_with_the_cap_and_with_a_nodes_slowness():
         want(scheduler, "x", max_tokens=max_tokens)
         return grant(scheduler, node, pace=pace)[0].seconds
 
-    scheduler, pace = Scheduler(), Pace()
+    scheduler, pace = Scheduler(64), Pace()
     for node, took in (("fast", 50), ("slow", 100)):
         pace.record(node, 400, took)
     assert seconds("fast", 100) < seconds("fast", 10_000) < seconds("slow", 10_000)
@@ -80,7 +80,7 @@ def test_time_grows_with_the_cap_and_with_a_nodes_slowness():
 
 
 def test_a_node_far_slower_than_the_swarm_cannot_hold_a_task_for_hours():
-    scheduler, pace = Scheduler(), Pace()
+    scheduler, pace = Scheduler(64), Pace()
     for node, took in (("a", 2), ("b", 2), ("wedged", 3000)):
         pace.record(node, 2000, took)
     want(scheduler, "x", max_tokens=500)
@@ -88,7 +88,7 @@ def test_a_node_far_slower_than_the_swarm_cannot_hold_a_task_for_hours():
 
 
 def test_a_slow_node_takes_fewer_tasks_than_it_has_room_for():
-    scheduler, pace = Scheduler(), Pace()
+    scheduler, pace = Scheduler(64), Pace()
     for node, tokens in (("fast", 30_000), ("slow", 1000)):
         pace.record(node, tokens, 10)
     for number in range(20):
@@ -97,7 +97,7 @@ def test_a_slow_node_takes_fewer_tasks_than_it_has_room_for():
 
 
 def test_the_next_turn_waits_a_moment_for_the_node_that_holds_its_prefix():
-    scheduler = Scheduler()
+    scheduler = Scheduler(64)
     want(scheduler, "x", holder="a")
     want(scheduler, "y", holder="gone")
     assert grant(scheduler, "b") == []
@@ -106,7 +106,7 @@ def test_the_next_turn_waits_a_moment_for_the_node_that_holds_its_prefix():
 
 
 def test_turns_that_came_back_are_kept_for_established_nodes_that_are_not_slow():
-    scheduler, pace = Scheduler(), Pace()
+    scheduler, pace = Scheduler(64), Pace()
     for node, tokens in (("fast", 1000), ("slow", 100), ("new", 1000)):
         pace.record(node, tokens, 10)
     want(scheduler, "x")
@@ -131,7 +131,7 @@ def test_newcomers_hold_turns_of_half_the_tasks_while_established_nodes_are_here
     def share(now):
         return scheduler.room_for_newcomers(now), scheduler.tasks_at_risk(now)
 
-    scheduler = Scheduler()
+    scheduler = Scheduler(64)
     for number in range(100):
         want(scheduler, str(number))
     held = grant(scheduler, "new", turns=80)

@@ -30,13 +30,14 @@ class Swarm:
             raise RewardError("It broke.")
         for _ in range(50):  # a failure is far quicker than a rollout
             await asyncio.sleep(0)
-        episodes = [SimpleNamespace(turns=[SimpleNamespace(step=0, node="a")])]
+        episodes = [SimpleNamespace(segments=[SimpleNamespace(step=0, node="a")])]
         return episodes, [ScoredEpisode([(content_id(b"lease"), 0)], reward, reward, 0, False) for reward in rewards]
 
 
 async def collect(ledger, sources, rewards, groups):
     buffer = RolloutBuffer(TrainConfig(groups_per_step=groups, max_lag=0), 10)
-    tasks = TaskRunner(Curriculum(sources, None, 0), SamplingConfig(), Swarm(rewards), buffer, Scheduler(), ledger)
+    curriculum = Curriculum(sources, None, 0)
+    tasks = TaskRunner(curriculum, SamplingConfig(), Swarm(rewards), buffer, Scheduler(8), ledger, lambda *_: None)
     async with asyncio.timeout(120), in_background(tasks.run()):
         while buffer.queued < groups:
             await asyncio.sleep(0)

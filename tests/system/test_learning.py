@@ -125,7 +125,7 @@ def test_only_fresh_accepted_work_is_trained_on_and_nodes_work_while_the_trainer
     with read_ledger(swarm.run) as ledger:
         for step in ledger.records(Step):
             groups = [msgspec.json.decode(ledger.data(cid), type=Group) for cid in step.groups]
-            for cid in {lease for group in groups for episode in group.episodes for lease, _ in episode.turns}:
+            for cid in {lease for group in groups for episode in group.episodes for lease in episode.leases}:
                 lease = ledger.message(cid, Lease).message
                 assert ledger.verdict_on(cid).message.outcome == "accepted" and lease.node != swarm.forger["id"]
                 lags.add(step.step - 1 - ledger.message(lease.policy, Manifest).message.step)

@@ -48,7 +48,7 @@ from tests.toy import byte_tokenizer
 
 RUN = content_id(b"run")
 TEMPLATE = "{% for m in messages %}<{{ m.role }}>{{ m.content }}{% endfor %}<assistant>"
-ASK = Ask("test", "float32", 64, 10_000, [RUN], [], None, 0)
+ASK = Ask("test", "float32", 64, 10_000, [RUN], [], None, 0, continues=True)
 TERMS = SimpleNamespace(id=RUN, message=SimpleNamespace(thresholds=THRESHOLDS["float32"]))
 CONFIG = TrainConfig(groups_per_step=1, learning_rate=1e-3, device="cpu")
 VETERAN, BIG_NEWCOMER = Identity.generate(), Identity.generate()
@@ -103,7 +103,7 @@ class Bench:
         self.publisher = Publisher(Store(folder), self.ledger, signer, max_lag=1)
         manifest = SimpleNamespace(step=0, version=0, config=self.files.config, shards=[], patches=[])
         self.publisher.announce(SimpleNamespace(id=RUN, message=manifest))
-        self.nodes, self.scheduler, self.verifier = Nodes(Standings(STANDINGS)), Scheduler(), InProcess(self)
+        self.nodes, self.scheduler, self.verifier = Nodes(Standings(STANDINGS)), Scheduler(4), InProcess(self)
         self.pool = VerifierPool([self.verifier], self.nodes, self.publisher)
         self.remote = RemoteVerifiers(["ours"], self.pool, self.publisher)
         self.dispatcher = Dispatcher(
@@ -174,7 +174,7 @@ async def test_sampler_verifier_and_trainer_see_the_same_ids(tmp_path, architect
     before = bench.trainer.model.lm_head.weight.clone()
     report = bench.trainer.step(trained)
     turns = [turn for episode in trained for turn in episode.turns]
-    assert report.tokens == sum(len(turn.tokens) for episode in episodes for turn in episode.turns)
+    assert report.tokens == sum(len(each.tokens) for episode in episodes for each in episode.segments)
     # With every ratio at 1, the loss is minus the mean advantage.
     assert report.loss == pytest.approx(-sum(t.advantage * len(t.logprobs) for t in turns) / report.tokens, abs=1e-5)
     assert not torch.equal(before, bench.trainer.model.lm_head.weight)
@@ -188,7 +188,7 @@ async def test_sampler_verifier_and_trainer_see_the_same_ids(tmp_path, architect
         ("early stop", "don't end at their first stop id or their cap"),
     ],
 )
-async def test_a_cheat_is_banned_and_its_turns_go_to_another_node_with_new_seeds(bench, tmp_path, cheat, reason):
+async def test_a_cheat_is_banned_and_its_turns_go_to_another_node_with_the_same_seeds(bench, tmp_path, cheat, reason):
     node = Identity.generate()
     if cheat == "other weights":
         bench.engine.load(write_policy(tiny_model("llama", vocab_size=257, seed=1), tmp_path / "other"))
@@ -199,7 +199,7 @@ async def test_a_cheat_is_banned_and_its_turns_go_to_another_node_with_new_seeds
     assert not all(check.passed for check in verdict.checks)
     assert await bench.lease(node) is None and node.peer_id in bench.ledger.bans()
     again = await bench.lease(Identity.generate())
-    assert len({turn.seed for turn in again.message.turns} - {request.seed for request in spoiled}) == 4
+    assert [turn.seed for turn in again.message.turns] == [request.seed for request in spoiled]
 
 
 async def test_a_result_sent_twice_earns_once_and_under_another_key_not_at_all(bench):
@@ -244,7 +244,7 @@ async def test_newcomers_share_a_part_of_the_tasks_while_an_established_node_is_
     assert len(lease.message.turns) == 3
 
 
-async def test_a_node_that_keeps_holding_back_results_waits_longer_for_each_redraw(bench):
+async def test_a_node_that_keeps_holding_back_results_waits_longer_for_each_lease(bench):
     node, waits = Identity.generate(), []
     for _ in range(12):
         asked_at = bench.now
@@ -298,7 +298,7 @@ async def test_a_prompt_too_long_for_the_model_is_an_error_and_is_never_cut(benc
         await GroupRunner(bench.dispatcher.request, 30).run(TwoTurns(bench.chat), bench.task, 1)
 
 
-def test_seeds_differ_by_run_task_member_turn_and_attempt():
+def test_seeds_differ_by_run_task_member_turn_and_draw():
     signers = [Signer(Identity.generate(), RUN, bytes([secret]) * 32) for secret in (0, 1)]
     numbers = [0, 1, 11]
     seeds = [

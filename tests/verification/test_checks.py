@@ -7,22 +7,23 @@ from msgspec.structs import asdict
 
 from commonweight.protocol.ids import Identity, content_id
 from commonweight.protocol.limits import MAX_TURN_TOKENS
-from commonweight.protocol.messages import Context, Lease, Outcome, Result, Turn, TurnResult
-from commonweight.protocol.thresholds import Thresholds
+from commonweight.protocol.messages import Context, Cut, Lease, Outcome, Result, Turn, TurnResult
+from commonweight.protocol.thresholds import EXACT_TOKENS, Thresholds
 from commonweight.protocol.tokens import fingerprint, pack_tokens
 from commonweight.verification.checks import check_replay, check_shape
-from commonweight.verification.client import Replay
+from commonweight.verification.client import Draw, Replay
 from commonweight.verification.tolerances import THRESHOLDS
 
 CID = content_id(b"")
-STOP = 9
+STOP, DRAWN = 9, 1_000_000
 every_precision = pytest.mark.parametrize("thresholds", THRESHOLDS.values(), ids=THRESHOLDS)
 
 
 def finding(thresholds, margins, claimed=None, true=None, tokens=None):
     true = true or [-1.0] * len(margins)
+    draws = {index: Draw(DRAWN, -2.0) for index, margin in enumerate(margins) if margin > 0}
     turn = TurnResult(pack_tokens(tokens or range(len(margins))), fingerprint(claimed or true))
-    return check_replay(Result(CID, [turn]), [Replay(margins, true, true)], thresholds)
+    return check_replay(Result(CID, [turn]), [Replay(margins, true, true, draws)], thresholds)
 
 
 def shape(*turns):
@@ -65,29 +66,55 @@ def test_the_shortest_and_the_longest_turn_are_accepted(thresholds, length):
 
 @every_precision
 @pytest.mark.parametrize("margin", [5.0, 1e300, math.inf])
-def test_one_outlier_is_only_doubtful_and_its_check_is_named(thresholds, margin):
+def test_one_outlier_only_cuts_its_turn_and_its_check_is_named(thresholds, margin):
     found = finding(thresholds, [margin])
     [failed] = [check for check in found.checks if not check.passed]
-    assert (found.outcome, failed.name, failed.threshold) == (Outcome.DOUBTFUL, "largest margin", thresholds.margin)
+    assert (found.outcome, failed.name, failed.threshold) == (Outcome.ACCEPTED, "largest margin", thresholds.margin)
+    assert (found.cuts, found.spoiled, found.credit) == ([Cut(0, 0, DRAWN)], {0}, 0)
     assert math.isfinite(failed.value) and np.isfinite(found.updates).all()
 
 
 @every_precision
+@pytest.mark.parametrize("length", [1, EXACT_TOKENS, 16_000])
+def test_the_end_of_any_turn_is_the_verifiers_to_call(thresholds, length):
+    for after in {0, min(length, EXACT_TOKENS) - 1}:
+        found = finding(thresholds, [0.0] * (length - after - 1) + [1e-7] + [0.0] * after)
+        assert (found.cuts, found.spoiled) == ([Cut(0, length - after - 1, DRAWN)], set())
+        assert found.credit == length - after - 1
+
+
+def test_the_tolerance_grows_with_what_a_cut_would_waste():
+    thresholds = THRESHOLDS["float16"]
+    tolerances = thresholds.tolerances(16_000)
+    assert (np.diff(tolerances) <= 0).all() and 0 < tolerances[-200] < tolerances[0] < thresholds.margin
+    tie = [float(tolerances[-200]) * 1.01]
+    assert not finding(thresholds, tie + [0.0] * 15_999).cuts
+    found = finding(thresholds, tie + [0.0] * 15_799 + tie + [0.0] * 99 + tie + [0.0] * 99)
+    assert (found.cuts, found.spoiled) == ([Cut(0, 15_800, DRAWN)], set())
+
+
+def test_a_cut_that_throws_most_of_a_long_turn_away_spoils_it():
+    thresholds = THRESHOLDS["float16"]
+    assert finding(thresholds, [0.0] * 50 + [0.99 * thresholds.margin] + [0.0] * 100).spoiled == {0}
+    assert finding(thresholds, [0.0] * 100 + [0.99 * thresholds.margin] + [0.0] * 50).spoiled == set()
+
+
+@every_precision
 def test_only_blatant_outliers_reject(thresholds):
-    assert finding(thresholds, [2 * thresholds.margin] * 50).outcome is Outcome.DOUBTFUL
+    assert finding(thresholds, [2 * thresholds.margin] * 50).outcome is Outcome.ACCEPTED
     assert finding(thresholds, [0.0] * 500 + [5.0] * 3).outcome is Outcome.REJECTED
     assert finding(thresholds, [0.0] * 3, claimed=[-9.0] * 3).outcome is Outcome.REJECTED
 
 
 @every_precision
 def test_one_error_that_a_group_repeats_is_one_outlier(thresholds):
-    assert finding(thresholds, [0.0] * 8, claimed=[-9.0] * 8, tokens=[7] * 8).outcome is Outcome.DOUBTFUL
+    assert finding(thresholds, [0.0] * 8, claimed=[-9.0] * 8, tokens=[7] * 8).cuts == [Cut(0, 0, 7)]
 
 
 @every_precision
 @pytest.mark.parametrize("claimed", [math.nan, -math.inf, math.inf])
 def test_a_fingerprint_that_is_not_finite_is_an_outlier(thresholds, claimed):
-    assert finding(thresholds, [0.0], claimed=[claimed], true=[-8.0]).outcome is Outcome.DOUBTFUL
+    assert finding(thresholds, [0.0], claimed=[claimed], true=[-8.0]).spoiled == {0}
 
 
 @every_precision

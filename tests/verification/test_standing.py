@@ -1,4 +1,5 @@
 import math
+from collections import defaultdict
 
 import msgspec
 import numpy as np
@@ -9,7 +10,7 @@ from commonweight.protocol.limits import MAX_OFFER_TURNS
 from commonweight.protocol.messages import Outcome, Result, TurnResult
 from commonweight.protocol.tokens import fingerprint, pack_tokens
 from commonweight.verification.checks import Finding, check_replay
-from commonweight.verification.client import Replay
+from commonweight.verification.client import Draw, Replay
 from commonweight.verification.sequential import score_updates
 from commonweight.verification.standing import (
     FEWEST_TURNS,
@@ -27,7 +28,9 @@ ACCEPTED, DOUBTFUL, REJECTED = Outcome.ACCEPTED, Outcome.DOUBTFUL, Outcome.REJEC
 def finding(margins, gap=0.0):
     true = [-1.0] * len(margins)
     turn = TurnResult(pack_tokens(range(len(margins))), fingerprint(np.subtract(true, gap)))
-    return check_replay(Result(content_id(b""), [turn]), [Replay(margins, true, true)], TERMS)
+    return check_replay(
+        Result(content_id(b""), [turn]), [Replay(margins, true, true, defaultdict(lambda: Draw(0, 0.0)))], TERMS
+    )
 
 
 CLEAN = finding([0.0] * PROBATION_TOKENS)
@@ -61,7 +64,7 @@ def test_drift_bans_on_the_third_result_however_good_the_past(bad, good_results)
 
 
 def test_one_forged_token_in_each_result_adds_up():
-    assert send(Standings({}), "a", *[finding([9.0] + [0.0] * 63)] * 6) == [DOUBTFUL] * 5 + [REJECTED]
+    assert send(Standings({}), "a", *[finding([9.0] + [0.0] * 63)] * 6) == [*[ACCEPTED] * 2, *[DOUBTFUL] * 3, REJECTED]
 
 
 def test_a_suspect_is_not_accepted_until_it_has_recovered():

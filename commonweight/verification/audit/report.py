@@ -26,14 +26,16 @@ class AuditedNode:
     credit: int
     banned: bool
     steps_touched: list[int] | None  # only for a banned node
+    trusted: bool  # some of its results were accepted without a replay
 
 
 @dataclass(frozen=True)
 class Tokens:
-    """A count of tokens, and the share of them for which the operator's verifier recorded margins."""
+    """A count of tokens, and the shares for which the operator recorded margins, and that it took on trust."""
 
     count: int = 0
     replayed_share: float | None = None
+    trusted_share: float | None = None
 
 
 @dataclass
@@ -94,17 +96,17 @@ def _count(rules: RuleChecker, proven: int, report: Report) -> None:
     (report.open_leases,) = next(rules.rows("SELECT count(*) FROM leases WHERE outcome IS NULL"))
 
     def tokens(column: str, position: str) -> Tokens:
-        query = f"SELECT total({column}), total({column} * replayed) FROM leases WHERE {position} < ?"
-        count, replayed = next(rules.rows(query, proven))
-        return Tokens(int(count), replayed / count if count else None)
+        totals = f"total({column}), total({column} * replayed), total({column} * trusted)"
+        count, replayed, trusted = next(rules.rows(f"SELECT {totals} FROM leases WHERE {position} < ?", proven))
+        return Tokens(int(count), replayed / count, trusted / count) if count else Tokens()
 
     report.accepted_tokens = tokens("credit", "verdict_position")
     report.trained_tokens = tokens("trained", "step_position")
-    query = """SELECT node, total(credit * (verdict_position < ?)), node IN (SELECT node FROM bans)
+    query = """SELECT node, total(credit * (verdict_position < ?)), node IN (SELECT node FROM bans), max(trusted)
         FROM leases GROUP BY node ORDER BY 2 DESC, 1"""
     report.nodes = [
-        AuditedNode(node, int(credit), bool(banned), rules.steps_touched_by(node) if banned else None)
-        for node, credit, banned in rules.rows(query, proven)
+        AuditedNode(node, int(credit), bool(banned), rules.steps_touched_by(node) if banned else None, bool(trusted))
+        for node, credit, banned, trusted in rules.rows(query, proven)
     ]
 
 

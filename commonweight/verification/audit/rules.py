@@ -15,19 +15,23 @@ from commonweight.protocol.envelope import Signed
 from commonweight.protocol.ids import Cid, PeerId
 from commonweight.protocol.messages import Lease, Manifest, Outcome, Result, Terms, Verdict
 from commonweight.verification.audit.log import Entry, Faults
+from commonweight.verification.checks import check_cuts, kept_lengths
 
-# `tokens` and `slots` are JSON lists with an item for each turn. `trained` counts the tokens that a step used.
+# `slots`, `starts`, `tokens` and `cuts` are JSON lists with an item for each turn: a cut is how many tokens it kept, or
+# null. `trained` counts the tokens that a step used.
 _SCHEMA = """
 CREATE TABLE leases (
     number INTEGER PRIMARY KEY, id TEXT UNIQUE, node TEXT, attempt INTEGER, policy TEXT, task TEXT, slots TEXT,
     result TEXT, tokens TEXT, verdict TEXT, verdict_position INTEGER, outcome TEXT, credit INTEGER DEFAULT 0,
-    replayed INTEGER DEFAULT 0, step INTEGER, step_position INTEGER, trained INTEGER DEFAULT 0
+    replayed INTEGER DEFAULT 0, step INTEGER, step_position INTEGER, trained INTEGER DEFAULT 0, terms TEXT, starts TEXT,
+    cuts TEXT, trusted INTEGER DEFAULT 0
 );
 CREATE TABLE policies (
     version INTEGER PRIMARY KEY, id TEXT UNIQUE, step INTEGER, trained_from TEXT, position INTEGER,
     superseded INTEGER DEFAULT 0
 );
 CREATE TABLE terms (id TEXT PRIMARY KEY);
+CREATE TABLE trusted (terms TEXT, node TEXT, PRIMARY KEY (terms, node));
 CREATE TABLE queue (id TEXT PRIMARY KEY);
 CREATE TABLE trained_tasks (task TEXT PRIMARY KEY, step INTEGER);
 CREATE TABLE bans (node TEXT PRIMARY KEY, reason TEXT);
@@ -125,6 +129,7 @@ class RuleChecker:
     def _add_terms(self, cid: Cid, terms: Terms) -> None:
         earlier, self._terms = self._terms, terms
         self.rows("INSERT OR IGNORE INTO terms VALUES (?)", cid)
+        self._db.executemany("INSERT OR IGNORE INTO trusted VALUES (?, ?)", [(cid, node) for node in terms.trusted])
         _require(earlier is None or terms.number > earlier.number, "Its number is not above the last terms'.")
 
     def _add_policy(self, position: int, cid: Cid, manifest: Manifest) -> None:
@@ -155,8 +160,9 @@ class RuleChecker:
 
     def _add_lease(self, cid: Cid, lease: Lease) -> None:
         _require(not self._one("SELECT 1 FROM leases WHERE number >= ?", lease.number), "Its number does not rise.")
-        query = "INSERT INTO leases (number, id, node, attempt, policy) VALUES (?, ?, ?, ?, ?)"
-        self.rows(query, lease.number, cid, lease.node, lease.attempt, lease.policy)
+        query = "INSERT INTO leases (number, id, node, attempt, policy, terms, starts) VALUES (?, ?, ?, ?, ?, ?, ?)"
+        starts = json.dumps([turn.start for turn in lease.turns])
+        self.rows(query, lease.number, cid, lease.node, lease.attempt, lease.policy, lease.terms, starts)
         _require(self._one("SELECT 1 FROM terms WHERE id = ?", lease.terms), "Its terms are not in the log.")
         self._policy_step(lease.policy)
         for parent in {prompt.parent for prompt in lease.prompts if prompt.parent}:
@@ -170,18 +176,24 @@ class RuleChecker:
 
     def _add_verdict(self, position: int, cid: Cid, verdict: Verdict, place: str) -> None:
         lease = self._open_lease(verdict.lease)
-        tokens = sum(json.loads(lease["tokens"] or "[]"))
-        credit, replayed = tokens if verdict.outcome is Outcome.ACCEPTED else 0, False
+        lengths, accepted = json.loads(lease["tokens"] or "[]"), verdict.outcome is Outcome.ACCEPTED
+        credit, replayed = sum(kept_lengths(lengths, verdict.cuts)) if accepted else 0, False
         if verdict.credit != credit:
             self._faults.add("credit", f"{place}: It gives {verdict.credit} tokens of credit, where {credit} are due.")
         with self._faults.under("content id", place):
-            replayed = verdict.margins is not None and len(self._ledger.data(verdict.margins)) == 4 * tokens
-        if credit and not replayed:
+            replayed = verdict.margins is not None and len(self._ledger.data(verdict.margins)) == 4 * sum(lengths)
+        query = "SELECT 1 FROM trusted WHERE terms = ? AND node = ?"
+        trusted = verdict.trusted and self._one(query, lease["terms"], lease["node"]) is not None
+        if verdict.trusted != trusted:
+            self._faults.add("replay", f"{place}: It trusts a node that the lease's terms don't name.")
+        elif accepted and lengths and not (replayed or trusted):
             self._faults.add("replay", f"{place}: It accepts a result without the margins that a replay gives.")
-        outcome = verdict.outcome.value
+        outcome, cuts = verdict.outcome.value, {cut.turn: cut.kept for cut in verdict.cuts}
+        self._update(verdict.lease, verdict=cid, verdict_position=position, outcome=outcome, credit=credit)
         self._update(
-            verdict.lease, verdict=cid, verdict_position=position, outcome=outcome, credit=credit, replayed=replayed
+            verdict.lease, replayed=replayed, trusted=trusted, cuts=json.dumps([*map(cuts.get, range(len(lengths)))])
         )
+        check_cuts(verdict, lengths)
         _require((verdict.node, verdict.result) == (lease["node"], lease["result"]), "It names another node or result.")
         needs_result = verdict.outcome in (Outcome.ACCEPTED, Outcome.REJECTED, Outcome.DOUBTFUL)
         _require(verdict.result or not needs_result, f"A lease without a result can't be {outcome}.")
@@ -216,19 +228,30 @@ class RuleChecker:
         max_lag = group.max_lag if group.max_lag is not None else self._terms.max_lag if self._terms else 0
         lags = []
         for member, episode in enumerate(group.episodes):
-            for turn, (lease_id, index) in enumerate(episode.turns):
-                lease = self._one("SELECT * FROM leases WHERE id = ? AND outcome = 'accepted'", lease_id)
-                _require(lease, f"The lease {lease_id} was not accepted.")
-                slots, tokens = json.loads(lease["slots"] or "[]"), json.loads(lease["tokens"] or "[]")
-                fits = 0 <= index < min(len(slots), len(tokens)) and slots[index] == [member, turn]
-                _require(fits and lease["task"] == group.task, f"The lease {lease_id} was for other turns.")
-                lags.append(step.step - 1 - self._policy_step(lease["policy"]))
-                _require(lags[-1] >= 0, f"Its lag is {lags[-1]}.")
-                stale = tokens[index] if lags[-1] > max_lag else 0
-                self._stale_tokens += stale
-                trained = lease["trained"] + tokens[index] - stale
-                self._update(lease_id, step=step.step, step_position=position, trained=trained)
+            for turn, segments in enumerate(episode.segments):
+                for lease, tokens in self._segments(group.task, [member, turn], segments):
+                    lags.append(step.step - 1 - self._policy_step(lease["policy"]))
+                    _require(lags[-1] >= 0, f"Its lag is {lags[-1]}.")
+                    stale = tokens if lags[-1] > max_lag else 0
+                    self._stale_tokens += stale
+                    trained = lease["trained"] + tokens - stale
+                    self._update(lease["id"], step=step.step, step_position=position, trained=trained)
         _require(min(lags, default=0) <= max_lag, f"Its lag is {min(lags, default=0)}, and max_lag is {max_lag}.")
+
+    def _segments(self, task: str, slot: list[int], segments: list[tuple[Cid, int]]) -> Iterator[tuple[Any, int]]:
+        """Yield the lease and the length of each of a turn's segments, which must each go on from a cut in the last."""
+        start: int | None = 0
+        for lease_id, index in segments:
+            lease = self._one("SELECT * FROM leases WHERE id = ? AND outcome = 'accepted'", lease_id)
+            _require(lease, f"The lease {lease_id} was not accepted.")
+            slots, starts, tokens, cuts = (json.loads(lease[n] or "[]") for n in ("slots", "starts", "tokens", "cuts"))
+            fits = 0 <= index < min(len(slots), len(starts), len(tokens)) and slots[index] == slot
+            _require(fits and lease["task"] == task, f"The lease {lease_id} was for other turns.")
+            _require(starts[index] == start, f"The lease {lease_id} does not go on from where its turn was cut.")
+            is_cut = cuts[index] is not None
+            length = cuts[index] + 1 if is_cut else tokens[index]
+            start = starts[index] + length if is_cut else None
+            yield lease, length
 
     def _policy_step(self, cid: Cid) -> int:
         policy = self._one("SELECT step FROM policies WHERE id = ? AND NOT superseded", cid)

@@ -6,12 +6,13 @@ from itertools import islice, zip_longest
 import msgspec
 import numpy as np
 from msgspec import Struct
+from msgspec.structs import replace
 
 from commonweight.errors import CommonweightError, UsageError
 from commonweight.ledger.reader import LedgerReader
 from commonweight.ledger.records import Group, ScoredEpisode
 from commonweight.protocol.ids import CID_TEXT_PREFIX, Cid, PeerId
-from commonweight.protocol.messages import Check, Lease, Manifest, Outcome, Result, Terms, Turn, Verdict
+from commonweight.protocol.messages import Check, Cut, Lease, Manifest, Outcome, Result, Terms, Turn, Verdict
 from commonweight.protocol.tokens import unpack_tokens
 
 
@@ -23,17 +24,26 @@ class ProofSummary(Struct, frozen=True):
 
 
 class ProvenTurn(Struct, frozen=True):
-    """One turn of a result. `margins` is empty if the result was not replayed."""
+    """One turn of a result. `margins` is empty if the result was not replayed.
+
+    It is the rest of an earlier one if `start` is above 0. If it was `cut`, only the tokens before that were used.
+    """
 
     prompt: list[int]
     seed: str
     tokens: list[int]
     margins: list[float]
     finish_reason: str
+    start: int
+    cut: Cut | None
 
 
 class EpisodeTurn(Struct, frozen=True):
-    """One turn of an episode. `given` is the environment's input before it: the prompt, or a reply to the last turn."""
+    """One turn of an episode. `given` is the environment's input before it: the prompt, or a reply to the last turn.
+
+    `tokens` are those of all its segments, and `drawn` the indices of the verifier's own among them. `result`, `node`
+    and `step` are its first segment's. It is `trusted` if a segment was not replayed, whose margins then stand as 0.
+    """
 
     result: Cid
     node: PeerId
@@ -44,6 +54,8 @@ class EpisodeTurn(Struct, frozen=True):
     margin_threshold: float
     finish_reason: str
     reward: float | None
+    drawn: list[int] = []
+    trusted: bool = False
 
 
 class ProvenEpisode(Struct, frozen=True):
@@ -70,6 +82,7 @@ class Proof(ProofSummary, frozen=True):
     checks: list[Check]
     turns: list[ProvenTurn]
     episode: ProvenEpisode | None
+    trusted: bool
 
 
 def list_proofs(ledger: LedgerReader) -> Iterator[ProofSummary]:
@@ -116,6 +129,7 @@ def find_proof(ledger: LedgerReader, name: str, *, with_episode: bool = True) ->
         checks=verdict.checks,
         turns=list(_turns(ledger, lease, ledger.message(result_id, Result).message, verdict)),
         episode=_episode_with(ledger, lease_id, int(number or 1) - 1) if with_episode else None,
+        trusted=verdict.trusted,
     )
 
 
@@ -126,9 +140,12 @@ def _verdict(ledger: LedgerReader, lease: Cid) -> Verdict:
 
 
 def _turns(ledger: LedgerReader, lease: Lease, result: Result, verdict: Verdict) -> Iterator[ProvenTurn]:
-    for turn, (tokens, margins) in zip(lease.turns, _sampled(ledger, result, verdict), strict=False):
-        prompt = ledger.tokens_of(lease.prompts[turn.prompt])
-        yield ProvenTurn(prompt, turn.seed.hex(), tokens, margins, _finish_reason(turn, tokens))
+    cuts = {cut.turn: cut for cut in verdict.cuts}
+    for index, (turn, (tokens, margins)) in enumerate(
+        zip(lease.turns, _sampled(ledger, result, verdict), strict=False)
+    ):
+        prompt, ending = ledger.tokens_of(lease.prompts[turn.prompt]), _finish_reason(turn, tokens)
+        yield ProvenTurn(prompt, turn.seed.hex(), tokens, margins, ending, turn.start, cuts.get(index))
 
 
 def _sampled(ledger: LedgerReader, result: Result, verdict: Verdict) -> Iterator[tuple[list[int], list[float]]]:
@@ -152,7 +169,7 @@ def _episode_with(ledger: LedgerReader, lease: Cid, index: int) -> ProvenEpisode
     for (cid,) in ledger.rows(query, lease):
         group = msgspec.json.decode(ledger.data(cid), type=Group)
         for episode in group.episodes:
-            if (lease, index) in episode.turns:
+            if any((lease, index) in turn for turn in episode.segments):
                 [(step,)] = ledger.rows("SELECT step FROM leases WHERE id = ?", lease)
                 turns = list(episode_turns(ledger, episode))
                 return ProvenEpisode(
@@ -162,22 +179,43 @@ def _episode_with(ledger: LedgerReader, lease: Cid, index: int) -> ProvenEpisode
 
 
 def episode_turns(ledger: LedgerReader, episode: ScoredEpisode) -> Iterator[EpisodeTurn]:
-    before: list[int] = []  # a turn's context begins with the turn before it
-    for (lease_id, index), reward in zip_longest(episode.turns, episode.turn_rewards[: len(episode.turns)]):
-        lease, verdict = ledger.message(lease_id, Lease).message, _verdict(ledger, lease_id)
-        if not (verdict.result and 0 <= index < len(lease.turns)):
-            raise CommonweightError("The ledger scores a turn that was not sampled; `commonweight audit` says more.")
-        turn = lease.turns[index]
-        tokens, margins = list(_sampled(ledger, ledger.message(verdict.result, Result).message, verdict))[index]
-        yield EpisodeTurn(
-            result=verdict.result,
-            node=verdict.node,
-            step=ledger.message(lease.policy, Manifest).message.step,
-            given=unpack_tokens(lease.prompts[turn.prompt].tokens)[len(before) :],
-            tokens=tokens,
-            margins=margins,
-            margin_threshold=ledger.message(lease.terms, Terms).message.thresholds.margin,
-            finish_reason=_finish_reason(turn, tokens),
-            reward=reward,
-        )
-        before = tokens
+    """Yield an episode's turns as they were scored, each with its segments joined."""
+    before = 0  # a turn's context begins with the segment before it
+    for places, reward in zip_longest(episode.segments, episode.turn_rewards[: len(episode.turns)]):
+        segments = [_segment(ledger, *place) for place in places]
+        turn = replace(segments[0], given=segments[0].given[before:], reward=reward)
+        for rest in segments[1:]:
+            turn = replace(
+                turn,
+                tokens=turn.tokens + rest.tokens,
+                margins=turn.margins + rest.margins,
+                finish_reason=rest.finish_reason,
+                drawn=turn.drawn + [len(turn.tokens) + index for index in rest.drawn],
+                trusted=turn.trusted or rest.trusted,
+            )
+        yield turn
+        before = len(segments[-1].tokens)
+
+
+def _segment(ledger: LedgerReader, lease_id: Cid, index: int) -> EpisodeTurn:
+    """Return what was used of one turn of a lease. `given` is the whole of its own context."""
+    lease, verdict = ledger.message(lease_id, Lease).message, _verdict(ledger, lease_id)
+    if not (verdict.result and 0 <= index < len(lease.turns)):
+        raise CommonweightError("The ledger scores a turn that was not sampled; `commonweight audit` says more.")
+    turn, drawn = lease.turns[index], []
+    tokens, margins = list(_sampled(ledger, ledger.message(verdict.result, Result).message, verdict))[index]
+    if cut := next((cut for cut in verdict.cuts if cut.turn == index), None):
+        tokens, margins, drawn = [*tokens[: cut.kept], cut.token], [*margins[: cut.kept], 0.0], [cut.kept]
+    return EpisodeTurn(
+        result=verdict.result,
+        node=verdict.node,
+        step=ledger.message(lease.policy, Manifest).message.step,
+        given=unpack_tokens(lease.prompts[turn.prompt].tokens),
+        tokens=tokens,
+        margins=[0.0] * len(tokens) if verdict.trusted else margins,
+        margin_threshold=ledger.message(lease.terms, Terms).message.thresholds.margin,
+        finish_reason=_finish_reason(turn, tokens),
+        reward=None,
+        drawn=drawn,
+        trusted=verdict.trusted,
+    )

@@ -27,9 +27,10 @@ from commonweight.protocol.messages import (
     Verdict,
 )
 from commonweight.protocol.tokens import unpack_tokens
+from commonweight.verification.checks import check_cuts
 
 MAGIC = b"commonweight proof\n"
-FORMAT = 1
+FORMAT = 2  # format 1 has the same layout, and no cuts
 
 
 class ProofFile(Struct, frozen=True, array_like=True):
@@ -119,10 +120,15 @@ def open_proof(data: bytes) -> OpenedProof:
 
     if (lease.message.terms, lease.message.policy) != (terms.id, policy.id):
         raise ProtocolError("The lease names other terms or another policy.")
+    if data[len(MAGIC)] == 1 and terms.message.thresholds.ties:
+        raise ProtocolError("The file has format 1, and terms of a later one.")
     if result.message.lease != lease.id:
         raise ProtocolError("The result is for another lease.")
     if (verdict.message.lease, verdict.message.node, verdict.message.result) != (lease.id, result.signer, result.id):
         raise ProtocolError("The verdict is on another result.")
+    check_cuts(verdict.message, [len(turn.tokens) // 4 for turn in result.message.turns])
+    if verdict.message.trusted and result.signer not in terms.message.trusted:
+        raise ProtocolError("The verdict trusts a node that the terms don't name.")
     leaf = merkle.entry_hash(Verdict.__name__, verdict.id)
     if not merkle.is_included(leaf, file.position, file.path, head.size, head.root):
         raise ProtocolError("The verdict is not in the log under the signed head.")
@@ -135,13 +141,14 @@ def _decode(data: bytes) -> ProofFile:
         raise ProtocolError(f"The file is over {limits.MAX_PROOF_FILE_BYTES >> 20} MiB, which no proof is.")
     if not data.startswith(MAGIC) or data == MAGIC:
         raise ProtocolError("The file does not start as a proof does.")
-    if (version := data[len(MAGIC)]) != FORMAT:
-        raise VersionError(f"The file has format {version} and we read {FORMAT}; upgrade Commonweight.")
+    version, body = data[len(MAGIC)], data[len(MAGIC) + 1 :]
+    if not 1 <= version <= FORMAT:
+        raise VersionError(f"The file has format {version} and we read up to {FORMAT}; upgrade Commonweight.")
     try:
-        file = msgspec.msgpack.decode(data[len(MAGIC) + 1 :], type=ProofFile)
+        file = msgspec.msgpack.decode(body, type=ProofFile)
     except (ValueError, msgspec.DecodeError, RecursionError) as error:
         raise ProtocolError(f"The file is malformed: {error}.") from None
-    if file.encode() != data:
+    if msgspec.msgpack.encode(file) != body:
         raise ProtocolError("The file holds something besides a proof.")
     return file
 

@@ -1,20 +1,29 @@
-"""Replays the result in a proof, and compares what that shows with the recorded verdict."""
+"""Replays the result in a proof, and compares what that shows with the recorded verdict.
 
+No two replays agree in the last bit, so this one may call a near-tie the other way. It therefore checks that the
+recorded cuts are within float32's rounding of right, and does not ask that it would make the same ones.
+"""
+
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from msgspec.structs import replace
+
 from commonweight.errors import CommonweightError, ProtocolError
 from commonweight.model.config import PolicyFiles, longest_turn, vocab_size
 from commonweight.protocol import limits
 from commonweight.protocol.ids import Cid
 from commonweight.protocol.messages import WEIGHT_KINDS, Check, Outcome, Verdict
+from commonweight.protocol.thresholds import MAX_NATS
 from commonweight.protocol.tokens import unpack_tokens
 from commonweight.rollout.interface import TurnRequest
-from commonweight.verification.checks import Finding, check_replay, check_shape
+from commonweight.verification.checks import Finding, check_replay, check_shape, kept_lengths, used_tokens
 from commonweight.verification.proofs.file import OpenedProof
+from commonweight.verification.tolerances import FLOORS, Tolerances
 
 if TYPE_CHECKING:
     from commonweight.verification.replay import Replayer
@@ -53,6 +62,8 @@ class ProofVerifier:
         """Replay the proof's result. If that fails for any reason, the conclusion is "can't tell"."""
         try:
             finding = self._finding(proof)
+            if finding.outcome is Outcome.ACCEPTED and (objection := self._objection(proof, finding)):
+                return objection
         except (CommonweightError, OSError) as error:
             return Conclusion(Validity.CANT_TELL, str(error).rstrip("."))
         except Exception as error:  # a model built from a stranger's config can fail in any way
@@ -65,6 +76,26 @@ class ProofVerifier:
             return rejection
         replays = self._load(proof).replay(requests, [unpack_tokens(turn.tokens) for turn in result.turns])
         return check_replay(result, replays, proof.terms.thresholds)
+
+    def _objection(self, proof: OpenedProof, finding: Finding) -> Conclusion | None:
+        """Return why a result that is not rejected can't be called valid as its verdict left it, if it can't."""
+        rounding, drawn = FLOORS["float32"].at(proof.lease.temperature), self._margins_of_draws(proof)
+        faults, largest_kept = _faults_in_turns(proof, finding, rounding)
+        faults["cuts put in another token than the seed and policy give"] = sum(m > rounding.margin for m in drawn)
+        if not (reason := "; ".join(f"{count} {fault}" for fault, count in faults.items() if count)):
+            return None
+        used = Check("largest margin that was used", max([largest_kept, *drawn]), proof.terms.thresholds.blatant_margin)
+        if proof.verdict.outcome is Outcome.ACCEPTED and not used.passed:
+            return Conclusion(Validity.INVALID, reason, [*finding.checks, used], agrees=False)
+        return Conclusion(Validity.CANT_TELL, f"The replay is doubtful: {reason}", finding.checks)
+
+    def _margins_of_draws(self, proof: OpenedProof) -> list[float]:
+        """Return the margin of the token that each recorded cut puts in."""
+        cuts, requests = proof.verdict.cuts, _requests(proof)
+        if any(cut.token >= vocab_size(proof.policy.message.config) for cut in cuts):
+            return [MAX_NATS]
+        turns = [used_tokens(proof.result.message, cuts, cut.turn) for cut in cuts]
+        return [each.margins[-1] for each in self._load(proof).replay([requests[cut.turn] for cut in cuts], turns)]
 
     def _load(self, proof: OpenedProof) -> "Replayer":
         if self._replayer is None or self._loaded != proof.policy.id:
@@ -96,6 +127,26 @@ def _requests(proof: OpenedProof) -> list[TurnRequest]:
     return requests
 
 
+def _faults_in_turns(proof: OpenedProof, finding: Finding, rounding: Tolerances) -> tuple[Counter[str], float]:
+    """Count the tokens that the verdict keeps or cuts wrongly, and return the largest margin that it keeps."""
+    verdict, thresholds = proof.verdict, proof.terms.thresholds
+    if verdict.trusted or verdict.outcome is not Outcome.ACCEPTED:
+        thresholds = replace(thresholds, ties=None)  # no near-tie was called
+    cuts, faults, largest, end = {cut.turn: cut for cut in verdict.cuts}, Counter[str](), 0.0, 0
+    for index, turn in enumerate(proof.result.message.turns):
+        tokens, cut = unpack_tokens(turn.tokens), cuts.get(index)
+        start, end, kept = end, end + len(tokens), cut.kept if cut else len(tokens)
+        margins_T = finding.margins_T[start:end]
+        excess_T = margins_T - thresholds.tolerances(len(tokens))
+        gap_excess_T = finding.gaps_T[start:end] - thresholds.fingerprint_gap
+        over_T = (excess_T > rounding.margin) | (gap_excess_T > rounding.gap)
+        faults["tokens are further off than rounding explains"] += int(over_T[:kept].sum())
+        largest = max(largest, float(margins_T[:kept].max(initial=0)))
+        if cut and gap_excess_T[kept] < -rounding.gap:
+            faults["turns were cut for no cause"] += int(cut.token == tokens[kept] or excess_T[kept] < -rounding.margin)
+    return faults, largest
+
+
 def _compare(finding: Finding, recorded: Verdict) -> Conclusion:
     if finding.outcome not in (Outcome.ACCEPTED, Outcome.REJECTED):
         return Conclusion(Validity.CANT_TELL, f"The replay is {finding.outcome}: {finding.reason}", finding.checks)
@@ -107,4 +158,12 @@ def _compare(finding: Finding, recorded: Verdict) -> Conclusion:
         return Conclusion(Validity.CANT_TELL, reason, finding.checks)
     validity = Validity.VALID if finding.outcome is Outcome.ACCEPTED else Validity.INVALID
     agrees = finding.outcome is recorded.outcome if recorded.outcome in (Outcome.ACCEPTED, Outcome.REJECTED) else None
-    return Conclusion(validity, finding.reason, finding.checks, agrees)
+    reason = finding.reason if validity is Validity.INVALID else _why_valid(finding, recorded)
+    return Conclusion(validity, reason, finding.checks, agrees)
+
+
+def _why_valid(finding: Finding, recorded: Verdict) -> str:
+    tokens = sum(kept_lengths([len(replay.margins) for replay in finding.replays], recorded.cuts))
+    if recorded.cuts:
+        return f"the {tokens} tokens that were kept, and those put in at cuts, follow from the lease's seed and policy"
+    return f"all {tokens} tokens follow from the lease's seed and policy"
