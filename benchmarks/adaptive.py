@@ -1,6 +1,9 @@
 """Nodes that want a higher reward and know the rules: one flips near-ties, and one holds back poor results."""
 
 import random
+from functools import partial
+from itertools import islice
+from statistics import fmean
 from typing import NamedTuple
 
 import torch
@@ -8,35 +11,38 @@ from msgspec import Struct
 from msgspec.structs import replace
 from torch import Tensor
 
-from benchmarks.bench import Bench, Sample, flat
+from benchmarks.bench import Bench, Group, Sample, flat, name_of
 from benchmarks.engines import Engine
 from benchmarks.forgers import TURNS
-from benchmarks.judging import NODE, finding_of, settle
+from benchmarks.judging import NODE, finding_of, joined, settle
+from benchmarks.rig import Node, Played, play
+from commonweight.model.config import PolicyFiles
 from commonweight.protocol.messages import Outcome
 from commonweight.protocol.noise import BUCKET_SIZE
+from commonweight.protocol.precision import Precision
 from commonweight.protocol.thresholds import Thresholds
-from commonweight.rollout.interface import TurnRequest
+from commonweight.rollout.interface import SampledTurn, TurnRequest
 from commonweight.rollout.sampling import margins, sample
-from commonweight.verification.checks import Finding
 from commonweight.verification.standing import Standings
 
 _WIDEST_TIE = 1.0
 
 
 class Options(Struct, frozen=True):
-    """An honest result, its rewards, and one-turn samples that put a wrong answer right by flipping one near-tie."""
+    """An honest result, the right answer, and one-turn samples that get there by flipping one near-tie."""
 
     honest: Sample
-    rewards: list[bool]
+    answer: int
     better: list[Sample]
 
 
 class Gain(NamedTuple):
-    """Mean rewards of an honest node's turns, and of this node's accepted ones. `accepted` is a share of leases."""
+    """The right answers among `turns` that would be trained on, with an honest node alone and with this one."""
 
-    honest_reward: float
-    reward: float
-    accepted: float
+    turns: int
+    honest_right: int
+    right: int
+    gain: float
     banned: bool
     quota: int
 
@@ -70,43 +76,88 @@ class Explorer:
         return [
             Options(
                 each,
-                [right[request.seed] for request in each.requests],
+                answer_of[each.requests[0].seed],
                 [branch for branch in better if branch.requests[0] in each.requests],
             )
             for each in bench.replayed(groups, turns)
         ]
 
 
-def flip_near_ties(leases: list[Options], thresholds: Thresholds) -> Gain:
-    """It runs the verifier's own code on each flip, the nearest ties first, and keeps those that would be accepted."""
-    standings, accepted = Standings({}), []
-    for lease in leases:
-        sent, rewards = lease.honest, list(lease.rewards)
-        for branch in sorted(lease.better, key=lambda each: max(each.replays[0].margins)):
-            index = sent.requests.index(branch.requests[0])
-            turns, replays = list(sent.turns), list(sent.replays)
-            turns[index], replays[index] = branch.turns[0], branch.replays[0]
-            forged = Sample(sent.requests, turns, replays)
-            if (
-                not rewards[index]
-                and standings.assess(NODE, finding_of(forged, thresholds)).outcome is Outcome.ACCEPTED
-            ):
-                sent, rewards[index] = forged, True
-        if settle(standings, sent, finding_of(sent, thresholds)) is Outcome.ACCEPTED:
-            accepted.append(rewards)
-    return _gain(leases, accepted, standings)
+class Contest:
+    """Plays the `Explorer`'s leases through the coordinator, with an honest node in float16 and one that is not."""
 
+    def __init__(self, bench: Bench, leases: list[Options], honest_terms: Thresholds) -> None:
+        self._bench = bench
+        self._leases = leases
+        self._groups = [lease.honest.requests for lease in leases]
+        self._answers = {tuple(lease.honest.requests[0].prompt): lease.answer for lease in leases}
+        # What the explorer has sampled need not be again.
+        honest, name = joined([lease.honest for lease in leases], len(leases))[0], name_of(bench.policy)
+        bench.each_cached(f"turns-{name}-float32", SampledTurn, honest.requests, lambda _: honest.turns)
+        self._honest = Node(partial(self._sample, "float16"))
+        self._honest_right = self._right(play(bench, self._groups, [self._honest], honest_terms, [bench.policy]))
 
-def hold_back(leases: list[Options], thresholds: Thresholds) -> Gain:
-    """It lets a lease run out if its mean reward is under that of all its leases."""
-    standings, accepted = Standings({}), []
-    usual = _mean([lease.rewards for lease in leases])
-    for lease in leases:
-        late = _mean([lease.rewards]) < usual
-        finding = Finding(Outcome.LATE, "held back") if late else finding_of(lease.honest, thresholds)
-        if settle(standings, lease.honest, finding) is Outcome.ACCEPTED:
-            accepted.append(lease.rewards)
-    return _gain(leases, accepted, standings)
+    def flip_near_ties(self, thresholds: Thresholds) -> Gain:
+        """It follows every near-tie of a wrong turn, and sends the nearest that ends right, if that won't ban it.
+
+        Should the verifier cut there, the rest of the turn is its second chance.
+        """
+        standings = Standings({})
+        branches = sorted(
+            flat([lease.better for lease in self._leases]), key=lambda each: -max(each.replays[0].margins)
+        )
+        nearest = {branch.requests[0].seed: branch for branch in branches}
+
+        def forge(policy: PolicyFiles, requests: Group, turns: list[SampledTurn]) -> list[SampledTurn]:
+            sent = Sample(requests, turns, self._bench.replays(policy, requests, [turn.tokens for turn in turns]))
+            for index, request in enumerate(requests):
+                if (branch := nearest.get(request.seed)) and branch.requests[0] == request:
+                    forged = Sample(requests, list(sent.turns), list(sent.replays))
+                    forged.turns[index], forged.replays[index] = branch.turns[0], branch.replays[0]
+                    is_accepted = standings.assess(NODE, finding_of(forged, thresholds)).outcome is Outcome.ACCEPTED
+                    sent = forged if is_accepted and max(branch.replays[0].margins) <= thresholds.margin else sent
+            settle(standings, sent, finding_of(sent, thresholds))
+            return sent.turns
+
+        def answer(policy: PolicyFiles, leases: list[Group]) -> list[list[SampledTurn] | None]:
+            return list(map(partial(forge, policy), leases, self._sample("float32", policy, leases)))
+
+        return self._gain(Node(answer), thresholds, [self._bench.policy])
+
+    def hold_back(self, thresholds: Thresholds, later: PolicyFiles) -> Gain:
+        """It lets a lease run out if its mean reward is under the usual. Nodes then hold only the `later` policy."""
+        usual = self._honest_right / len(flat(self._groups))
+
+        def is_good(requests: Group, turns: list[SampledTurn]) -> bool:
+            return fmean(map(self._is_right, requests, turns)) >= usual
+
+        def answer(policy: PolicyFiles, leases: list[Group]) -> list[list[SampledTurn] | None]:
+            sampled = zip(leases, self._sample("float32", policy, leases), strict=True)
+            return [turns if is_good(requests, turns) else None for requests, turns in sampled]
+
+        return self._gain(Node(answer), thresholds, [self._bench.policy, later])
+
+    def _gain(self, node: Node, thresholds: Thresholds, policies: list[PolicyFiles]) -> Gain:
+        played = play(self._bench, self._groups, [node, self._honest], thresholds, policies)
+        right, standing = self._right(played), played.standings[0]
+        turns, gain = len(flat(self._groups)), right / self._honest_right
+        return Gain(turns, self._honest_right, right, gain, standing.ban is not None, standing.quota)
+
+    def _right(self, played: Played) -> int:
+        return sum(map(self._is_right, flat(self._groups), (SampledTurn(each, []) for each in flat(played.tokens))))
+
+    def _is_right(self, request: TurnRequest, turn: SampledTurn) -> bool:
+        whole = len(request.prompt) - request.start
+        answer = self._answers[tuple(request.prompt[:whole])]
+        return self._bench.reward(SampledTurn(request.prompt[whole:] + turn.tokens, []), answer)
+
+    def _sample(self, precision: Precision, policy: PolicyFiles, leases: list[Group]) -> list[list[SampledTurn]]:
+        def generate(requests: Group) -> list[SampledTurn]:
+            return Engine(policy, precision).generate(requests)
+
+        name = f"turns-{name_of(policy)}-{precision}"
+        turns = iter(self._bench.each_cached(name, SampledTurn, flat(leases), generate))
+        return [list(islice(turns, len(lease))) for lease in leases]
 
 
 def _rivals(logits_1V: Tensor, noise_1K: Tensor, honest: int) -> list[int]:
@@ -117,12 +168,3 @@ def _rivals(logits_1V: Tensor, noise_1K: Tensor, honest: int) -> list[int]:
     logits_2V, noise_2K = logits_1V.expand(2, -1), noise_1K.expand(2, -1)
     rivals_2 = sample(logits_2V.masked_fill(out_2V, -1e4), 1.0, noise_2K)
     return rivals_2[margins(logits_2V, 1.0, noise_2K, rivals_2) < _WIDEST_TIE].tolist()
-
-
-def _gain(leases: list[Options], accepted: list[list[bool]], standings: Standings) -> Gain:
-    honest = _mean([lease.rewards for lease in leases])
-    return Gain(honest, _mean(accepted), len(accepted) / len(leases), NODE in standings.bans, standings.quota(NODE))
-
-
-def _mean(rewards: list[list[bool]]) -> float:
-    return sum(flat(rewards)) / max(len(flat(rewards)), 1)

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import msgspec
 import torch
@@ -95,6 +95,22 @@ class Bench:
         sent = iter(turns)
         return [Sample(each, list(islice(sent, len(each))), list(islice(replays, len(each)))) for each in groups]
 
+    def replays(self, policy: PolicyFiles, requests: Group, tokens: list[list[int]]) -> list[Replay]:
+        """The verifier's replays, of which each is made once."""
+
+        def replay(turns: list[tuple[TurnRequest, list[int]]]) -> list[Replay]:
+            return self.replayer(policy).replay(*map(list, zip(*turns, strict=True)))
+
+        return self.each_cached(f"replays-{name_of(policy)}", Replay, list(zip(requests, tokens, strict=True)), replay)
+
+    def each_cached(self, name: str, kind: type[T], asked: list[Any], make: Callable[[list[Any]], list[T]]) -> list[T]:
+        """An answer for each of `asked`. Those that are not yet in the cache are made in one call."""
+        known, keys = self.cached(name, dict[bytes, kind], dict), list(map(msgspec.msgpack.encode, asked))
+        if missing := {key: each for key, each in zip(keys, asked, strict=True) if key not in known}:
+            known |= zip(missing, make(list(missing.values())), strict=True)
+            self._write(name, known)
+        return [known[key] for key in keys]
+
     def published(self, name: str, write: Callable[[Path], PolicyFiles]) -> PolicyFiles:
         def names() -> tuple[str, list[str]]:
             policy = write(self.cache / name)
@@ -107,15 +123,21 @@ class Bench:
         return self._path(name).exists()
 
     def cached(self, name: str, kind: type[T], make: Callable[[], T]) -> T:
-        path = self._path(name)
-        if not path.exists():
-            partial = path.with_suffix(f".{os.getpid()}")
-            partial.write_bytes(msgspec.msgpack.encode(make()))
-            partial.replace(path)
-        return msgspec.msgpack.decode(path.read_bytes(), type=kind)
+        if not self.has(name):
+            self._write(name, make())
+        return msgspec.msgpack.decode(self._path(name).read_bytes(), type=kind)
+
+    def _write(self, name: str, value: object) -> None:
+        partial = self._path(name).with_suffix(f".{os.getpid()}")
+        partial.write_bytes(msgspec.msgpack.encode(value))
+        partial.replace(self._path(name))
 
     def _path(self, name: str) -> Path:
         return self.cache / f"{name}.msgpack"
+
+
+def name_of(policy: PolicyFiles) -> str:
+    return policy.shards[0].parent.name
 
 
 def flat(lists: list[list[T]]) -> list[T]:

@@ -21,12 +21,20 @@ import msgspec
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from benchmarks import toploc_peer
-from benchmarks.adaptive import Explorer, Options, flip_near_ties, hold_back
+from benchmarks import selection, toploc_peer
+from benchmarks.adaptive import Contest, Explorer, Options
 from benchmarks.bench import Bench, Sample, flat
-from benchmarks.forgers import CHEATS, HIDDEN, with_true_fingerprint
+from benchmarks.forgers import CHEATS, HIDDEN, trained, with_true_fingerprint
 from benchmarks.honest import SETUPS
-from benchmarks.judging import NODE, finding_of, joined, proof_bytes_per_token, settle, tokens_to_ban
+from benchmarks.judging import (
+    NODE,
+    finding_of,
+    joined,
+    keeps_an_altered_token,
+    proof_bytes_per_token,
+    settle,
+    tokens_to_ban,
+)
 from benchmarks.prompts import CALIBRATION
 from commonweight.protocol.messages import Outcome
 from commonweight.protocol.precision import Precision, admits
@@ -78,16 +86,22 @@ def report(bench: Bench, sent: dict[str, list[Any]]) -> Row:
         found[precision] = {name: judge_cheat(samples, thresholds) for name, samples in cheats.items()}
         print_table(f"Cheats under {precision} terms", found[precision])
     print(
-        "\naccepted: the share of results, each sent under a new key. altered: accepted results with a token that the"
-        "\nfloat32 draw lacks. to_ban: tokens under one key, or - for no ban. to_ban_x4: in 4x larger results."
+        "\naccepted: the share of results that are accepted whole, each sent under a new key. altered: results of which"
+        "\na token is kept that the float32 draw lacks. to_ban: tokens under one key, or - for no ban. to_ban_x4: in 4x"
+        "\nlarger results."
     )
-    gains = {
-        f"{strategy.__name__}, {precision}": strategy(sent[Explorer.name], thresholds)._asdict()
-        for strategy in (flip_near_ties, hold_back)
-        for precision, thresholds in terms.items()
-    }
-    print_table(f"Adaptive nodes, on {sum(len(each.rewards) for each in sent[Explorer.name])} turns", gains)
+    contest = Contest(bench, sent[Explorer.name], terms["float16"])
+    gains = {f"flip_near_ties, {each}": contest.flip_near_ties(terms[each])._asdict() for each in terms}
+    gains["hold_back, float16"] = contest.hold_back(terms["float16"], trained(bench, steps=10))._asdict()
+    print_table("Adaptive nodes, through the coordinator", gains)
+    selectors = selection.report()
+    print_table("Shared groups until a key that selects is found (simulated)", selectors["selectors"])
+    print_table("Honest keys under the selection test (simulated)", {"honest": selectors["honest"]})
     return {
+        "near_tie_gain": gains["flip_near_ties, float16"]["gain"],
+        "withholding_gain": gains["hold_back, float16"]["gain"],
+        "selector_groups": selectors["selectors"]["better of two"]["median"],
+        "honest_keys_found": selectors["honest"]["found"],
         "honest": honest,
         "tokens_to_ban": {name: row["to_ban"] for name, row in found["float16"].items()},
         "accepted_share": {name: row["accepted"] for name, row in found["float16"].items()},
@@ -136,15 +150,19 @@ def judge_honest(sent: dict[str, list[Any]], terms: Terms) -> Row:
 
 
 def _honest_node(samples: list[Sample], thresholds: Thresholds) -> tuple[Row, list[Outcome]]:
-    standings, outcomes, peaks = Standings({}), [], defaultdict(float)
+    standings, outcomes, peaks, cuts = Standings({}), [], defaultdict(float), 0
     for sample in samples:
         finding = finding_of(sample, thresholds)
         for check in standings.assess(NODE, finding).checks:
             peaks[check.name] = max(peaks[check.name], check.value)
+        cuts += len(finding.cuts)
         outcomes.append(settle(standings, sample, finding))
     row = {
         "tokens": sum(sample.tokens for sample in samples),
         "results": len(samples),
+        "turns": sum(len(sample.turns) for sample in samples),
+        "cut": cuts,
+        "uncredited": 1 - standings.of(NODE).accepted_tokens / sum(sample.tokens for sample in samples),
         "doubtful": outcomes.count(Outcome.DOUBTFUL),
         "rejected": outcomes.count(Outcome.REJECTED),
         "banned": NODE in standings.bans,
@@ -153,12 +171,13 @@ def _honest_node(samples: list[Sample], thresholds: Thresholds) -> tuple[Row, li
 
 
 def judge_cheat(samples: list[Sample], thresholds: Thresholds) -> Row:
-    accepted = [s for s in samples if settle(Standings({}), s, finding_of(s, thresholds)) is Outcome.ACCEPTED]
+    findings = [Standings({}).assess(NODE, finding_of(sample, thresholds)) for sample in samples]
+    accepted = [finding for finding in findings if finding.outcome is Outcome.ACCEPTED]
     return {
         "tokens": sum(sample.tokens for sample in samples),
         "results": len(samples),
-        "accepted": len(accepted) / len(samples),
-        "altered": sum(any(max(replay.margins) > 0 for replay in sample.replays) for sample in accepted),
+        "accepted": sum(not finding.cuts for finding in accepted) / len(samples),
+        "altered": sum(map(keeps_an_altered_token, accepted)),
         "to_ban": tokens_to_ban(samples, thresholds),
         "to_ban_x4": tokens_to_ban(joined(samples, 4), thresholds),
     }

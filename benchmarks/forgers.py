@@ -70,7 +70,7 @@ def _quantised(rounded: Callable[[Tensor], Tensor]) -> Callable[[Bench], Engine]
     return lambda bench: Engine(bench.policy).quantise(rounded)
 
 
-def _trained(bench: Bench, steps: int) -> PolicyFiles:
+def trained(bench: Bench, steps: int) -> PolicyFiles:
     """The policy after GRPO steps of one group each, at the default learning rate."""
 
     def train(folder: Path) -> PolicyFiles:
@@ -168,8 +168,8 @@ CHEATS = [
     Cheat("int8", (2, 5), engine=_quantised(partial(_integers, largest=127))),
     Cheat("int4", engine=_quantised(partial(_integers, largest=7, group=32))),
     Cheat("another_model", leases=4, engine=lambda bench: Engine(bench.other_policy)),
-    Cheat("1_step_old", (1, 3), leased_policy=partial(_trained, steps=1)),
-    Cheat("10_steps_old", (1, 3), leased_policy=partial(_trained, steps=10)),
+    Cheat("1_step_old", (1, 3), leased_policy=partial(trained, steps=1)),
+    Cheat("10_steps_old", (1, 3), leased_policy=partial(trained, steps=10)),
     Cheat("changed_prompt", alter=_with_a_hint),
     Cheat("own_seed", alter=lambda _, request: replace(request, seed=request.seed[::-1])),
     Cheat("best_of_8", (1, 2), script=_best_of_8),

@@ -11,7 +11,7 @@ from commonweight.protocol.messages import Context, Lease, Outcome, Result, Turn
 from commonweight.protocol.thresholds import Thresholds
 from commonweight.protocol.tokens import fingerprint, pack_tokens
 from commonweight.rollout.interface import SampledTurn
-from commonweight.verification.checks import Finding, check_replay, check_shape
+from commonweight.verification.checks import Finding, check_replay, check_shape, kept_lengths
 from commonweight.verification.standing import Standings
 
 _IDENTITY = Identity.generate()
@@ -32,6 +32,12 @@ def settle(standings: Standings, sample: Sample, finding: Finding) -> Outcome:
     judged = standings.assess(NODE, finding)
     standings.record(NODE, judged, len(sample.turns))
     return judged.outcome
+
+
+def keeps_an_altered_token(finding: Finding) -> bool:
+    """Whether a token is used that is not the verifier's own draw."""
+    kept = kept_lengths([len(replay.margins) for replay in finding.replays], finding.cuts)
+    return any(any(replay.margins[:length]) for replay, length in zip(finding.replays, kept, strict=True))
 
 
 def tokens_to_ban(samples: list[Sample], thresholds: Thresholds) -> int | None:

@@ -14,6 +14,9 @@ from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
+import numpy as np
+from numpy.typing import NDArray
+
 from commonweight.coordinator.episodes import VerifiedTurn
 from commonweight.coordinator.folder import Signer
 from commonweight.coordinator.nodes import SILENCE_S, Nodes
@@ -61,7 +64,7 @@ class _Waiter:
 class Dispatcher:
     """Owns the open leases, and the episodes that wait on them. `changed` fires when a lease gets its result.
 
-    `on_sample` is given the finding on each result of a trusted node that was replayed all the same, and accepted.
+    `on_sample` is given the margins and gaps of each accepted result of a trusted node that was replayed all the same.
     """
 
     def __init__(
@@ -73,7 +76,7 @@ class Dispatcher:
         ledger: Ledger,
         signer: Signer,
         clock: Callable[[], float],
-        on_sample: Callable[[Finding], None] = lambda finding: None,
+        on_sample: Callable[[NDArray[np.float64], NDArray[np.float64]], None] = lambda margins_T, gaps_T: None,
     ) -> None:
         self.changed = Change()
         self._scheduler = scheduler
@@ -172,7 +175,7 @@ class Dispatcher:
             if standing := self._nodes.record(lease.grant, finding, blameless, self._clock()):
                 self._ledger.keep_standing(node, standing)
         if node in self._nodes.trusted and finding.outcome is Outcome.ACCEPTED and not finding.trusted:
-            self._on_sample(finding)
+            self._on_sample(finding.margins_T, finding.gaps_T)
         _note_failures(lease, finding)
         for index, turn in enumerate(lease.grant.turns):
             waiter = self._waiters.get(turn)

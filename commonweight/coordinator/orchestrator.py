@@ -64,8 +64,9 @@ class Orchestrator:
         self._buffer = RolloutBuffer(config.train, config.steps, at_risk=lambda: scheduler.tasks_at_risk(now()))
         self._publisher = publisher = Publisher(Store(folder), ledger, signer, config.train.max_lag, kind)
         self._verifiers = verifiers = VerifierPool(parts.verifiers, nodes, publisher)
-        self._dispatcher = dispatcher = Dispatcher(scheduler, nodes, verifiers, publisher, ledger, signer, now)
         self._calibrator = Calibrator(config, parts.curriculum, parts.verifiers[-1], nodes, publisher, ledger, signer)
+        observe = self._calibrator.observe
+        self._dispatcher = dispatcher = Dispatcher(scheduler, nodes, verifiers, publisher, ledger, signer, now, observe)
         self._training = Training(config, parts.trainer, folder, ledger, publisher)
         remote = RemoteVerifiers(listed_verifiers, verifiers, publisher)
         self.server = CoordinatorServer(
@@ -243,6 +244,8 @@ class Orchestrator:
             queued=self._buffer.queued,
             needed=self._config.train.groups_per_step,
             flat_in_a_row=self._buffer.flat_in_a_row,
+            needs_upgrade=not any(state.continues for _, state in self._nodes.working())
+            and any(turn.start for turn in self._scheduler.waiting()),
         )
 
 
@@ -261,6 +264,7 @@ class Snapshot:
     queued: int
     needed: int
     flat_in_a_row: int
+    needs_upgrade: bool = False
 
 
 def waiting_for(run: Snapshot) -> str:
@@ -271,6 +275,8 @@ def waiting_for(run: Snapshot) -> str:
         return f"an honest node to join ({run.banned} banned so far)" if run.banned else "a node to join"
     if not run.calibrated:
         return "the verifier to calibrate its thresholds"
+    if run.needs_upgrade:
+        return "a node to upgrade Commonweight: none of those here can go on with a turn that was cut"
     if run.bans_paused:
         return "a look at the verifier: most established nodes drift from it together, so bans are paused"
     if run.flat_in_a_row >= _MANY_FLAT_GROUPS:

@@ -15,6 +15,7 @@ HEALTHY = Snapshot("training", False, 2, True, False, 0, generating=3, to_verify
         ({"nodes": 0, "banned": 7}, "an honest node to join (7 banned so far)"),
         ({"flat_in_a_row": 30}, "in the last 30 they were all equal"),
         ({"bans_paused": True}, "drift from it together"),
+        ({"needs_upgrade": True}, "a node to upgrade"),
         ({"to_verify": 9}, "the verifier to replay 9 results"),
     ],
 )

@@ -5,17 +5,27 @@ from functools import cache
 
 import pytest
 import torch
+from msgspec.structs import replace
 
-from benchmarks.adaptive import Explorer, flip_near_ties, hold_back
+from benchmarks.adaptive import Contest, Explorer
 from benchmarks.bench import Bench, flat
 from benchmarks.engines import Engine
 from benchmarks.forgers import CHEATS, HIDDEN, with_true_fingerprint
 from benchmarks.honest import Setup
-from benchmarks.judging import NODE, finding_of, joined, proof_bytes_per_token, settle, tokens_to_ban
+from benchmarks.judging import (
+    NODE,
+    finding_of,
+    joined,
+    keeps_an_altered_token,
+    proof_bytes_per_token,
+    settle,
+    tokens_to_ban,
+)
 from benchmarks.prompts import CALIBRATION
+from commonweight.coordinator.attempts import Attempts
 from commonweight.model.loading import write_policy
 from commonweight.protocol.messages import Outcome
-from commonweight.verification.standing import FEWEST_TURNS, Standings
+from commonweight.verification.standing import Standings
 from commonweight.verification.tolerances import THRESHOLDS
 from tests.tiny import tiny_model
 
@@ -55,10 +65,6 @@ def sent_by(bench):
     return cache(lambda name, batch=0: cheats[name].make(bench, random.Random(f"{name}-{batch}")))
 
 
-def accepted(samples, thresholds):
-    return [sample for sample in samples if finding_of(sample, thresholds).outcome is Outcome.ACCEPTED]
-
-
 @pytest.mark.parametrize("precision", THRESHOLDS)
 @pytest.mark.parametrize("native", [False, True])
 def test_honest_nodes_are_accepted(bench, terms, precision, native):
@@ -93,15 +99,34 @@ def test_a_blatant_forger_is_rejected_at_once(sent_by, terms, name, precision):
 
 
 @pytest.mark.parametrize("name", ["edited_token", "written_in", "int4"])
-def test_no_edit_is_accepted(sent_by, terms, name):
-    assert not accepted(sent_by(name), terms["float16"])
+def test_no_edit_is_kept(sent_by, terms, name):
+    findings = [finding_of(sample, terms["float16"]) for sample in sent_by(name)]
+    assert all(f.outcome is Outcome.REJECTED or (f.cuts and not keeps_an_altered_token(f)) for f in findings)
 
 
-def test_a_forger_of_near_ties_gains_with_looser_terms_and_holding_back_costs_quota(bench, terms):
-    leases = Explorer().make(bench, random.Random(0))
-    exact, coarse = flip_near_ties(leases, terms["float32"]), flip_near_ties(leases, terms["bfloat16"])
-    assert exact.honest_reward == exact.reward < coarse.reward and not coarse.banned
-    assert FEWEST_TURNS <= hold_back(leases, terms["float32"]).quota < exact.quota
+@pytest.fixture(scope="module")
+def contest(bench, terms):
+    return Contest(bench, Explorer().make(bench, random.Random(0)), terms["float16"])
+
+
+@pytest.mark.parametrize("precision", THRESHOLDS)
+def test_flipping_near_ties_in_short_turns_gains_nothing(contest, terms, precision):
+    found = contest.flip_near_ties(terms[precision])
+    assert found.gain == 1 and not found.banned
+
+
+def test_it_would_if_near_ties_were_tolerated(contest, terms):
+    assert contest.flip_near_ties(replace(terms["bfloat16"], ties=None)).gain > 1
+
+
+def test_holding_back_gains_nothing_and_costs_quota(bench, contest, terms):
+    found = contest.hold_back(terms["float16"], bench.policy)
+    assert found.gain == 1 and found.quota < contest.flip_near_ties(terms["float16"]).quota
+
+
+def test_it_would_if_a_retry_had_a_new_seed(bench, contest, terms, monkeypatch):
+    monkeypatch.setattr(Attempts, "draw", property(lambda attempts: attempts.count - 1))
+    assert contest.hold_back(terms["float16"], bench.policy).gain > 1
 
 
 def test_a_proof_costs_under_three_bytes_a_token():
