@@ -11,6 +11,13 @@ SEED_BYTES = 32
 BUCKET_SIZE = 256
 
 
+def check_seed(seed: bytes) -> bytes:
+    """Return `seed`, or raise `ProtocolError` if it has the wrong length."""
+    if len(seed) != SEED_BYTES:
+        raise ProtocolError(f"A seed must take {SEED_BYTES} bytes.")
+    return seed
+
+
 def bucket_count(vocab_size: int) -> int:
     return -(-vocab_size // BUCKET_SIZE)
 
@@ -21,12 +28,8 @@ def noise_width(vocab_size: int) -> int:
 
 
 def words(seed: bytes, start: int, count: int, vocab_size: int) -> NDArray[np.uint32]:
-    """Return the random words of `count` positions from `start`, a row each.
-
-    A turn's first sampled token is position 0.
-    """
-    if len(seed) != SEED_BYTES:
-        raise ProtocolError(f"A seed must take {SEED_BYTES} bytes.")
+    """Return the random words of `count` positions from `start`, a row each."""
+    check_seed(seed)
     width = noise_width(vocab_size)
     zeros = bytes(4 * width)
     # `cryptography` takes RFC 8439's 4-byte block counter and 12-byte nonce as one value.

@@ -19,7 +19,7 @@ class AutoEngine(Engine):
     """
 
     def __init__(self, settings: EngineSettings, wanted: str) -> None:
-        choice = choose(wanted, pick_device(settings.device).type, settings.tensor_parallel, installed_vllm())
+        choice = choose(wanted, settings, pick_device(settings.device).type, installed_vllm())
         self._settings = settings
         self._reason = choice.reason
         self._may_fall_back = wanted == "auto" and settings.tensor_parallel == 1

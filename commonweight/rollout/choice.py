@@ -4,6 +4,7 @@ from importlib import metadata
 from typing import NamedTuple
 
 from commonweight.errors import CommonweightError, UsageError
+from commonweight.rollout.interface import EngineSettings
 
 ENGINES = ("auto", "transformers", "vllm")
 
@@ -25,20 +26,25 @@ class CannotServeError(CommonweightError):
         super().__init__(f"{self.reason}; use --engine transformers, on one device.")
 
 
-def choose(wanted: str, device_type: str, tensor_parallel: int, vllm_version: str | None) -> Choice:
+def choose(wanted: str, settings: EngineSettings, device_type: str, vllm_version: str | None) -> Choice:
     """Pick the engine for `--engine wanted`. Raises `UsageError` if the flags ask for what this machine can't run."""
-    obstacle = _vllm_obstacle(vllm_version)
+    obstacle, tensor_parallel = _vllm_obstacle(vllm_version), settings.tensor_parallel
     if tensor_parallel > 1 and (wanted == "transformers" or (wanted == "auto" and device_type != "cuda")):
         raise UsageError("Only vLLM divides a model, and between CUDA devices; leave out --tensor-parallel.")
     if wanted == "transformers":
         return Choice("transformers", "--engine asks for it")
     if wanted == "vllm" or tensor_parallel > 1:
         flag = "--engine" if wanted == "vllm" else "--tensor-parallel"
+        if settings.exact:
+            raise UsageError(f"{flag} asks for vLLM, which has no split arithmetic; leave it out, or --exact.")
         if obstacle:
             raise UsageError(f"{flag} asks for vLLM, but {obstacle}; {_INSTALL}.")
         return Choice("vllm", f"{flag} asks for it")
     if device_type != "cuda":
         return Choice("transformers", "the device is not a CUDA GPU")
+    if settings.lowest_precision == "float32":
+        asker = "--exact" if settings.exact else "the run"
+        return Choice("transformers", f"{asker} asks for float32's results, and vLLM has no split arithmetic")
     if obstacle:
         return Choice("transformers", f"{obstacle}; to use it, {_INSTALL}")
     return Choice("vllm", "the device is a CUDA GPU, and vLLM is installed")

@@ -8,7 +8,8 @@ from msgspec import Struct
 
 from commonweight.errors import CommonweightError, ProtocolError
 from commonweight.model.config import PolicyFiles, context_length, vocab_size
-from commonweight.protocol.noise import SEED_BYTES
+from commonweight.protocol.limits import MAX_TURN_TOKENS
+from commonweight.protocol.noise import check_seed
 from commonweight.protocol.precision import Precision
 from commonweight.runtime.terminal import Progress
 from commonweight.runtime.workers import raise_if_interrupted
@@ -63,6 +64,10 @@ class EngineSettings(Struct, frozen=True):
     max_memory_bytes: int | None = None
     tensor_parallel: int = 1
     exact: bool = False
+
+    @property
+    def lowest_precision(self) -> Precision:
+        return "float32" if self.exact else self.precision
 
 
 class EngineInfo(Struct, frozen=True):
@@ -142,8 +147,9 @@ def check_requests(requests: Iterable[TurnRequest], config: str) -> None:
             raise ProtocolError(f"A prompt must be one or more token ids below {vocabulary}.")
         if not 0 < request.temperature < math.inf or request.max_tokens < 1:
             raise ProtocolError("A turn's temperature and token cap must be positive.")
-        if len(request.seed) != SEED_BYTES:
-            raise ProtocolError(f"A seed must take {SEED_BYTES} bytes.")
+        check_seed(request.seed)
+        if not 0 <= request.start <= MAX_TURN_TOKENS:
+            raise ProtocolError(f"A turn must start at a position from 0 to {MAX_TURN_TOKENS}.")
         if context and len(request.prompt) + request.max_tokens > context:
             raise ProtocolError(f"A prompt and its token cap exceed the model's context of {context}.")
 

@@ -2,6 +2,7 @@ import pytest
 
 from commonweight.errors import UsageError
 from commonweight.rollout.choice import choose
+from commonweight.rollout.interface import EngineSettings
 
 
 @pytest.mark.parametrize(
@@ -16,7 +17,7 @@ from commonweight.rollout.choice import choose
     ],
 )
 def test_the_engine_is_chosen_with_a_reason(wanted, device, gpus, installed, engine, reason):
-    choice = choose(wanted, device, gpus, installed)
+    choice = choose(wanted, EngineSettings("float16", tensor_parallel=gpus), device, installed)
     assert choice.engine == engine and reason in choice.reason
 
 
@@ -30,4 +31,12 @@ def test_the_engine_is_chosen_with_a_reason(wanted, device, gpus, installed, eng
 )
 def test_what_cannot_be_had_is_refused(wanted, device, gpus, installed, message):
     with pytest.raises(UsageError, match=message):
-        choose(wanted, device, gpus, installed)
+        choose(wanted, EngineSettings("float16", tensor_parallel=gpus), device, installed)
+
+
+def test_float32s_results_take_the_engine_that_can_split_unless_vllm_is_named():
+    terms, exact = EngineSettings("float32"), EngineSettings("float16", exact=True)
+    assert {choose("auto", settings, "cuda", "0.33.0").engine for settings in (terms, exact)} == {"transformers"}
+    assert choose("vllm", terms, "cuda", "0.33.0").engine == "vllm"
+    with pytest.raises(UsageError, match="--engine asks for vLLM, which has no split"):
+        choose("vllm", exact, "cuda", "0.33.0")

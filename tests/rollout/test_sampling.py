@@ -3,11 +3,17 @@ import math
 import struct
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from scipy.stats import chisquare
+from torch.utils._python_dispatch import TorchDispatchMode
 
-from commonweight.rollout.sampling import gumbel_noise, margins, sample
+from commonweight.errors import ProtocolError
+from commonweight.protocol import noise
+from commonweight.rollout import sampling
+from commonweight.rollout.chacha import key_streams
+from commonweight.rollout.sampling import gumbel_noise, gumbel_noise_of, margins, sample
 
 VECTORS = json.loads((Path(__file__).parents[2] / "docs" / "sampling-vectors.json").read_text())["vectors"]
 SEED = bytes(range(32))
@@ -98,3 +104,53 @@ def test_each_row_has_its_own_temperature():
 def test_an_impossible_token_has_an_infinite_margin():
     logits_NV = torch.zeros(2, 600).index_fill(1, torch.arange(200, 600), -math.inf)
     assert margins(logits_NV, 1.0, gumbel_noise(SEED, 0, 2, 600), torch.tensor([210, 599])).isposinf().all()
+
+
+SPANS = [(SEED, 0, 3), (b"\xff" * 32, 2**32 - 2, 4), (bytes(32), 5, 0), (SEED[::-1], 15_900, 300)]
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("vocab_size", [1, 4096, 151_936])
+def test_a_device_makes_the_references_words_and_noise(vocab_size, device):
+    device, words_NK = torch.device(device), np.concatenate([noise.words(*span, vocab_size) for span in SPANS])
+    assert np.array_equal(key_streams(SPANS, words_NK.shape[1], device).cpu().numpy().view(np.uint32), words_NK)
+    for spans in (SPANS, SPANS[:2]):  # many positions, and few
+        found_NK = sampling._noise_made_on(device, spans, vocab_size).cpu()
+        expected_NK = torch.cat([gumbel_noise(*span, vocab_size) for span in spans])
+        torch.testing.assert_close(found_NK, expected_NK, atol=0, rtol=2**-23)
+
+
+def test_a_seed_of_the_wrong_length_shifts_no_other():
+    with pytest.raises(ProtocolError, match="32 bytes"):
+        key_streams([(bytes(31), 0, 1), (bytes(33), 0, 1)], 16, torch.device("cpu"))
+
+
+def test_few_positions_take_few_kernels_and_sampling_reads_nothing_back():
+    class Count(TorchDispatchMode):
+        kernels = 0
+
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            self.kernels += not func.is_view
+            return func(*args, **kwargs or {})
+
+    meta = torch.device("meta")  # it has no values, so whatever would wait for a GPU's raises
+    for spans, most in ((SPANS[:2], 12), (SPANS, 480)):
+        with Count() as count:
+            noise_NK = sampling._noise_made_on(meta, spans, 600)
+        assert count.kernels <= most
+    logits_NV = torch.empty(len(noise_NK), 600, device=meta)
+    assert margins(logits_NV, 0.7, noise_NK, sample(logits_NV, 0.7, noise_NK)).shape == (307,)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("spans", [SPANS, SPANS[:2]])
+def test_noise_and_sampling_never_wait_for_a_gpu(spans):
+    rows = sum(count for _, _, count in spans)
+    logits_NV = torch.randn(rows, 600, device="cuda")
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        noise_NK = gumbel_noise_of(spans, 600, logits_NV.device)
+        margins_N = margins(logits_NV, 0.7, noise_NK, sample(logits_NV, torch.full((rows,), 0.7), noise_NK))
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert not margins_N.any()

@@ -8,7 +8,7 @@ from commonweight.errors import CommonweightError, ProtocolError
 from commonweight.model import linear
 from commonweight.model.attention import FAST_ARCHITECTURES
 from commonweight.model.decoding import DecodeMethod, choose_decode_method
-from commonweight.model.loading import load_pretrained, write_policy
+from commonweight.model.loading import load_pretrained, weight_bytes, write_policy
 from commonweight.rollout.interface import EngineSettings, SampledTurn, TurnRequest
 from commonweight.rollout.sampling import gumbel_noise, margins, sample
 from commonweight.rollout.transformers_engine import TransformersEngine, bucket_decoder
@@ -41,12 +41,13 @@ def published(architecture="llama", **options):
 
 @torch.no_grad()
 def naive_turn(model, request: TurnRequest) -> SampledTurn:
-    tokens, logprobs = [], []
+    tokens, logprobs, tempered = [], [], []
     while len(tokens) < request.max_tokens and not set(tokens) & set(request.stop):
         logits_NV = model(torch.tensor([request.prompt + tokens]), use_cache=False).logits[:, -1]
         tokens.append(sample(logits_NV, request.temperature, gumbel_noise(request.seed, len(tokens), 1, 300)).item())
         logprobs.append(logits_NV.log_softmax(-1)[0, tokens[-1]].item())
-    return SampledTurn(tokens, logprobs)
+        tempered.append((logits_NV / request.temperature).log_softmax(-1)[0, tokens[-1]].item())
+    return SampledTurn(tokens, logprobs, [] if request.temperature == 1 else tempered)
 
 
 def assert_naive(turns, model, requests=REQUESTS):
@@ -54,6 +55,7 @@ def assert_naive(turns, model, requests=REQUESTS):
         expected = naive_turn(model, request)
         assert turn.tokens == expected.tokens
         assert turn.logprobs == pytest.approx(expected.logprobs, abs=1e-4)
+        assert turn.tempered_logprobs == pytest.approx(expected.tempered_logprobs, abs=2e-4)
 
 
 def record_shapes(engine, fails=lambda rows, call: False):
@@ -239,6 +241,8 @@ def test_logits_that_are_not_finite_never_become_tokens(value, engine_for):
         {"max_tokens": 0},
         {"max_tokens": 512},
         {"seed": b"short"},
+        {"start": -1},
+        {"start": 2**18 + 1},
     ],
 )
 def test_an_impossible_request_is_refused(change, engine_for):
@@ -246,9 +250,36 @@ def test_an_impossible_request_is_refused(change, engine_for):
         engine_for(published()).generate([replace(REQUESTS[0], **change)])
 
 
+@pytest.mark.parametrize("architecture", ["llama", "mamba"])
+def test_a_turn_that_is_cut_goes_on_as_it_would_have(architecture, engine_for):
+    engine, request = engine_for(published(architecture)), replace(REQUESTS[2], max_tokens=12, stop=[])
+    [whole], cuts = engine.generate([request]), (1, 7, 11)
+    rests = [replace(request, prompt=request.prompt + whole.tokens[:k], start=k, max_tokens=12 - k) for k in cuts]
+    for k, rest in zip(cuts, engine.generate(rests), strict=True):
+        assert rest.tokens == whole.tokens[k:]
+        assert rest.tempered_logprobs == pytest.approx(whole.tempered_logprobs[k:], abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "precision", "exact"),
+    [("qwen3", "float32", False), ("mixtral", "float16", True), ("lfm2", "bfloat16", True)],
+)
+def test_with_tensor_cores_float32s_turns_come_from_16_bit_weights(
+    architecture, precision, exact, monkeypatch, tmp_path
+):
+    monkeypatch.setattr(f"{TransformersEngine.__module__}.has_bfloat16_cores", lambda _: True)
+    monkeypatch.setattr(f"{TransformersEngine.__module__}.compute_precision", lambda _, admitted: admitted)
+    model, engine = published(architecture), TransformersEngine(EngineSettings(precision, "cpu", exact=exact))
+    engine.load(write_policy(model, tmp_path))
+    assert (engine.describe().precision, engine.describe().bytes_per_weight) == ("float32", 2)
+    assert weight_bytes(engine._policy.model) < 2.2 * model.num_parameters()
+    assert engine._decode_method is not DecodeMethod.UNCACHED
+    assert_naive(engine.generate(REQUESTS[:4]), model, REQUESTS[:4])
+
+
 def test_a_cpu_computes_in_float32_and_admits_a_full_context(engine_for):
     info = engine_for(published(max_position_embeddings=2**20), precision="bfloat16").describe()
-    assert (info.precision, info.max_turns, info.max_tokens) == ("float32", 64, 2**20)
+    assert (info.precision, info.bytes_per_weight, info.max_turns, info.max_tokens) == ("float32", 4, 64, 2**20)
 
 
 @pytest.mark.gpu

@@ -34,6 +34,8 @@ def assert_verified(policy, requests, turns, tolerance=1e-4):
     for request, turn, replay in zip(requests, turns, replays, strict=True):
         assert max(replay.margins) <= tolerance
         assert turn.logprobs == pytest.approx(replay.raw_logprobs, abs=tolerance)
+        tempered = [] if request.temperature == 1 else replay.logprobs
+        assert turn.tempered_logprobs == pytest.approx(tempered, abs=2 * tolerance)
         assert turn.tokens[-1] in request.stop or len(turn.tokens) == request.max_tokens
         assert not set(turn.tokens[:-1]) & set(request.stop)
 
@@ -54,6 +56,10 @@ async def test_turns_pass_the_verifier_as_they_join_and_leave_and_after_new_weig
         turns |= (await engine.call("advance", math.inf, returns=Advance)).finished
         assert sorted(turns) == [0, 1, 2, 3]
         assert_verified(old, REQUESTS, [turns[turn_id] for turn_id in range(4)])
+
+        rest = replace(REQUESTS[0], prompt=LONG + turns[0].tokens[:2], start=2, max_tokens=3)
+        [resumed] = await engine.call("generate", [rest], returns=list[SampledTurn])
+        assert resumed.tokens == turns[0].tokens[2:]
 
         await engine.call("start", {101: REQUESTS[0]})
         await engine.call("advance", 0.0)

@@ -5,7 +5,7 @@ from typing import Protocol
 
 from torch import Tensor
 
-from commonweight.rollout.interface import TurnRequest
+from commonweight.rollout.interface import SampledTurn, TurnRequest
 
 
 @dataclass(eq=False)
@@ -16,6 +16,10 @@ class RunningTurn:
     request: TurnRequest
     tokens: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
+    tempered_logprobs: list[float] = field(default_factory=list)
+
+    def sampled(self) -> SampledTurn:
+        return SampledTurn(self.tokens, self.logprobs, self.tempered_logprobs)
 
     @property
     def finished(self) -> bool:

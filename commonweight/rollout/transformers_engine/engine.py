@@ -15,7 +15,14 @@ from commonweight.errors import CommonweightError
 from commonweight.model.attention import install_attention_hook
 from commonweight.model.config import PolicyFiles, context_length, vocab_size
 from commonweight.model.decoding import DecodeMethod, choose_decode_method
-from commonweight.model.devices import MemoryCap, compute_precision, dtype_of, is_out_of_memory, pick_device
+from commonweight.model.devices import (
+    MemoryCap,
+    compute_precision,
+    dtype_of,
+    has_bfloat16_cores,
+    is_out_of_memory,
+    pick_device,
+)
 from commonweight.model.linear import pack_weights
 from commonweight.model.loading import PolicyModel
 from commonweight.rollout.interface import (
@@ -28,7 +35,7 @@ from commonweight.rollout.interface import (
     check_requests,
     not_finite_error,
 )
-from commonweight.rollout.sampling import gumbel_noise_of, sample
+from commonweight.rollout.sampling import gumbel_noise_of, logprobs_of, sample
 from commonweight.rollout.transformers_engine.bucket_decoder import BucketDecoder
 from commonweight.rollout.transformers_engine.decoder import Decoder, RunningTurn
 from commonweight.rollout.transformers_engine.padded_decoder import PaddedDecoder
@@ -56,8 +63,9 @@ class TransformersEngine(Engine):
         if settings.threads:
             torch.set_num_threads(settings.threads)
         self._device = pick_device(settings.device)
-        self._precision = compute_precision(self._device, settings.precision)
-        self._policy = PolicyModel(self._device, dtype_of(self._precision))
+        self._precision = compute_precision(self._device, settings.lowest_precision)
+        is_split = self._precision == "float32" and has_bfloat16_cores(self._device)
+        self._policy = PolicyModel(self._device, dtype_of(self._precision), is_split)
         self._memory = MemoryCap(self._device, settings.max_memory_bytes)
         self._memory_bytes = self._memory.gpu_bytes or settings.max_memory_bytes or _ASSUMED_CPU_BYTES
         self._max_turns = min(max((self._memory.gpu_bytes or 0) // _GPU_BYTES_PER_TURN, _MIN_TURNS), _MAX_TURNS)
@@ -71,8 +79,10 @@ class TransformersEngine(Engine):
     def describe(self) -> EngineInfo:
         context = context_length(self._config) if self._config else None
         tokens = max(self._max_turns * _TOKENS_PER_TURN, context or 0)
-        device, gpu_bytes = str(self._device), self._memory.gpu_bytes
-        return EngineInfo("transformers", device, self._precision, self._max_turns, tokens, gpu_bytes)
+        device, gpu_bytes, is_split = str(self._device), self._memory.gpu_bytes, self._policy.is_split
+        return EngineInfo(
+            "transformers", device, self._precision, self._max_turns, tokens, gpu_bytes, is_split=is_split
+        )
 
     def load(self, policy: PolicyFiles) -> None:
         vocab_size(policy.config)  # refuses a config without one
@@ -106,7 +116,7 @@ class TransformersEngine(Engine):
         while self._waiting or self._running:
             turns = self._step_within_memory()
             tokens += len(turns)
-            ended = {turn.turn_id: SampledTurn(turn.tokens, turn.logprobs) for turn in turns if turn.finished}
+            ended = {turn.turn_id: turn.sampled() for turn in turns if turn.finished}
             self.drop(list(ended))
             finished |= ended
             if time.monotonic() >= deadline:
@@ -151,20 +161,26 @@ class TransformersEngine(Engine):
         return BucketDecoder(self._policy.model, _CHUNK_TOKENS_PER_TURN * self._batch_size, prefix_bytes)
 
     def _append_tokens(self, turns: list[RunningTurn], logits_NV: Tensor) -> None:
+        spans = [(turn.request.seed, turn.request.start + len(turn.tokens), 1) for turn in turns]
+        noise_NK = gumbel_noise_of(spans, logits_NV.shape[-1], logits_NV.device)  # while a GPU is still on the logits
         if not torch.stack(logits_NV.aminmax()).isfinite().all():
             raise not_finite_error(self._precision)
-        spans = [(turn.request.seed, turn.request.start + len(turn.tokens), 1) for turn in turns]
-        noise_NK = gumbel_noise_of(spans, logits_NV.shape[-1], logits_NV.device)
         temperatures_N = torch.tensor([turn.request.temperature for turn in turns])
         rows = max(_CPU_LOGITS_AT_ONCE // logits_NV.shape[-1], 1) if logits_NV.is_cpu else len(turns)
         parts = zip(logits_NV.split(rows), temperatures_N.split(rows), noise_NK.split(rows), strict=True)
-        sampled = [pair for part in parts for pair in _sample_with_logprobs(*part)]
-        for turn, (token, logprob) in zip(turns, sampled, strict=True):
+        sampled = [each for part in parts for each in _sample_with_logprobs(*part)]
+        for turn, (token, logprob, tempered_logprob) in zip(turns, sampled, strict=True):
             turn.tokens.append(token)
             turn.logprobs.append(logprob)
+            if turn.request.temperature != 1:
+                turn.tempered_logprobs.append(tempered_logprob)
 
 
-def _sample_with_logprobs(logits_NV: Tensor, temperatures_N: Tensor, noise_NK: Tensor) -> Iterator[tuple[int, float]]:
+def _sample_with_logprobs(
+    logits_NV: Tensor, temperatures_N: Tensor, noise_NK: Tensor
+) -> Iterator[tuple[int, float, float]]:
+    """Return each row's token, and its log-probability at temperature 1 and at the row's own."""
     tokens_N = sample(logits_NV, temperatures_N, noise_NK)
-    logprobs_N = logits_NV.log_softmax(-1).gather(-1, tokens_N[:, None])[:, 0]
-    return zip(tokens_N.tolist(), logprobs_N.tolist(), strict=True)
+    raw_N = logprobs_of(logits_NV, tokens_N)
+    tempered_N = raw_N if (temperatures_N == 1).all() else logprobs_of(logits_NV, tokens_N, temperatures_N)
+    return zip(tokens_N.tolist(), raw_N.tolist(), tempered_N.tolist(), strict=True)

@@ -27,7 +27,7 @@ from commonweight.rollout.interface import (
     check_requests,
     not_finite_error,
 )
-from commonweight.rollout.vllm_engine.processor import SeededSampling, sampling_params
+from commonweight.rollout.vllm_engine.processor import SeededSampling, read_output, sampling_params
 from commonweight.runtime.workers import raise_if_interrupted
 
 _GPU_TURNS = 512
@@ -87,7 +87,7 @@ class VllmEngine(Engine):
         for turn_id, request in requests.items():
             params = sampling_params(request, vocab_size(self._config))
             self._vllm.add_request(str(turn_id), {"type": "token", "prompt_token_ids": request.prompt}, params)
-            self._turns[turn_id] = SampledTurn([], [])
+            self._turns[turn_id] = SampledTurn([], [], [])
 
     def drop(self, turn_ids: list[int]) -> None:
         if self._vllm and (running := [str(turn_id) for turn_id in turn_ids if self._turns.pop(turn_id, None)]):
@@ -99,13 +99,14 @@ class VllmEngine(Engine):
         while self._vllm and self._turns:
             raise_if_interrupted()
             for output in self._vllm.step():
-                turn_id, [new] = int(output.request_id), output.outputs
-                logprobs = [found[token].logprob for token, found in zip(new.token_ids, new.logprobs, strict=True)]
-                if not all(map(math.isfinite, logprobs)):
+                turn_id, new = int(output.request_id), read_output(output.outputs[0])
+                if not all(map(math.isfinite, new.logprobs + new.tempered_logprobs)):
                     raise not_finite_error(self._precision)
-                self._turns[turn_id].tokens.extend(new.token_ids)
-                self._turns[turn_id].logprobs.extend(logprobs)
-                tokens += len(logprobs)
+                turn = self._turns[turn_id]
+                turn.tokens.extend(new.tokens)
+                turn.logprobs.extend(new.logprobs)
+                turn.tempered_logprobs.extend(new.tempered_logprobs)
+                tokens += len(new.tokens)
                 if output.finished:
                     finished[turn_id] = self._turns.pop(turn_id)
             if time.monotonic() >= deadline:
@@ -121,7 +122,7 @@ class VllmEngine(Engine):
             "max_model_len": -1,  # the model's own, or as much of it as the cache holds
             "enable_prefix_caching": True,
             "logits_processors": [SeededSampling],
-            "logprobs_mode": "raw_logprobs",
+            "logprobs_mode": "processed_logits",
             "generation_config": "vllm",
             "skip_tokenizer_init": True,
             "trust_remote_code": False,

@@ -1,4 +1,8 @@
-"""The sampling rule as a vLLM logits processor. It masks every token but the winner, and vLLM takes the argmax.
+"""The sampling rule as a vLLM logits processor. It replaces a row's logits, and vLLM takes the argmax.
+
+vLLM reports one kind of log-probability, and a turn needs two. So it is asked for the processed logits, in which the
+processor leaves both: the winner's logit is its log-probability, and the runner-up's lies below that by 1 less the
+tempered one. Every other is minus infinity.
 
 Positions come from what the host knows already, and tokens stay on the device, so no step synchronises with it here.
 
@@ -9,15 +13,15 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from vllm import SamplingParams
+from vllm import CompletionOutput, SamplingParams
 from vllm.sampling_params import RequestOutputKind
 from vllm.v1.sample.logits_processor import LogitsProcessor as RunnerV1Processor
 from vllm.v1.sample.logits_processor.builtin import process_dict_updates
 from vllm.v1.worker.gpu.sample.logits_processor import LogitsProcessor as RunnerV2Processor
 
-from commonweight.model.devices import keep_arithmetic_exact
-from commonweight.rollout.interface import TurnRequest
-from commonweight.rollout.sampling import gumbel_noise_of, sample
+from commonweight.model.devices import keep_arithmetic_exact, send
+from commonweight.rollout.interface import SampledTurn, TurnRequest
+from commonweight.rollout.sampling import gumbel_noise_of, logprobs_of, sample
 
 _KEY = "commonweight"
 
@@ -42,10 +46,21 @@ def sampling_params(request: TurnRequest, vocab_size: int) -> SamplingParams:
         stop_token_ids=[token for token in request.stop if token < vocab_size],
         ignore_eos=True,
         detokenize=False,
-        logprobs=0,
+        logprobs=0 if request.temperature == 1 else 2,
         output_kind=RequestOutputKind.DELTA,
         extra_args={_KEY: [request.seed.hex(), request.temperature, request.start]},
     )
+
+
+def read_output(output: CompletionOutput) -> SampledTurn:
+    """Return the tokens of one of vLLM's outputs, with the log-probabilities that `SeededSampling` left for them."""
+    turn = SampledTurn(list(output.token_ids), [], [])
+    for token, reported in zip(output.token_ids, output.logprobs, strict=True):
+        logprob = reported[token].logprob
+        turn.logprobs.append(logprob)
+        runners_up = (each.logprob for other, each in reported.items() if other != token)
+        turn.tempered_logprobs.extend(min(logit - logprob + 1, 0.0) for logit in runners_up)
+    return turn
 
 
 class SeededSampling(RunnerV1Processor, RunnerV2Processor):  # type: ignore[misc]
@@ -86,7 +101,7 @@ class SeededSampling(RunnerV1Processor, RunnerV2Processor):  # type: ignore[misc
             ]
         # Below 0, a prompt is still being prefilled, and vLLM throws the token away.
         if sampled := [each for each in sampled if each.position >= 0]:
-            _mask_all_but_winners(logits_NV, sampled)
+            _leave_winners(logits_NV, sampled)
         return logits_NV
 
 
@@ -96,14 +111,15 @@ def _turn_params(params: SamplingParams) -> _TurnParams | None:
     return _TurnParams(bytes.fromhex(found[0]), *found[1:]) if found else None
 
 
-def _mask_all_but_winners(logits_NV: Tensor, sampled: list[_SampledRow]) -> None:
-    def to_device(values: Tensor) -> Tensor:
-        return values.pin_memory().to(logits_NV.device, non_blocking=True) if logits_NV.is_cuda else values
-
-    vocab_size = logits_NV.shape[-1]
-    rows_N = to_device(torch.tensor([each.row for each in sampled]))
-    temperatures_N = to_device(torch.tensor([each.turn.temperature for each in sampled], dtype=torch.float32))
+def _leave_winners(logits_NV: Tensor, sampled: list[_SampledRow]) -> None:
+    device, vocab_size = logits_NV.device, logits_NV.shape[-1]
+    rows_N = send(torch.tensor([each.row for each in sampled]), device)
+    temperatures_N = send(torch.tensor([each.turn.temperature for each in sampled], dtype=torch.float32), device)
     spans = [(each.turn.seed, each.turn.start + each.position, 1) for each in sampled]
-    noise_NK = gumbel_noise_of(spans, vocab_size, logits_NV.device)
-    tokens_N = sample(logits_NV[rows_N], temperatures_N, noise_NK).clamp_(max=vocab_size - 1)
-    logits_NV.index_fill_(0, rows_N, -torch.inf).index_put_((rows_N, tokens_N), logits_NV.new_zeros(()))
+    ours_NV = logits_NV[rows_N]
+    tokens_N = sample(ours_NV, temperatures_N, gumbel_noise_of(spans, vocab_size, device)).clamp_(max=vocab_size - 1)
+    raw_N = logprobs_of(ours_NV, tokens_N).nan_to_num_(torch.inf)  # which surely wins, and which the engine reports
+    logits_NV.index_fill_(0, rows_N, -torch.inf).index_put_((rows_N, tokens_N), raw_N)
+    if any(each.turn.temperature != 1 for each in sampled):
+        below_N = raw_N + logprobs_of(ours_NV, tokens_N, temperatures_N) - 1
+        logits_NV.index_put_((rows_N, (tokens_N + 1) % vocab_size), below_N.nan_to_num_(-torch.inf))
