@@ -8,7 +8,7 @@ SLOW := tests/conformance tests/hostile/test_peers.py tests/simulation tests/ver
 	tests/system/test_agents.py tests/system/test_crashes.py tests/system/test_home_routers.py \
 	tests/system/test_scaling.py tests/trainer/test_parallelism.py tests/manual/test_guides.py tests/vllm_engine
 
-.PHONY: setup demo test test-slow lint
+.PHONY: setup demo test test-slow test-gpu lint
 
 setup: .venv/.installed
 
@@ -26,6 +26,11 @@ test: setup
 
 test-slow: setup
 	python=$$(.ci/vllm-environment $(BIN)/python) && VLLM_PYTHON=$$python $(PYTEST) $(SLOW)
+
+test-gpu: setup
+	@$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit(f"make test-gpu needs a CUDA device, and torch {torch.__version__} finds none; check nvidia-smi and CUDA_VISIBLE_DEVICES.")'
+	$(BIN)/pytest -m gpu -rs
+	$(BIN)/python benchmarks/whole_run.py --device cuda $(if $(MODEL),--model '$(MODEL)')
 
 lint: setup
 	$(BIN)/ruff check .
