@@ -26,6 +26,8 @@ def _print_run(run: RunStatus) -> None:
     rows = [("state", run.state), ("waiting for", run.waiting_for), ("step", f"{run.step} of {run.steps}")]
     if run.metrics:
         rows.append(("last step", "reward {reward:.3f}, accuracy {accuracy:.2f}".format_map(run.metrics)))
+    if run.busy:
+        rows.append(("busy", ", ".join(f"{part} {share:.0%}" for part, share in run.busy.items())))
     if run.stale_by_length:
         dropped = ", ".join(f"{count} of up to {length} tokens" for length, count in run.stale_by_length.items())
         rows.append(("too old to use", f"episodes: {dropped}"))

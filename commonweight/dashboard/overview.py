@@ -15,7 +15,7 @@ from commonweight.coordinator.membership import Peer, list_peers
 from commonweight.dashboard.history import edition
 from commonweight.ledger.reader import LedgerReader, Presence, read_ledger
 from commonweight.ledger.records import Ban, Evaluation, Opening, Rewind, Unban
-from commonweight.ledger.status import unless_stopped
+from commonweight.ledger.status import busy_shares, unless_stopped
 from commonweight.protocol.ids import Cid, PeerId
 from commonweight.protocol.messages import Manifest, Outcome, Terms, Verdict
 from commonweight.runtime.files import is_locked
@@ -60,6 +60,7 @@ class Overview(Struct, frozen=True):
     steps: int
     stepped_at: float | None
     seconds_per_step: float | None
+    busy: dict[str, float]
     present: int
     tokens_per_second: float
     spread: list[tuple[int, int]]
@@ -94,6 +95,7 @@ def take_snapshot(folder: Path) -> Snapshot:
             steps=opening.steps if opening else 0,
             stepped_at=times[-1] if times else None,
             seconds_per_step=_pace(times),
+            busy=busy_shares(ledger),
             present=len(present),
             tokens_per_second=sum(each.tokens_per_second for each in present.values()),
             spread=sorted(Counter(each.step for each in present.values() if each.step is not None).items())[::-1],

@@ -27,6 +27,7 @@ class _Run(Collector):
         yield _gauge("planned_steps", "Steps in the whole run.", run.steps)
         yield _gauge("nodes_present", "Nodes that the coordinator hears from.", run.present)
         yield _gauge("tokens_per_second", "The speeds of the nodes present, summed.", run.tokens_per_second)
+        yield _gauges("busy_ratio", "The share of the last steps' time that each part worked.", "part", run.busy)
         yield _gauges("nodes", "Nodes ever seen, by standing.", "standing", run.standings)
         yield CounterMetricFamily("commonweight_credit_tokens", "Tokens of accepted work.", run.credit)
         leases = CounterMetricFamily("commonweight_leases", "Leases that have ended, by outcome.", labels=["outcome"])

@@ -2,13 +2,15 @@
 
 from collections import Counter
 from contextlib import closing
+from itertools import islice
 from pathlib import Path
+from statistics import fmean
 
 from msgspec import Struct
 
 from commonweight.ledger import receipts
 from commonweight.ledger.database import open_for_reading
-from commonweight.ledger.reader import NodeSummary, read_ledger
+from commonweight.ledger.reader import LedgerReader, NodeSummary, read_ledger
 from commonweight.ledger.records import Drop, Evaluation, Launch, Opening, Step
 from commonweight.protocol.ids import Cid, PeerId
 from commonweight.protocol.messages import Manifest, Outcome
@@ -18,6 +20,8 @@ FINISHED = "finished"
 BANNED = "banned"
 FORKED = "forked"
 
+_RECENT_STEPS = 10  # steps come in bursts, so one alone misleads
+
 
 class RunStatus(Struct, frozen=True):
     """What `status RUN` reports.
@@ -25,6 +29,8 @@ class RunStatus(Struct, frozen=True):
     `stale_by_length` counts the episodes dropped for lag, under the power of two that their length reaches up to.
 
     `masked_by_turn` counts the tokens of longer episodes that were left out for lag, by their turn's number.
+
+    `busy` is the share of the last steps' time that each part worked.
     """
 
     step: int
@@ -34,6 +40,7 @@ class RunStatus(Struct, frozen=True):
     invite: str | None
     policy: Cid | None
     metrics: dict[str, float]
+    busy: dict[str, float]
     outcomes: dict[str, int]
     stale_by_length: dict[int, int]
     masked_by_turn: dict[int, int]
@@ -71,12 +78,24 @@ def run_status(folder: Path) -> RunStatus:
             invite=launch.invite if launch else None,
             policy=policy.id if policy else None,
             metrics=next((each.metrics for each in ledger.records(Step) if each.step == step), {}),
+            busy=busy_shares(ledger),
             outcomes={outcome.value: sum(node.outcomes[outcome] for node in nodes) for outcome in Outcome},
             stale_by_length=dict(sorted(Counter(1 << (length - 1).bit_length() for length in stale).items())),
             masked_by_turn=dict(sorted(masked.items())),
             nodes=nodes,
             evaluations=ledger.evaluations(),
         )
+
+
+def busy_shares(ledger: LedgerReader) -> dict[str, float]:
+    """Return the share of the last steps' time that each part worked, or nothing if no step says."""
+    means = {part: _recent_mean(ledger, f"busy/{part}", "wall_seconds") for part in ("trainer", "verifiers", "nodes")}
+    return {part: mean for part, mean in means.items() if mean is not None}
+
+
+def _recent_mean(ledger: LedgerReader, metric: str, weight: str) -> float | None:
+    steps = [step.metrics for step in islice(ledger.records(Step), _RECENT_STEPS) if step.metrics.get(weight)]
+    return fmean([each[metric] for each in steps], [each[weight] for each in steps]) if steps else None
 
 
 def node_status(home: Path) -> NodeStatus:

@@ -45,6 +45,10 @@ def take_step(scribe, loss):
     scribe.step([play(scribe, ADA, [1.0, 0.0])], {"loss": loss})
 
 
+def busy(seconds, trainer, verifiers, nodes):
+    return {"wall_seconds": seconds, "busy/trainer": trainer, "busy/verifiers": verifiers, "busy/nodes": nodes}
+
+
 def write_eventful_run(folder):
     scribe = Scribe(folder, steps=10, model=MARKUP, config={"answer": GOLD})
     with closing(scribe.ledger) as ledger:
@@ -56,9 +60,11 @@ def write_eventful_run(folder):
         ledger.add_group(Failure("train/99", f"{GOLD} in {folder}"))
 
         play(scribe, ADA, [1.0, 1.0], budget=24)
-        scribe.step([play(scribe, ADA, [1.0, 0.0])], {"reward": 0.5, "loss": 0.25, f"reward/{MARKUP}": 1.0})
+        metrics = {"reward": 0.5, "accuracy": 0.5, "loss": 0.25, f"reward/{MARKUP}": 1.0}
+        scribe.step([play(scribe, ADA, [1.0, 0.0])], metrics | busy(30, 0, 1, 0.5))
         marked = play(scribe, BOB, [0.75, -0.5], place=MARKUP, answer=MARKUP)
-        scribe.step([marked], {"reward": 0.125, "loss": 0.5, f"reward/{MARKUP}": 0.0})
+        metrics = {"reward": 0.125, "accuracy": 0.5, "loss": 0.5, f"reward/{MARKUP}": 0.0}
+        scribe.step([marked], metrics | busy(10, 1, 1, 0.5))
         scribe.evaluate(0.75, {8: 9.0, 24: 23.0})
 
         ledger.keep_standing(ADA, Standing(64, 10_000))

@@ -152,6 +152,8 @@ def test_prometheus_reads_the_metrics(run):
         ("state", "training"): 1,
         ("step",): 2,
         ("nodes_present",): 3,
+        ("busy_ratio", "trainer"): 0.25,
+        ("train", "busy/trainer"): 1,
         ("nodes", "banned"): 1,
         ("leases_total", "rejected"): 1,
         ("credit_tokens_total",): 4 * len("It is 4.") + 2 * len(MARKUP),

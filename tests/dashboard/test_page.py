@@ -53,6 +53,8 @@ def test_on_a_phone_in_the_dark_one_can_follow_the_forger_from_its_ban_to_its_to
     with visit(browser, run.client, color_scheme="dark", viewport={"width": 360, "height": 740}) as page:
         expect(page.locator(".waiting")).to_have_text("Waiting for nodes to answer 3 leases.")
         expect(page.locator(".spread")).to_have_text("step 21 nodestep 11 nodenone yet1 node")
+        expect(page.locator(".busy")).to_have_text("trainer25%verifiers100%nodes50%")
+        assert drawn(page, "Verifiers busy") == {"training": [[1, 2], [1, 1]]}
         assert drawn(page, "Accuracy") == {"training": [[1, 2], [0.75, 0.5]], "held out": [[0, 2], [0.25, 0.75]]}
         assert drawn(page, "Thinking tokens")["held out, budget 8"] == [[0, 2], [20, 9]]
         page.get_by_text("More metrics").click()
@@ -110,6 +112,7 @@ def test_the_page_follows_a_live_run_and_says_when_it_has_lost_it(browser, tmp_p
         expect(page.locator("h1")).to_have_text("Step 1 of 10")
         expect(chart(page, "Loss").locator(".point")).to_have_count(1)
         assert drawn(page, "Loss") == {"training": [[1], [0.125]]}
+        expect(page.get_by_text("No step has measured it yet.")).to_be_visible()
 
         page.get_by_role("link", name="Episodes").click()
         expect(page.locator("tbody tr")).to_have_count(2)

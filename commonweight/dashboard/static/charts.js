@@ -20,6 +20,9 @@ const TRAINING = [
   { title: "Groups with equal rewards", metric: "sampled/flat_share", share: true },
   { title: "Episodes cut off", metric: "cut_off_share", share: true },
   { title: "Trainer's seconds a step", metric: "seconds" },
+  { title: "Trainer busy", metric: "busy/trainer", share: true },
+  { title: "Verifiers busy", metric: "busy/verifiers", share: true },
+  { title: "Nodes busy", metric: "busy/nodes", share: true },
 ];
 
 let plotly;

@@ -6,12 +6,12 @@ const POLICIES_SHOWN = 4;
 
 export function overviewPage() {
   const charts = new Charts();
-  const [progress, tiles, bans, outcomes, spread, events] = ["div.progress", "div.tiles", "div", "div", "div", "div"].map((each) => h(each));
+  const [progress, tiles, busy, bans, outcomes, spread, events] = ["div.progress", "div.tiles", "div", "div", "div", "div", "div"].map((each) => h(each));
   const element = h(
     "div.stack",
     h("section.card.hero", progress, tiles),
     charts.learning,
-    h("div.grid.swarm", card("Leases", outcomes, bans), card("Policies that nodes hold", spread), card("Events", events)),
+    h("div.grid.swarm", card("Busy, over the last steps", busy), card("Leases", outcomes, bans), card("Policies that nodes hold", spread), card("Events", events)),
     charts.training,
     charts.others,
   );
@@ -20,6 +20,7 @@ export function overviewPage() {
   async function update(run) {
     fill(progress, progressOf(run));
     fill(tiles, tilesOf(run));
+    fill(busy, busyOf(run));
     fill(outcomes, outcomesOf(run));
     fill(bans, run.last_ban && banOf(run.last_ban, run.standings.banned));
     fill(spread, spreadOf(run));
@@ -63,6 +64,13 @@ function bar(parts) {
   return h("div.bar", parts.map(([kind, size]) => size > 0 && h(`i.${kind}`, { style: { "flex-grow": size } })));
 }
 
+function busyOf({ busy }) {
+  const parts = Object.entries(busy);
+  if (!parts.length) return note("No step has measured it yet.");
+  const row = ([part, share]) => [h("span", part), bar([["accent", 100 * share], ["empty", 100 * (1 - share)]]), h("b.number", `${whole(100 * share)}%`)];
+  return h("div.shares.busy", parts.map(row));
+}
+
 function outcomesOf({ outcomes }) {
   const counts = Object.entries(outcomes).filter(([, count]) => count);
   if (!counts.length) return note("No lease has ended yet.");
@@ -91,7 +99,7 @@ function spreadOf({ spread, present, step }) {
     ...[["older", sum(held.slice(POLICIES_SHOWN)), "late"], ["none yet", present - sum(held), "lost"]].filter(([, nodes]) => nodes),
   ];
   const row = ([label, nodes, kind]) => [h("span", label), bar([[kind, nodes], ["empty", present - nodes]]), h("span.faint", counted(nodes, "node"))];
-  return h("div.spread", rows.map(row));
+  return h("div.shares.spread", rows.map(row));
 }
 
 function describe({ text, node, result }) {
