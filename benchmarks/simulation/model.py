@@ -79,7 +79,9 @@ class Verifier:
     async def calibrate(self, _: PolicyFiles, requests: list[TurnRequest], precision: Precision) -> Thresholds:
         return THRESHOLDS[precision]
 
-    async def replay(self, _: PolicyFiles, requests: list[TurnRequest], given: list[list[int]]) -> list[Replay]:
+    async def replay(
+        self, _: PolicyFiles, requests: list[TurnRequest], given: list[list[int]], cached: bool
+    ) -> list[Replay]:
         await asyncio.sleep(sum(map(len, given)) / self._tokens_per_second)
         replays = []
         for request, tokens in zip(requests, given, strict=True):

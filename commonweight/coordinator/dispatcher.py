@@ -21,8 +21,9 @@ from commonweight.coordinator.episodes import VerifiedTurn
 from commonweight.coordinator.folder import Signer
 from commonweight.coordinator.nodes import SILENCE_S, Nodes
 from commonweight.coordinator.publisher import Publisher
+from commonweight.coordinator.replay_queue import Submission
 from commonweight.coordinator.scheduler import ActiveTask, Grant, Scheduler, WantedTurn
-from commonweight.coordinator.verifier_pool import Submission, VerifierPool
+from commonweight.coordinator.verifier_pool import VerifierPool
 from commonweight.errors import ProtocolError
 from commonweight.ledger.records import Assignment
 from commonweight.ledger.writer import Ledger

@@ -17,6 +17,7 @@ from commonweight.environments.survey import Survey, survey
 from commonweight.environments.traces import Traces
 from commonweight.errors import UsageError
 from commonweight.model.config import longest_turn, portable
+from commonweight.model.worker import MODEST_CACHE_BYTES
 from commonweight.protocol.limits import MAX_TURN_TOKENS
 from commonweight.runtime.tasks import run_together
 from commonweight.trainer.client import TrainerClient
@@ -71,8 +72,8 @@ async def start_parts(config: RunConfig, data: Data, tokenizer: str | Path) -> A
         warm_up = _warm_up_batches(config, data.traces, chat)
 
         trainer = new_trainer(config)
-        threads = config.verification.threads
-        verifiers = [VerifierClient("auto", each, threads) for each in config.verifier_devices]
+        threads, cache_bytes = config.verification.threads, _verifier_cache_bytes(config)
+        verifiers = [VerifierClient("auto", each, threads, cache_bytes) for each in config.verifier_devices]
         for worker in (trainer, *verifiers):
             stack.push_async_callback(worker.stop)
         await run_together(*(worker.start() for worker in (trainer, *verifiers)))
@@ -92,6 +93,13 @@ def forcing_fault(config: RunConfig, chat: Chat) -> str | None:
         f"A thought that is cut at its budget of {largest} leaves no room for its ending and an answer in "
         f"{max_tokens} tokens; raise `sampling.max_tokens`."
     )
+
+
+def _verifier_cache_bytes(config: RunConfig) -> int | None:
+    """Return the bound on a verifier's cache. Only one with devices of its own may go by what they have free."""
+    if config.verification.cache_mb is not None:
+        return config.verification.cache_mb * 10**6
+    return None if config.devices.verifiers else MODEST_CACHE_BYTES
 
 
 def _context_length(model: str) -> int:

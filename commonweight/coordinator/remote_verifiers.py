@@ -6,7 +6,8 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from commonweight.coordinator.publisher import Publisher
-from commonweight.coordinator.verifier_pool import Submission, VerifierPool
+from commonweight.coordinator.replay_queue import Submission, VerifierState
+from commonweight.coordinator.verifier_pool import VerifierPool
 from commonweight.errors import ProtocolError
 from commonweight.model.config import vocab_size
 from commonweight.protocol.ids import PeerId
@@ -46,6 +47,17 @@ class _Loan:
             self.found[review.offset :] = review.page
 
 
+@dataclass
+class _Remote:
+    peer: PeerId
+    state: VerifierState
+    loan: _Loan | None = None
+
+    @property
+    def loan_s(self) -> float:
+        return min(max(2 * self.state.last_batch_s, _SHORTEST_LOAN_S), _LONGEST_LOAN_S)
+
+
 class RemoteVerifiers:
     """Owns the loans to verifiers on other machines. They do the asking, so they need no open port."""
 
@@ -53,8 +65,7 @@ class RemoteVerifiers:
         self.listed = listed
         self._pool = pool
         self._publisher = publisher
-        self._loans: dict[PeerId, _Loan] = {}
-        self._loan_s: dict[PeerId, float] = {}
+        self._remotes: dict[PeerId, _Remote] = {}
         self._finished = False
         self._changed = Change()
 
@@ -70,38 +81,47 @@ class RemoteVerifiers:
         if review.version != REVIEW_VERSION:
             older = "this verifier" if review.version < REVIEW_VERSION else "the coordinator"
             return Refusal(f"It and this verifier run different releases of Commonweight; upgrade {older}.")
-        if verifier not in self._loan_s:
-            self._loan_s[verifier] = _SHORTEST_LOAN_S
+        if verifier not in self._remotes:
+            self._remotes[verifier] = _Remote(verifier, self._pool.add_remote())
             log.info("Verifier %s has joined", verifier)
-        if loan := self._loans.get(verifier):
-            loan.add_page(review)
+        remote = self._remotes[verifier]
+        if remote.loan:
+            remote.loan.add_page(review)
         if review.more:
             return Case(self._publisher.wanted_on_verifiers())
-        if loan:
-            self._take_in(verifier, self._loans.pop(verifier))
+        self._take_in(remote)
 
         deadline = now() + (_LONG_POLL_S if review.latest in review.policies else _LONG_POLL_WHILE_FETCHING_S)
-        while not (batch := self._pool.take(self._loan_s[verifier], lambda each: each.policy.id in review.policies)):
+        remote.state.present_until = deadline + _LONG_POLL_S
+        while not (
+            batch := self._pool.take(remote.state, remote.loan_s, lambda each: each.policy.id in review.policies)
+        ):
             wanted = self._publisher.wanted_on_verifiers()
             if self._finished or next(iter(wanted), None) != review.latest or now() >= deadline:
                 return Case(wanted, finished=self._finished)
-            await wait_for_any(self._pool.changed, self._publisher.changed, self._changed, timeout_s=deadline - now())
-        return self._lend(verifier, batch)
+            timeout_s = min(deadline - now(), self._pool.recheck_s)
+            await wait_for_any(self._pool.changed, self._publisher.changed, self._changed, timeout_s=timeout_s)
+        return self._lend(remote, batch)
 
-    def _lend(self, verifier: PeerId, batch: list[Submission]) -> Case:
+    def _lend(self, remote: _Remote, batch: list[Submission]) -> Case:
         number = secrets.randbits(52)  # a count would start again with the coordinator, and match an old answer
-        self._loans[verifier] = _Loan(number, batch, now())
+        remote.loan = _Loan(number, batch, now())
+        remote.state.batches, remote.state.present_until = 1, now() + remote.loan_s
         exhibits = [Exhibit(each.lease.message, [turn.tokens for turn in each.result.turns]) for each in batch]
         return Case(self._publisher.wanted_on_verifiers(), number, batch[0].policy.id, exhibits)
 
-    def _take_in(self, verifier: PeerId, loan: _Loan) -> None:
-        """Pass a loan's replays on to be judged. If they are missing or unsound, its results wait again."""
+    def _take_in(self, remote: _Remote) -> None:
+        """End a loan, and pass its replays on to be judged. If they are missing or unsound, its results wait again."""
+        loan, remote.loan, remote.state.batches = remote.loan, None, 0
+        if loan is None:
+            return
         try:
             replays = unpack_replays(bytes(loan.found), loan.lengths, vocab_size(loan.batch[0].policy.message.config))
         except ProtocolError as error:
             if loan.found:
-                log.warning("Verifier %s handed in a replay that can't be used. %s", verifier, error)
+                log.warning("Verifier %s handed in a replay that can't be used. %s", remote.peer, error)
+            remote.state.load(None)  # it may have started afresh
             self._pool.give_back(loan.batch)
             return
+        remote.state.last_batch_s = now() - loan.lent_at
         self._pool.hand_in(loan.batch, replays)
-        self._loan_s[verifier] = min(max(2 * (now() - loan.lent_at), _SHORTEST_LOAN_S), _LONGEST_LOAN_S)

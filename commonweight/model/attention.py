@@ -9,13 +9,17 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 from torch.nn.functional import pad, scaled_dot_product_attention
 from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
+
+from commonweight.model.devices import send
 
 # These mix tokens only through plain softmax attention, and know positions only from `position_ids`.
 FAST_ARCHITECTURES = frozenset(
@@ -26,6 +30,9 @@ FAST_ARCHITECTURES = frozenset(
 )
 _IMPLEMENTATION = "commonweight"
 _MAX_KV_COPIES = 4  # of the row's keys and values that a prefix tree may gather at once
+_MAX_MASK_ELEMENTS = 2**26
+
+Tokens = NDArray[np.int64]
 
 
 class LayerInfo(NamedTuple):
@@ -59,27 +66,27 @@ def attend_causally(layer: LayerInfo, queries_NHQD: Tensor, keys_NGTD: Tensor, v
     """Return causal attention, [N, Q, H, D], for the queries of the last Q of the T tokens."""
     queries, keys = queries_NHQD.shape[2], keys_NGTD.shape[2]
     cached = keys - queries
-    mask_QT = None
-    if cached > queries or (layer.window and keys > layer.window):
-        mask_QT = causal_mask(torch.arange(cached, keys, device=keys_NGTD.device), keys, layer.window)
-    elif cached:  # the causal kernel skips half of its work, which pays for a few padded queries
-        queries_NHQD = pad(queries_NHQD, (0, 0, cached, 0))
     if not keys_NGTD.is_cpu:  # under GQA, most GPU kernels fall back to a whole score matrix
         group_size = queries_NHQD.shape[1] // keys_NGTD.shape[1]
         keys_NGTD, values_NGTD = (each.repeat_interleave(group_size, dim=1) for each in (keys_NGTD, values_NGTD))
-    attended_NHQD = scaled_dot_product_attention(
-        *(queries_NHQD, keys_NGTD, values_NGTD, mask_QT),
-        is_causal=mask_QT is None,
-        scale=layer.scale,
-        enable_gqa=keys_NGTD.is_cpu,
-    )
-    return attended_NHQD[:, :, -queries:].transpose(1, 2)
+    attend = partial(scaled_dot_product_attention, scale=layer.scale, enable_gqa=keys_NGTD.is_cpu)
+    if cached <= queries and keys <= (layer.window or keys):
+        if cached:  # the causal kernel skips half of its work, which pays for a few padded queries
+            queries_NHQD = pad(queries_NHQD, (0, 0, cached, 0))
+        return attend(queries_NHQD, keys_NGTD, values_NGTD, is_causal=True)[:, :, -queries:].transpose(1, 2)
+    blocks, end = [], cached
+    for block_NHQD in queries_NHQD.split(max(_MAX_MASK_ELEMENTS // keys, 1), dim=2):
+        start, end = end, end + block_NHQD.shape[2]
+        mask_QT = causal_mask(torch.arange(start, end, device=keys_NGTD.device), end, layer.window)
+        blocks.append(attend(block_NHQD, keys_NGTD[:, :, :end], values_NGTD[:, :, :end], mask_QT).transpose(1, 2))
+    return torch.cat(blocks, dim=1)
 
 
 def causal_mask(positions_Q: Tensor, keys: int, window: int | None) -> Tensor:
     """Return a boolean [Q, T]: which of the first `keys` positions the token at each of `positions_Q` attends to."""
-    distances_QT = positions_Q[:, None] - torch.arange(keys, device=positions_Q.device)
-    return (distances_QT >= 0) & (distances_QT < (window or keys))
+    keys_T = torch.arange(keys, device=positions_Q.device)
+    mask_QT = keys_T <= positions_Q[:, None]
+    return mask_QT & (keys_T > positions_Q[:, None] - window) if window else mask_QT
 
 
 def _attention_hook(
@@ -120,33 +127,36 @@ class PrefixTree:
     """
 
     def __init__(self) -> None:
-        self.tokens: list[int] = []
-        self._positions: list[int] = []
-        self._branch_lengths: list[int] = []
-        self._paths: list[list[int]] = []
+        self._branches: list[Tokens] = []
+        self._paths: list[Tokens] = []
+        self._last_T: Tokens = np.empty(0, np.int64)
+        self._size = 0
 
-    def add(self, context: list[int]) -> list[int]:
+    def add(self, context_T: Tokens) -> Tokens:
         """Add a context, and return the index in the row of each of its tokens."""
-        last = self._paths[-1] if self._paths else []
-        shared = shared_length([self.tokens[index] for index in last], context)
-        if shared == len(context):
-            return last[:shared]
-        self._paths.append([*last[:shared], *range(len(self.tokens), len(self.tokens) + len(context) - shared)])
-        self._branch_lengths.append(len(context) - shared)
-        self.tokens += context[shared:]
-        self._positions += range(shared, len(context))
-        return self._paths[-1]
+        shared = shared_length(self._last_T, context_T)
+        path_T = self._paths[-1][:shared] if shared else np.empty(0, np.int64)
+        if added := len(context_T) - shared:
+            path_T = np.concatenate([path_T, np.arange(self._size, self._size + added)])
+            self._paths.append(path_T)
+            self._branches.append(context_T[shared:])
+            self._last_T = context_T
+            self._size += added
+        return path_T
 
     def inputs(self, device: torch.device) -> dict[str, Any]:
         """Return the arguments of a forward pass over the row, for a model with the attention hook."""
-        tensor = partial(torch.tensor, device=device)
-        indices = tensor([index for path in self._paths for index in path])
-        return hooked_inputs(tensor([self.tokens]), tensor([self._positions]), partial(self._attend, indices))
+        positions = [np.arange(len(p) - len(b), len(p)) for p, b in zip(self._paths, self._branches, strict=True)]
+        tokens, positions_T, indices = (
+            tensor_on(device, np.concatenate(parts)) for parts in (self._branches, positions, self._paths)
+        )
+        return hooked_inputs(tokens[None], positions_T[None], partial(self._attend, indices))
 
     def _attend(self, indices: Tensor, layer: LayerInfo, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        indices = indices.to(keys.device)  # a model's layers may be on several
         lengths = [len(path) for path in self._paths]
-        branch_queries = queries.split(self._branch_lengths, dim=2)
-        if len(indices) > _MAX_KV_COPIES * len(self.tokens):
+        branch_queries = queries.split([len(branch) for branch in self._branches], dim=2)
+        if len(indices) > _MAX_KV_COPIES * self._size:
             # To bound memory, gather one branch's keys and values at a time, and again in the backward pass.
             attend = partial(checkpoint, _attend_to_path, layer, use_reentrant=False, preserve_rng_state=False)
             pairs = zip(branch_queries, indices.split(lengths), strict=True)
@@ -160,7 +170,13 @@ def _attend_to_path(layer: LayerInfo, queries: Tensor, keys: Tensor, values: Ten
     return attend_causally(layer, queries, keys.index_select(2, path), values.index_select(2, path))
 
 
-def shared_length(first: list[int], second: list[int]) -> int:
+def shared_length(first_T: Tokens, second_T: Tokens) -> int:
     """Return the length of the longest common prefix."""
-    pairs = enumerate(zip(first, second, strict=False))
-    return next((index for index, (a, b) in pairs if a != b), min(len(first), len(second)))
+    length = min(len(first_T), len(second_T))
+    differences = np.flatnonzero(first_T[:length] != second_T[:length])
+    return int(differences[0]) if len(differences) else length
+
+
+def tensor_on(device: torch.device, integers: ArrayLike) -> Tensor:
+    """Return token ids or indices on `device`, without waiting for it."""
+    return send(torch.from_numpy(np.asarray(integers, np.int64)), device)

@@ -1,10 +1,12 @@
-"""A cache of the keys and values of recent prefixes, so that a group or an episode prefills each token once."""
+"""An engine's cache of the keys and values of recent prefixes, so that it prefills each token once."""
 
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
+
+from commonweight.model.attention import shared_length
 
 _MAX_ENTRIES = 512  # each prompt is compared with all of them
 
@@ -27,7 +29,7 @@ class PrefixCache:
     def restore(self, tokens: list[int], cache: Tensor) -> int:
         """Copy the keys and values of the longest cached prefix of `tokens` into `cache`, and return its length."""
         tokens_T = np.array(tokens, dtype=np.int64)
-        lengths = [_shared_length(tokens_T, entry.tokens_T) for entry in self._entries]
+        lengths = [shared_length(tokens_T, entry.tokens_T) for entry in self._entries]
         if not (cached := max(lengths, default=0)):
             return 0
         self._entries.append(entry := self._entries.pop(lengths.index(cached)))
@@ -41,9 +43,3 @@ class PrefixCache:
         while self._entries and (total_bytes + prefix.nbytes > self._max_bytes or len(self._entries) >= _MAX_ENTRIES):
             total_bytes -= self._entries.pop(0).cache.nbytes
         self._entries.append(_Entry(np.array(tokens, dtype=np.int64), prefix.clone()))
-
-
-def _shared_length(first_T: NDArray[np.int64], second_T: NDArray[np.int64]) -> int:
-    length = min(len(first_T), len(second_T))
-    differences = np.flatnonzero(first_T[:length] != second_T[:length])
-    return int(differences[0]) if len(differences) else length

@@ -12,11 +12,12 @@ from contextlib import ExitStack, nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from commonweight.model.attention import PrefixTree, install_attention_hook, shared_length
+from commonweight.model.attention import PrefixTree, Tokens, install_attention_hook, shared_length, tensor_on
 
 _CPU_CHUNK_LOGITS = 2**24
 _ACCELERATOR_CHUNK_LOGITS = 2**27
@@ -63,11 +64,11 @@ class HiddenStates(NamedTuple):
     """The output head's input for a batch.
 
     `tokens_N` are the scored tokens, sequence by sequence, and `rows_N` gives the row of `hidden_RH` that predicts
-    each.
+    each. The rows stay on the host, so that cutting them into chunks waits for no device.
     """
 
     hidden_RH: Tensor
-    rows_N: Tensor
+    rows_N: Tokens
     tokens_N: Tensor
 
 
@@ -94,14 +95,15 @@ class Scorer:
     """Runs teacher-forced passes: `batches`, then `hidden_states` and `logit_chunks` for each batch.
 
     It puts `model` in evaluation mode, since with dropout no two passes would agree. Gradients flow if they are
-    enabled. Matrix products are autocast to `dtype`, if that is narrower than the model's own.
+    enabled. Matrix products are autocast to `dtype`, if that is narrower than the model's own. Contexts of up to
+    `max_packed_length` tokens can go through the attention hook.
     """
 
     def __init__(self, model: PreTrainedModel, dtype: torch.dtype = torch.float32) -> None:
         self._model = model.eval()
         narrower = dtype.itemsize < model.dtype.itemsize
         self._precision = partial(torch.autocast, model.device.type, dtype) if narrower else nullcontext
-        self._max_packed_length = _trained_length(model.config) if install_attention_hook(model) else 0
+        self.max_packed_length = _trained_length(model.config) if install_attention_hook(model) else 0
         self._head: nn.Module | None = model.get_output_embeddings()
         self._body_outputs: dict[nn.Module, object] = {}
         self.vocab_size, self._head_is_last = self._inspect_head()
@@ -113,9 +115,9 @@ class Scorer:
         """
         contexts = [sequence.context for sequence in sequences]
         batches: list[Batch] = []
-        previous: list[int] = []
+        previous: Tokens = np.empty(0, np.int64)
         for index in sorted(range(len(sequences)), key=lambda i: (sequences[i].temperature, contexts[i])):
-            sequence, context = sequences[index], contexts[index]
+            sequence, context = sequences[index], np.array(contexts[index], np.int64)
             if sequence.scored[0] < 1 or sequence.scored[-1] >= len(sequence.tokens):
                 raise ValueError("a scored token must lie in its sequence, after the first")
             shared = shared_length(previous, context)
@@ -123,7 +125,7 @@ class Scorer:
             if (
                 batches
                 and batches[-1].temperature == sequence.temperature
-                and max(len(previous), len(context)) <= self._max_packed_length
+                and max(len(previous), len(context)) <= self.max_packed_length
                 and (size := batches[-1].size + len(context) - shared) <= limit
             ):
                 last = batches.pop()
@@ -138,15 +140,16 @@ class Scorer:
         tree = PrefixTree()
         sources, tokens = [], []
         for sequence in batch.sequences:
-            path = tree.add(sequence.context)
-            sources += [path[index - 1] for index in sequence.scored]
-            tokens += [sequence.tokens[index] for index in sequence.scored]
-        inputs = (
-            tree.inputs(self._model.device) if self._max_packed_length else {"input_ids": self._tensor([tree.tokens])}
-        )
-        sources_R, rows_N = self._tensor(sources).unique(return_inverse=True)
-        with self._precision():
-            return HiddenStates(self._run_to_head(inputs)[sources_R], rows_N, self._tensor(tokens))
+            tokens_T, scored_N = np.array(sequence.tokens, np.int64), np.array(sequence.scored)
+            sources.append(tree.add(tokens_T[: scored_N[-1]])[scored_N - 1])
+            tokens.append(tokens_T[scored_N])
+        if self.max_packed_length:
+            hidden_TH = self.run_to_head(tree.inputs(self._model.device))
+        else:
+            hidden_TH = self.run_to_head({"input_ids": self._tensor([batch.sequences[0].context])})
+        sources_R, rows_N = np.unique(np.concatenate(sources), return_inverse=True)
+        device = hidden_TH.device
+        return HiddenStates(hidden_TH[tensor_on(device, sources_R)], rows_N, tensor_on(device, np.concatenate(tokens)))
 
     def logit_chunks(self, states: HiddenStates) -> Iterator[LogitsChunk]:
         """Apply the output head to a bounded number of rows at a time.
@@ -155,17 +158,18 @@ class Scorer:
         """
         on_cpu = states.hidden_RH.device.type == "cpu"
         chunk_tokens = max(1, (_CPU_CHUNK_LOGITS if on_cpu else _ACCELERATOR_CHUNK_LOGITS) // self.vocab_size)
-        order_N = states.rows_N.argsort(stable=True)
-        for indices_N in order_N.tensor_split(-(-len(order_N) // chunk_tokens)):
-            rows_N = states.rows_N[indices_N]
-            first, last = int(rows_N[0]), int(rows_N[-1])
+        order_N = states.rows_N.argsort(kind="stable")
+        for chunk_N in np.array_split(order_N, -(-len(order_N) // chunk_tokens)):
+            first, last = states.rows_N[chunk_N[[0, -1]]].tolist()
+            rows_N, indices_N = tensor_on(states.hidden_RH.device, [states.rows_N[chunk_N] - first, chunk_N])
             hidden_RH = states.hidden_RH[first : last + 1]
-            yield LogitsChunk(self._logits(hidden_RH), rows_N - first, states.tokens_N[indices_N], indices_N)
+            yield LogitsChunk(self._logits(hidden_RH), rows_N, states.tokens_N[indices_N], indices_N)
 
-    def _run_to_head(self, inputs: dict[str, Any]) -> Tensor:
+    def run_to_head(self, inputs: dict[str, Any]) -> Tensor:
         """Return the head's input, [T, H]. A hook captures it, and lets the head see only one token."""
         if self._head is None:
-            logits_TV: Tensor = self._model(**inputs, use_cache=False).logits[0]
+            with self._precision():
+                logits_TV: Tensor = self._model(**inputs, use_cache=False).logits[0]
             return logits_TV
         captured: list[Tensor] = []
 
@@ -173,7 +177,7 @@ class Scorer:
             captured.append(arguments[0][0])
             return arguments[0][:, :1]
 
-        with self._head.register_forward_pre_hook(capture):
+        with self._precision(), self._head.register_forward_pre_hook(capture):
             self._model(**inputs, use_cache=False)
         return captured[0]
 
@@ -215,7 +219,7 @@ class Scorer:
         return width, torch.equal(self._run_from_head(probe_RV.clone()).float(), probe_RV.float())
 
     def _tensor(self, values: list[int] | list[list[int]]) -> Tensor:
-        return torch.tensor(values, device=self._model.device)
+        return tensor_on(self._model.device, values)
 
 
 def _trained_length(config: PreTrainedConfig) -> int:

@@ -11,6 +11,7 @@ from commonweight.runtime.tasks import run_together
 from commonweight.runtime.workers import T, Worker, despite_crashes
 from commonweight.weights.store import file_id
 
+MODEST_CACHE_BYTES = 2 * 10**9  # for a verifier whose memory others may need
 _HASHING_THREADS = 4
 
 

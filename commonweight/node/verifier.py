@@ -95,4 +95,4 @@ async def _replay(verifier: VerifierClient, builder: RequestBuilder, case: Case,
             turns.append(unpack_tokens(packed))
     if any(max(turn) >= vocab_size(policy.config) for turn in turns):
         raise ProtocolError("An exhibit has token ids outside the model's vocabulary.")
-    return b"".join(replay.pack() for replay in await verifier.replay(policy, requests, turns))
+    return b"".join(replay.pack() for replay in await verifier.replay(policy, requests, turns, cached=True))

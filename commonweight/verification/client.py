@@ -63,12 +63,17 @@ def unpack_replays(packed: bytes, lengths: list[int], vocab_size: int) -> list[R
 class VerifierClient(PolicyWorker):
     """Runs a `Replayer` in its own process. Each call loads `policy` if need be, and survives a crash."""
 
-    def __init__(self, arithmetic: Arithmetic, devices: str, threads: int | None) -> None:
-        super().__init__("verifier", "commonweight.verification.replay:Replayer", arithmetic, devices, threads)
+    def __init__(
+        self, arithmetic: Arithmetic, devices: str, threads: int | None, cache_bytes: int | None = None
+    ) -> None:
+        target = "commonweight.verification.replay:Replayer"
+        super().__init__("verifier", target, arithmetic, devices, threads, cache_bytes)
 
-    async def replay(self, policy: PolicyFiles, requests: list[TurnRequest], tokens: list[list[int]]) -> list[Replay]:
-        """Score each request's `tokens` in one teacher-forced pass."""
-        return await self.call_on(policy, "replay", requests, tokens, returns=list[Replay])
+    async def replay(
+        self, policy: PolicyFiles, requests: list[TurnRequest], tokens: list[list[int]], cached: bool = False
+    ) -> list[Replay]:
+        """Score each request's `tokens`. If `cached`, what such calls on `policy` have read is not read again."""
+        return await self.call_on(policy, "replay", requests, tokens, cached, returns=list[Replay])
 
     async def calibrate(self, policy: PolicyFiles, requests: list[TurnRequest], precision: Precision) -> Thresholds:
         """Measure thresholds for nodes that compute in `precision`. Raises `UsageError` if the model overflows."""

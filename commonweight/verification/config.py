@@ -20,7 +20,18 @@ class VerificationConfig(Struct, frozen=True, kw_only=True, forbid_unknown_field
     trusted_nodes: Annotated[
         list[PeerId], Meta(max_length=1000, description="The ids of your own nodes, whose results skip the replay.")
     ] = []
-    device: Annotated[str, Meta(min_length=1, max_length=64, description="auto, cpu, mps, cuda or cuda:N.")] = "auto"
+    device: Annotated[
+        str,
+        Meta(
+            min_length=1,
+            max_length=256,
+            description="auto, cpu, mps, cuda or cuda:N; or several that share the model, as in cuda:0,cuda:1.",
+        ),
+    ] = "auto"
+    cache_mb: Annotated[
+        Annotated[int, Meta(ge=0, le=10**7)] | None,
+        Meta(description="Memory for each verifier's cache: by default 2,000, or half of what its own GPUs have free."),
+    ] = None
     threads: Annotated[
         Annotated[int, Meta(ge=1, le=1024)] | None, Meta(description="CPU threads; PyTorch chooses if left out.")
     ] = None

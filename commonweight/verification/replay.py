@@ -1,42 +1,45 @@
-"""The verifier's process: replays turns in one teacher-forced pass, for their margins and log-probabilities.
+"""The verifier's process: replays turns in teacher-forced passes, for their margins and log-probabilities.
 
-Axes: N scored tokens, R distinct positions that predict them, V vocabulary, K noise values.
+Axes: N scored tokens, V vocabulary, K noise values.
 """
 
-import hashlib
+from collections.abc import Iterator
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from commonweight.model.config import PolicyFiles
-from commonweight.model.loading import exact_policy
-from commonweight.model.scoring import Batch, ScoredSequence, Scorer
+from commonweight.model.loading import checksum, exact_policy
+from commonweight.model.reading import Reader
+from commonweight.model.scoring import HiddenStates, ScoredSequence, Scorer
 from commonweight.protocol.precision import Arithmetic, Precision
+from commonweight.protocol.reviews import FOUND
 from commonweight.protocol.thresholds import Thresholds
 from commonweight.rollout.interface import SampledTurn, TurnRequest
 from commonweight.rollout.sampling import gumbel_noise_of, margins, sample
-from commonweight.runtime.workers import raise_if_interrupted
 from commonweight.verification.calibration import calibrate, probe
-from commonweight.verification.client import Draw, Replay
-
-_CPU_BATCH_TOKENS = 512  # enough to keep its products efficient, and few enough to stay in its caches
-_ACCELERATOR_BATCH_TOKENS = 4096
-
-_CHECKSUM_ROWS = 1024  # at a time; each is widened to 64 bits, so that changed signs can't wrap around to nothing
-_INTEGER_OF_SIZE = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+from commonweight.verification.client import Replay
 
 
 class Replayer:
-    """Holds one policy at a time, whose logits are float32's by either `arithmetic`."""
+    """Holds one policy at a time, whose logits are float32's by either `arithmetic`.
 
-    def __init__(self, arithmetic: Arithmetic, devices: str, threads: int | None) -> None:
+    It keeps up to `cache_bytes` of what it has read under that policy; `Reader` has the default.
+    """
+
+    def __init__(
+        self, arithmetic: Arithmetic, devices: str, threads: int | None, cache_bytes: int | None = None
+    ) -> None:
         if threads:
             torch.set_num_threads(threads)
         self._policy = exact_policy(arithmetic, devices)
-        self._scorer: Scorer | None = None
+        self._cache_bytes = cache_bytes
+        self._reader: Reader | None = None
 
     def load(self, policy: PolicyFiles) -> None:
-        self._scorer = None  # it holds the old model, and two may not fit
+        self._drop_reader()
         self._policy.load(policy)
 
     def checksum(self) -> bytes:
@@ -45,7 +48,7 @@ class Replayer:
 
     def calibrate(self, requests: list[TurnRequest], precision: Precision) -> Thresholds:
         """Return thresholds for nodes that compute in `precision`. Raises `UsageError` if the model overflows in it."""
-        self._scorer = None
+        self._drop_reader()
         return calibrate(self._policy, requests, precision)
 
     def probe(self, requests: list[TurnRequest]) -> list[SampledTurn]:
@@ -53,56 +56,59 @@ class Replayer:
         return probe(self._policy.model, requests)
 
     @torch.no_grad()
-    def replay(self, requests: list[TurnRequest], tokens: list[list[int]]) -> list[Replay]:
-        """Return a replay for each request, in order. Each turn must have tokens, all inside the vocabulary."""
-        scorer = self._scorer = self._scorer or Scorer(self._policy.model)
-        sequences = [
-            ScoredSequence.of_turn(request.prompt, turn, request.temperature)
-            for request, turn in zip(requests, tokens, strict=True)
-        ]
-        replays: dict[int, Replay] = {}
-        on_cpu = self._policy.model.device.type == "cpu"
-        batches = scorer.batches(sequences, _CPU_BATCH_TOKENS if on_cpu else _ACCELERATOR_BATCH_TOKENS)
-        while batches:
-            raise_if_interrupted()
-            batch = batches.pop()
-            values_5N = _replay_batch(scorer, batch, [requests[index] for index in batch.indices])
-            if len(batch.sequences) > 1 and values_5N.isnan().any():
-                # A NaN spreads even through masked attention, and one turn must not spoil its neighbours.
-                batches += batch.unbatched()
-                continue
-            lengths = [len(tokens[index]) for index in batch.indices]
-            for index, turn_5N in zip(batch.indices, values_5N.split(lengths, dim=1), strict=True):
-                found, logprobs, raw, drawn, drawn_logprobs = turn_5N.tolist()
-                draws = {at: Draw(int(drawn[at]), drawn_logprobs[at]) for at, each in enumerate(found) if each > 0}
-                replays[index] = Replay(found, logprobs, raw, draws)
-        return [replays[index] for index in range(len(requests))]
+    def replay(self, requests: list[TurnRequest], tokens: list[list[int]], cached: bool = False) -> list[Replay]:
+        """Return a replay for each request, in order. Each turn must have tokens, all inside the vocabulary.
+
+        If `cached`, what earlier such calls have read is not read again.
+        """
+        reader = self._reader = self._reader or Reader(self._policy.model, self._cache_bytes)
+        found = _replay(reader, requests, tokens, cached)
+        for index, turn_N in enumerate(found):
+            # A NaN spreads even through masked attention, and one turn must not spoil those that share its prefix.
+            if (cached or len(found) > 1) and np.isnan(turn_N["margin"] + turn_N["raw_logprob"]).any():
+                reader.cache.clear()
+                [found[index]] = _replay(reader, [requests[index]], [tokens[index]], cached=False)
+        return [Replay.of_records(turn_N) for turn_N in found]
+
+    def _drop_reader(self) -> None:
+        """Free the cache, and let go of the model, as two may not fit."""
+        if self._reader:
+            self._reader.cache.clear()
+        self._reader = None
 
 
-def _replay_batch(scorer: Scorer, batch: Batch, requests: list[TurnRequest]) -> Tensor:
-    """Return each token's margin and two log-probabilities, and the winner and its log-probability, [5, N]."""
-    states = scorer.hidden_states(batch)
-    spans = [(each.seed, each.start, len(turn.scored)) for each, turn in zip(requests, batch.sequences, strict=True)]
+def _replay(
+    reader: Reader, requests: list[TurnRequest], tokens: list[list[int]], cached: bool
+) -> list[NDArray[np.void]]:
+    """Return each turn's `FOUND` records. Nothing waits for the device until all are copied from it, at the end."""
+    turns = [
+        ScoredSequence.of_turn(request.prompt, turn, request.temperature)
+        for request, turn in zip(requests, tokens, strict=True)
+    ]
+    order: list[int] = []
+    words: list[Tensor] = []
+    for indices, states in reader.read(turns, cached):
+        order += indices
+        spans = [(requests[index].seed, requests[index].start, len(tokens[index])) for index in indices]
+        words += _score(reader.scorer, states, requests[indices[0]].temperature, spans)
+    if not words:
+        return []
+    found_N = torch.cat(words).cpu().numpy().view(FOUND)[:, 0]
+    parts = np.split(found_N, np.cumsum([len(tokens[index]) for index in order])[:-1])
+    return [parts[place] for place in np.argsort(order)]
+
+
+def _score(
+    scorer: Scorer, states: HiddenStates, temperature: float, spans: list[tuple[bytes, int, int]]
+) -> Iterator[Tensor]:
+    """Yield the `FOUND` records of each chunk of tokens in turn, as 32-bit words. Each token has a row of its own."""
     noise_NK = gumbel_noise_of(spans, scorer.vocab_size, states.hidden_RH.device)
-    values_5N = noise_NK.new_empty(5, len(noise_NK))
+    temperature_1 = noise_NK.new_full((1,), temperature)  # a number would be copied to the device, which waits for it
     for chunk in scorer.logit_chunks(states):
-        race = chunk.logits_RV[chunk.rows_N], batch.temperature, noise_NK[chunk.indices_N]
-        raw_RV, drawn_N = chunk.logprobs_RV(), sample(*race)
-        logprobs_RV = raw_RV if batch.temperature == 1 else chunk.logprobs_RV(batch.temperature)
-        own = [margins(*race, chunk.tokens_N), chunk.gather(logprobs_RV), chunk.gather(raw_RV)]
-        drawn_N = drawn_N.clamp(max=scorer.vocab_size - 1)  # under NaN, padding can win
-        values_5N[:, chunk.indices_N] = torch.stack([*own, drawn_N.float(), logprobs_RV[chunk.rows_N, drawn_N]])
-    return values_5N.cpu()
-
-
-def checksum(model: torch.nn.Module) -> bytes:
-    """Return a checksum of a model's weights, for less than a forward pass costs.
-
-    Each row's bits are summed on its device. That finds accidents, such as any one changed value, but not forgery.
-    """
-    digest = hashlib.sha256()
-    for weights in model.state_dict().values():
-        words = torch.atleast_1d(weights).view(_INTEGER_OF_SIZE[weights.element_size()])
-        for rows in words.split(_CHECKSUM_ROWS):
-            digest.update(rows.sum(dim=-1, dtype=torch.int64).cpu().numpy().tobytes())
-    return digest.digest()
+        race = chunk.logits_RV, temperature_1, noise_NK[chunk.indices_N]
+        raw_NV = chunk.logprobs_RV()
+        logprobs_NV = raw_NV if temperature == 1 else chunk.logprobs_RV(temperature)
+        drawn_N = sample(*race).clamp(max=scorer.vocab_size - 1)  # under NaN, padding can win
+        own = margins(*race, chunk.tokens_N), chunk.gather(logprobs_NV), chunk.gather(raw_NV)
+        fields = *own, drawn_N.int(), logprobs_NV[chunk.rows_N, drawn_N]
+        yield torch.stack([field.view(torch.int32) for field in fields], dim=1)

@@ -77,9 +77,9 @@ class InProcess:
     def __init__(self, bench):
         self._bench, self.replays = bench, 0
 
-    async def replay(self, _files, requests, tokens):
+    async def replay(self, _files, requests, tokens, cached):
         self.replays += 1
-        return self._bench.replayer.replay(requests, tokens)
+        return self._bench.replayer.replay(requests, tokens, cached)
 
     async def checksum(self, _files):
         return self._bench.replayer.checksum()
@@ -215,9 +215,9 @@ async def test_a_ban_needs_a_second_replay(bench):
     """The verifier's first pass goes wrong, as failing hardware might make it."""
     sound = bench.verifier.replay
 
-    async def wrong_once(files, requests, tokens):
+    async def wrong_once(files, requests, tokens, cached):
         bench.verifier.replay = sound
-        return await sound(files, [replace(request, seed=bytes(32)) for request in requests], tokens)
+        return await sound(files, [replace(request, seed=bytes(32)) for request in requests], tokens, cached)
 
     bench.verifier.replay = wrong_once
     _, result = await bench.work(Identity.generate())

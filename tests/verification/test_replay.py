@@ -3,12 +3,13 @@ import math
 import pytest
 import torch
 from msgspec.structs import replace
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from commonweight.errors import CommonweightError
-from commonweight.model.loading import write_policy
+from commonweight.model.loading import checksum, write_policy
 from commonweight.rollout.interface import TurnRequest
 from commonweight.rollout.sampling import gumbel_noise, sample
-from commonweight.verification.replay import Replayer, checksum
+from commonweight.verification.replay import Replayer
 from tests.tiny import tiny_model
 
 ROUNDING = 1e-4
@@ -35,8 +36,8 @@ def published(seed=0, **settings):
     return model
 
 
-def replayer_of(model, folder, precision="float32", device="cpu"):
-    replayer = Replayer(precision, device, None)
+def replayer_of(model, folder, arithmetic="float32", device="cpu"):
+    replayer = Replayer(arithmetic, device, None)
     replayer.load(write_policy(model, folder))
     return replayer
 
@@ -83,21 +84,79 @@ def test_another_seed_temperature_prompt_or_model_shows_margins(replayer, weight
     assert sum(margin > 0.001 for margin in replay.margins) >= 3
 
 
-def test_a_new_policy_replaces_the_old(model, tmp_path):
+def test_a_new_policy_replaces_the_old_and_all_that_was_read_under_it(model, tmp_path):
     replayer = replayer_of(model, tmp_path / "old")
     for name, new in {"same shape": published(1), "deeper": published(2, num_hidden_layers=3)}.items():
         tokens, _ = draw(new, request(1))
-        assert max(replayer.replay([request(1)], [tokens])[0].margins) > 0.001
+        assert max(replayer.replay([request(1)], [tokens], cached=True)[0].margins) > 0.001
         replayer.load(write_policy(new, tmp_path / name))
-        assert max(replayer.replay([request(1)], [tokens])[0].margins) < ROUNDING
+        assert max(replayer.replay([request(1)], [tokens], cached=True)[0].margins) < ROUNDING
 
 
-def test_a_nan_is_reported_for_its_own_turn_alone(tmp_path):
+@pytest.mark.parametrize("cached", [False, True])
+def test_a_nan_is_reported_for_its_own_turn_alone(tmp_path, cached):
     model = published(tied=False)
     model.get_input_embeddings().weight.data[0] = math.nan
-    spoiled, sound = replayer_of(model, tmp_path).replay([request(1), request(2)], [[0, 1], [2, 3]])
+    spoiled, sound = replayer_of(model, tmp_path).replay([request(1), request(2)], [[0, 1], [2, 3]], cached)
     assert all(map(math.isnan, (spoiled.margins[1], spoiled.logprobs[1], spoiled.raw_logprobs[1])))
     assert all(map(math.isfinite, sound.margins + sound.logprobs + sound.raw_logprobs))
+
+
+def test_the_rest_of_a_cut_turn_goes_on_from_the_verifiers_own_draw(model, replayer):
+    honest, logits_NV = draw(model, request(1, temperature=0.6))
+    forged = [*honest[:5], (honest[5] + 1) % 300, *honest[6:]]
+    [cut] = replayer.replay([request(1, temperature=0.6)], [forged], cached=True)
+    assert min(cut.draws) == 5 and cut.draws[5].token == honest[5]
+    assert cut.draws[5].logprob == pytest.approx(float((logits_NV[5] / 0.6).log_softmax(-1)[honest[5]]), abs=ROUNDING)
+    rest = replace(request(1, [5, 6, 7, *honest[:6]], 0.6), start=6)
+    assert max(replayer.replay([rest], [honest[6:]], cached=True)[0].margins) < ROUNDING
+
+
+def test_a_replay_without_the_cache_is_not_misled_by_a_damaged_one(model, tmp_path):
+    replayer, (tokens, _) = replayer_of(model, tmp_path), draw(model, request(1))
+    replayer.replay([request(1)], [tokens], cached=True)
+    for segment in replayer._reader.cache._segments:
+        segment.hidden_TH.neg_()
+    assert max(replayer.replay([request(1)], [tokens], cached=True)[0].margins) > 0.1
+    assert max(replayer.replay([request(1)], [tokens])[0].margins) < ROUNDING
+
+
+class HostReads(TorchDispatchMode):
+    """Lists the operations whose result or its shape the host must have, and which on a GPU wait for it."""
+
+    def __init__(self):
+        super().__init__()
+        self.seen = []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        masked = func is torch.ops.aten.index.Tensor and any(i is not None and i.dtype == torch.bool for i in args[1])
+        varies = torch.Tag.dynamic_output_shape in func.tags and func is not torch.ops.aten.index.Tensor
+        if masked or varies or torch.Tag.data_dependent_output in func.tags:
+            self.seen.append(func)
+        return func(*args, **kwargs or {})
+
+
+def test_the_host_reads_nothing_from_the_device_inside_a_pass(replayer, monkeypatch):
+    monkeypatch.setattr("commonweight.model.scoring._CPU_CHUNK_LOGITS", 300 * 5)
+    replayer.replay([request(1)], [[1]])
+    copies = []
+    monkeypatch.setattr(torch.Tensor, "cpu", lambda tensor: copies.append(tensor.shape) or tensor)
+    with HostReads() as reads:
+        replayer.replay([request(n, range(n, 300)) for n in range(4)], [list(range(12))] * 4, cached=True)
+    assert (reads.seen, copies) == ([], [(48, 5)])
+
+
+@pytest.mark.gpu
+def test_a_gpu_is_waited_for_once_in_a_replay(model, tmp_path):
+    replayer = replayer_of(model, tmp_path, "auto", "cuda")
+    replayer.replay([request(1)], [[1, 2]], cached=True)
+    torch.cuda.set_sync_debug_mode("warn")
+    try:
+        with pytest.warns(UserWarning, match="synchronizing") as waits:
+            replayer.replay([request(n, range(n, 300)) for n in range(4)], [list(range(12))] * 4, cached=True)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert sum("called a synchronizing" in str(each.message) for each in waits) == 1
 
 
 def test_no_turns_and_no_policy(replayer):
@@ -107,12 +166,14 @@ def test_no_turns_and_no_policy(replayer):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("precision", "limit"), [("float32", 0.001), ("float16", 0.05), ("bfloat16", 0.5)])
-def test_a_gpu_replays_what_a_cpu_drew(model, tmp_path, precision, limit):
+@pytest.mark.parametrize("arithmetic", ["float32", "split"])
+def test_a_gpu_replays_what_a_cpu_drew(model, tmp_path, arithmetic):
     requests = [request(number) for number in range(4)]
     turns = [draw(model, each)[0] for each in requests]
-    replays = replayer_of(model, tmp_path, precision, "cuda").replay(requests, turns)
-    assert all(margin < limit for replay in replays for margin in replay.margins)
+    replayer = replayer_of(model, tmp_path, arithmetic, "cuda")
+    replayer.replay(requests, [turn[:5] for turn in turns], cached=True)
+    replays = replayer.replay(requests, turns, cached=True)
+    assert all(margin < 0.001 for replay in replays for margin in replay.margins)
 
 
 @pytest.fixture(params=["float32", "float16", "bfloat16"])

@@ -1,0 +1,158 @@
+"""The verifier's forward passes, which are of bounded size and read only the tokens that its cache lacks.
+
+Axes: T tokens, H hidden size, G key-value heads, D head size.
+"""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from commonweight.model.attention import LayerInfo, attend_causally, hooked_inputs, tensor_on
+from commonweight.model.radix_cache import Path, RadixCache, Segment
+from commonweight.model.scoring import HiddenStates, ScoredSequence, Scorer
+from commonweight.model.worker import MODEST_CACHE_BYTES
+from commonweight.runtime.workers import raise_if_interrupted
+
+_FREE_MEMORY_SHARE = 0.5  # the rest is for a pass, its logits, and a turn that is too long to keep
+
+_CPU_PASS_TOKENS = 512  # enough to keep its products efficient, and few enough to stay in its caches
+_ACCELERATOR_PASS_TOKENS = 4096
+# A longer turn is likely a finished thought, and ages faster in proportion, so that it goes before agents' turns.
+_SHORT_TURN_TOKENS = 1024
+
+
+class Reader:
+    """Computes the states that predict turns' tokens, and keeps up to `cache_bytes` of what it has read.
+
+    With no bound given, that is half of each GPU's free memory, or 2 GB on other devices. The model's weights must not
+    change. A turn that the attention hook can't serve is read whole, in one pass, and is not kept.
+    """
+
+    def __init__(self, model: PreTrainedModel, cache_bytes: int | None) -> None:
+        self.scorer = Scorer(model)
+        self._device = model.device
+        self._pass_tokens = _CPU_PASS_TOKENS if self._device.type == "cpu" else _ACCELERATOR_PASS_TOKENS
+        self.cache = RadixCache(self._tokens_that_fit(cache_bytes), self._pass_tokens)
+
+    def read(self, turns: Sequence[ScoredSequence], cached: bool) -> Iterator[tuple[list[int], HiddenStates]]:
+        """Yield a few turns at a time, of one temperature: their indices, and a row of states for each token.
+
+        Unless `cached`, the cache is neither read nor written.
+        """
+        hooked = []
+        for index, turn in enumerate(turns):
+            if turn.scored[-1] <= self.scorer.max_packed_length:
+                hooked.append(index)
+            else:
+                raise_if_interrupted()
+                yield [index], self.scorer.hidden_states(*self.scorer.batches([turn], 0))
+        cache = self.cache if cached else RadixCache(0, self._pass_tokens)
+        try:
+            yield from self._read_through(cache, turns, hooked)
+        except BaseException:
+            cache.clear()  # some segments may be unread
+            raise
+        cache.trim()
+
+    def _read_through(
+        self, cache: RadixCache, turns: Sequence[ScoredSequence], indices: list[int]
+    ) -> Iterator[tuple[list[int], HiddenStates]]:
+        tokens = {index: np.array(turns[index].tokens, np.int64) for index in indices}
+        indices = sorted(indices, key=lambda index: (turns[index].temperature, tokens[index].tobytes()))
+        # What later turns extend must not make room for earlier ones.
+        waiting = {index: cache.match(tokens[index][:-1]) for index in indices}
+        paths: dict[int, Path] = {}
+        unread: list[Segment] = []
+        for index, following in zip(indices, [*indices[1:], None], strict=False):
+            scored = turns[index].scored
+            if (aging := len(scored) / _SHORT_TURN_TOKENS) > 1:
+                unread += cache.insert(tokens[index][: scored[0]])[1]  # the rest of its group may want the prompt
+            paths[index], added = cache.insert(tokens[index][:-1], max(aging, 1))
+            unread += added
+            del waiting[index]
+            # Turns that are in the cache already count too, as each scored token takes noise and a state.
+            size = max(_length(unread), sum(len(turns[each].scored) for each in paths))
+            if (
+                following is None
+                or size >= self._pass_tokens
+                or turns[following].temperature != turns[index].temperature
+            ):
+                cache.trim([*paths.values(), *waiting.values()])
+                for segments in _passes(unread, self._pass_tokens):
+                    raise_if_interrupted()
+                    self._run(segments)
+                yield list(paths), _states([turns[each] for each in paths], list(paths.values()))
+                paths, unread = {}, []
+
+    def _run(self, segments: list[Segment]) -> None:
+        """Read segments in one pass, and give each its states. A parent comes before its children."""
+        tokens_T = np.concatenate([each.tokens_T for each in segments])
+        positions_T = np.concatenate([each.start + np.arange(len(each.tokens_T)) for each in segments])
+        row = tensor_on(self._device, np.stack([tokens_T, positions_T])).split(1)
+        attend = partial(_attend, {each: each.ancestors() for each in segments})
+        hidden_TH = self.scorer.run_to_head(hooked_inputs(row[0], row[1], attend))
+        for segment, own_TH in zip(segments, hidden_TH.split([len(each.tokens_T) for each in segments]), strict=True):
+            segment.hidden_TH = own_TH.clone()  # a view would keep the whole pass's
+
+    def _tokens_that_fit(self, cache_bytes: int | None) -> int:
+        """Read one token to learn what it takes on each device, and return how many the cache may hold."""
+        if not self.scorer.max_packed_length:
+            return 0
+        self._run([segment := Segment(np.zeros(1, np.int64))])
+        assert segment.hidden_TH is not None
+        token_bytes: Counter[torch.device] = Counter()
+        for states in (segment.hidden_TH, *segment.kv_2GTD.values()):
+            token_bytes[states.device] += states.nbytes
+        if cache_bytes is None and all(device.type == "cuda" for device in token_bytes):
+            return min(int(_FREE_MEMORY_SHARE * _free_bytes(device)) // size for device, size in token_bytes.items())
+        return (MODEST_CACHE_BYTES if cache_bytes is None else cache_bytes) // token_bytes.total()
+
+
+def _attend(ancestors: dict[Segment, Path], layer: LayerInfo, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+    """Keep each segment's keys and values, and have it attend to its ancestors' and its own."""
+    lengths, number = [len(segment.tokens_T) for segment in ancestors], layer.layer_idx
+    parts = (each.split(lengths, dim=2) for each in (queries, keys, values))
+    attended = []
+    for (segment, path), own_queries, *own in zip(ancestors.items(), *parts, strict=True):
+        kv_2GTD = segment.kv_2GTD[number] = torch.cat(own)
+        if path:
+            kv_2GTD = torch.cat([*(each.kv_2GTD[number][:, :, :length] for each, length in path), kv_2GTD], dim=2)
+        attended.append(attend_causally(layer, own_queries, kv_2GTD[:1], kv_2GTD[1:]))
+    return torch.cat(attended, dim=1)
+
+
+def _passes(segments: list[Segment], max_tokens: int) -> Iterator[list[Segment]]:
+    """Group segments, in order, into passes that end once they have `max_tokens`, so with under twice as many."""
+    first, size = 0, 0
+    for end, segment in enumerate(segments, 1):
+        size += len(segment.tokens_T)
+        if size >= max_tokens or end == len(segments):
+            yield segments[first:end]
+            first, size = end, 0
+
+
+def _states(turns: list[ScoredSequence], paths: list[Path]) -> HiddenStates:
+    """Gather the state before each of the turns' tokens."""
+    parts = []
+    for turn, path in zip(turns, paths, strict=True):
+        for segment, length in path:
+            assert segment.hidden_TH is not None
+            if (first := max(turn.scored[0] - 1 - segment.start, 0)) < length:
+                parts.append(segment.hidden_TH[first:length])
+    tokens_N = np.concatenate([turn.tokens[turn.scored[0] :] for turn in turns])
+    return HiddenStates(torch.cat(parts), np.arange(len(tokens_N)), tensor_on(parts[0].device, tokens_N))
+
+
+def _length(segments: list[Segment]) -> int:
+    return sum(len(segment.tokens_T) for segment in segments)
+
+
+def _free_bytes(device: torch.device) -> int:
+    """Return a GPU's free memory, with what PyTorch's allocator holds but does not use."""
+    free, _ = torch.cuda.mem_get_info(device)
+    return free + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
