@@ -7,7 +7,9 @@ from pathlib import Path
 import pytest
 import torch
 
+from commonweight.protocol.tokens import unpack_tokens
 from tests.commands import Daemon, report
+from tests.tiny import tiny_model
 from tests.toy import write_toy_inputs
 
 ROOT = Path(__file__).parents[2]
@@ -37,6 +39,16 @@ def test_it_follows_the_sampling_vectors(monkeypatch):
         logits = (7919 * torch.arange(given["vocab_size"]) % 1021) / 64 - 8
         token = sampling.choose(logits, given["temperature"], bytes.fromhex(given["seed"]), given["position"])
         assert token == vector["expected"]["token"]
+
+
+def test_it_goes_on_with_a_turn_that_was_cut(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "examples")
+    from minimal_node import sampling
+
+    model, turn = tiny_model("llama"), {"seed": bytes(32), "max_tokens": 8, "stop": []}
+    whole = unpack_tokens(sampling.generate(model, [1, 2], turn, 1.0)["tokens"])
+    rest = sampling.generate(model, [1, 2, *whole[:3]], turn | {"start": 3, "max_tokens": 5}, 1.0)
+    assert unpack_tokens(rest["tokens"]) == whole[3:]
 
 
 def test_it_does_all_the_work_of_a_real_run(tmp_path, monkeypatch):

@@ -1,7 +1,14 @@
+from dataclasses import replace
+
+import pytest
+
+from commonweight.coordinator.attempts import Attempts
 from commonweight.coordinator.pace import Pace
 from commonweight.coordinator.scheduler import (
     FOR_DEPENDABLE_S,
     FOR_HOLDER_S,
+    FOR_OTHERS_S,
+    SAME_POLICY_TOKENS,
     ActiveTask,
     NodeCapacity,
     Scheduler,
@@ -13,7 +20,7 @@ HELD = {"old": 3, "new": 4}
 
 
 def want(scheduler, name, members=4, max_tokens=10, holder=None, **settings):
-    task = ActiveTask(name, 1.0, **settings)
+    task = ActiveTask(name, 1.0, members, **settings)
     for member in range(members):
         scheduler.want(WantedTurn(task, member, 0, Context(None, b"abcd"), None, 10, max_tokens, [], holder), 0.0)
 
@@ -147,3 +154,89 @@ def test_newcomers_hold_turns_of_half_the_tasks_while_established_nodes_are_here
     for each in held:
         scheduler.release(each)
     assert share(1) == (1, 0) and share(1000)[0] > 80
+
+
+def with_dependable(*nodes, held=HELD, episodes_per_step=64):
+    scheduler = Scheduler(episodes_per_step)
+    for node in nodes:
+        grant(scheduler, node, held, turns=0, established=True)
+    return scheduler
+
+
+def test_a_node_begins_half_of_a_group_and_the_rest_only_if_no_other_takes_it():
+    scheduler = with_dependable("a", "b")
+    want(scheduler, "x", max_tokens=100)
+    want(scheduler, "y", max_tokens=100)
+    want(scheduler, "too short to select in")
+    assert scheduler.leases_wanted(0) == 5
+    assert [len(each.turns) for each in grant(scheduler, "a", established=True)] == [2, 2, 4]
+    assert grant(scheduler, "a", now=1, established=True) == []
+    [other_half] = grant(scheduler, "b", turns=2, now=1, established=True)
+    assert other_half.task.first_nodes == {0: "a", 1: "a", 2: "b", 3: "b"}
+    assert shape(grant(scheduler, "a", now=FOR_OTHERS_S, established=True)) == [("y", 2, "new", 0)]
+
+
+def test_a_node_that_is_alone_takes_whole_groups():
+    scheduler = with_dependable("a")
+    want(scheduler, "x", max_tokens=100)
+    assert shape(grant(scheduler, "a", established=True)) == [("x", 4, "new", 0)]
+
+
+@pytest.mark.parametrize(("nodes", "trusted", "turns"), [(4, False, 100), (100, False, 20), (100, True, 200)])
+def test_one_key_has_a_bounded_share_of_a_batch_while_others_are_here(nodes, trusted, turns):
+    def taken(now):
+        grants = grant(scheduler, "0", turns=1000, now=now, established=True, trusted=trusted)
+        return sum(len(each.turns) for each in grants)
+
+    scheduler = with_dependable(*map(str, range(nodes)), episodes_per_step=200)
+    for number in range(50):
+        want(scheduler, str(number))
+    assert (taken(0), taken(1), taken(FOR_OTHERS_S)) == (turns, 0, 200 - turns)
+
+
+@pytest.mark.parametrize(("max_tokens", "waits"), [(SAME_POLICY_TOKENS, True), (SAME_POLICY_TOKENS + 1, False)])
+def test_a_short_turn_is_leased_again_on_its_own_policy_while_a_node_has_that(max_tokens, waits):
+    scheduler = with_dependable("a", "b")
+    want(scheduler, "x", members=1, max_tokens=max_tokens)
+    [turn] = grant(scheduler, "a", {"old": 3}, established=True)[0].turns
+    assert scheduler.may_lease_again_on("old") == waits
+    scheduler.want(turn, 0.0)
+    if waits:
+        assert grant(scheduler, "a", {"new": 4}, established=True) == []
+    assert shape(grant(scheduler, "b", established=True)) == [("x", 1, "old" if waits else "new", 1)]
+    scheduler.want(turn, 20.0)
+    assert shape(grant(scheduler, "a", {"new": 4}, now=20, established=True)) == [("x", 1, "new", 2)]
+
+
+def test_a_turn_goes_back_to_the_node_that_wasted_it_only_if_no_other_takes_it():
+    scheduler = with_dependable("a", "b")
+    want(scheduler, "x", members=1)
+    [turn] = grant(scheduler, "a", established=True)[0].turns
+    turn.attempts.fail_on_node("a", established=True)
+    scheduler.want(turn, 0.0)
+    assert grant(scheduler, "a", established=True) == []
+    grant(scheduler, "b", turns=0, now=FOR_DEPENDABLE_S, established=True)
+    assert grant(scheduler, "a", now=FOR_DEPENDABLE_S, established=True)
+
+
+@pytest.mark.parametrize(("spoiled", "taker"), [(False, "a"), (True, "b")])
+def test_the_rest_of_a_cut_turn_goes_to_its_node_unless_that_spoiled_it_and_never_to_an_older_release(spoiled, taker):
+    scheduler = with_dependable("a", "b")
+    want(scheduler, "x", members=1)
+    [turn] = grant(scheduler, "a", established=True)[0].turns
+    turn.attempts.wasted_by.update(["a"] * spoiled)
+    scheduler.want(replace(turn, start=3, holder="a"), 0.0)
+    assert grant(scheduler, taker, established=True, continues=False) == []
+    assert grant(scheduler, {"a": "b", "b": "a"}[taker], established=True) == []
+    assert grant(scheduler, taker, established=True)[0].turns[0].start == 3
+
+
+def test_a_turn_gets_a_new_seed_only_once_it_has_broken_several_established_nodes():
+    attempts = Attempts()
+    for key in range(1000):
+        attempts.fail_on_node(str(key), established=False)
+    for node in "aabbc":
+        attempts.fail_on_node(node, established=True)
+    assert attempts.draw == 0
+    attempts.fail_on_verifier()
+    assert attempts.draw == 1

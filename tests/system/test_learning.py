@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from commonweight.errors import UnreachableError
 from commonweight.ledger.reader import read_ledger
-from commonweight.ledger.records import Group, Step
+from commonweight.ledger.records import Assignment, Group, Step
 from commonweight.model.shards import to_bfloat16
 from commonweight.node.client import CoordinatorClient
 from commonweight.protocol.envelope import sign
@@ -121,7 +121,7 @@ def test_nodes_and_ledger_agree_on_credit_and_on_outcomes(swarm):
 
 
 def test_only_fresh_accepted_work_is_trained_on_and_nodes_work_while_the_trainer_steps(swarm):
-    lags, seeds = set(), []
+    lags, seeds = set(), set()
     with read_ledger(swarm.run) as ledger:
         for step in ledger.records(Step):
             groups = [msgspec.json.decode(ledger.data(cid), type=Group) for cid in step.groups]
@@ -129,9 +129,11 @@ def test_only_fresh_accepted_work_is_trained_on_and_nodes_work_while_the_trainer
                 lease = ledger.message(cid, Lease).message
                 assert ledger.verdict_on(cid).message.outcome == "accepted" and lease.node != swarm.forger["id"]
                 lags.add(step.step - 1 - ledger.message(lease.policy, Manifest).message.step)
-        seeds = [turn.seed for lease in ledger.messages(Lease) for turn in lease.message.turns]
+        for each in ledger.records(Assignment):
+            turns = ledger.message(each.lease, Lease).message.turns
+            seeds |= {((each.task, *slot), turn.seed) for slot, turn in zip(each.slots, turns, strict=True)}
     assert lags == {0, 1}
-    assert len(set(seeds)) == len(seeds) > STEPS * 64
+    assert len({seed for _, seed in seeds}) == len({slot for slot, _ in seeds}) == len(seeds) > STEPS * 64
 
 
 def test_a_person_can_see_why(swarm):

@@ -128,12 +128,14 @@ class Bench:
         return next(iter(self.dispatcher.issue(node.peer_id, ASK, TERMS)), None)
 
     async def work(self, node, alter=lambda request: request):
+        return await self.answer(node, await self.lease(node), alter)
+
+    async def answer(self, node, lease, alter=lambda request: request):
         """A fresh node each time, which must ask for earlier contexts."""
 
         async def recall(cid):
             return self.ledger.context(cid)
 
-        lease = await self.lease(node)
         requests = await RequestBuilder(recall).build(lease.message, self.files.config, 10_000)
         sampled = self.engine.generate([alter(request) for request in requests])
         turns = [TurnResult(pack_tokens(turn.tokens), fingerprint(turn.logprobs)) for turn in sampled]
