@@ -166,12 +166,24 @@ def _find_cuts(
         start, end = end, end + length
         over = np.flatnonzero(outliers_T[start:end] | (margins_T[start:end] > thresholds.tolerances(length)))
         if len(over):
-            kept = int(over[0])
+            kept = _exact_end(margins_T[start:end], int(over[0]))
             token = replay.draws[kept].token if margins_T[start + kept] else int(tokens_T[start + kept])
             cuts.append(Cut(turn, kept, token))
-            if outliers_T[start + kept] or length - kept > max(kept, EXACT_TOKENS):
+            if outliers_T[start + over[0]] or length - kept > max(kept, EXACT_TOKENS):
                 spoiled.add(turn)
     return cuts, frozenset(spoiled)
+
+
+def _exact_end(margins_T: NDArray[np.float64], kept: int) -> int:
+    """Move a cut back until the `EXACT_TOKENS` before it have no margin.
+
+    The turn may end at the cut, or soon after. A forger could otherwise pad a turn to have a flipped answer tolerated.
+    """
+    for index in np.flatnonzero(margins_T[:kept])[::-1].tolist():
+        if kept - index >= EXACT_TOKENS:
+            break
+        kept = index
+    return kept
 
 
 def _all_tokens(result: Result) -> NDArray[np.uint32]:

@@ -93,6 +93,13 @@ def test_the_tolerance_grows_with_what_a_cut_would_waste():
     assert (found.cuts, found.spoiled) == ([Cut(0, 15_800, DRAWN)], set())
 
 
+def test_padding_a_turn_does_not_get_a_flip_near_its_true_end_tolerated():
+    thresholds, flip, in_place_of_the_stop = THRESHOLDS["float16"], [1e-4], [5.0]
+    apart = [0.0] * (EXACT_TOKENS - 2)
+    margins = flip + [0.0] + apart + flip + apart + flip + apart + in_place_of_the_stop + [0.0] * 5000
+    assert finding(thresholds, margins).cuts == [Cut(0, EXACT_TOKENS, DRAWN)]
+
+
 def test_a_cut_that_throws_most_of_a_long_turn_away_spoils_it():
     thresholds = THRESHOLDS["float16"]
     assert finding(thresholds, [0.0] * 50 + [0.99 * thresholds.margin] + [0.0] * 100).spoiled == {0}

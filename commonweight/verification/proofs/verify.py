@@ -18,7 +18,7 @@ from commonweight.model.config import PolicyFiles, longest_turn, vocab_size
 from commonweight.protocol import limits
 from commonweight.protocol.ids import Cid
 from commonweight.protocol.messages import WEIGHT_KINDS, Check, Outcome, Verdict
-from commonweight.protocol.thresholds import MAX_NATS
+from commonweight.protocol.thresholds import EXACT_TOKENS, MAX_NATS
 from commonweight.protocol.tokens import unpack_tokens
 from commonweight.rollout.interface import TurnRequest
 from commonweight.verification.checks import Finding, check_replay, check_shape, kept_lengths, used_tokens
@@ -136,14 +136,15 @@ def _faults_in_turns(proof: OpenedProof, finding: Finding, rounding: Tolerances)
     for index, turn in enumerate(proof.result.message.turns):
         tokens, cut = unpack_tokens(turn.tokens), cuts.get(index)
         start, end, kept = end, end + len(tokens), cut.kept if cut else len(tokens)
-        margins_T = finding.margins_T[start:end]
-        excess_T = margins_T - thresholds.tolerances(len(tokens))
+        margins_T, tolerances_T = finding.margins_T[start:end], thresholds.tolerances(len(tokens))
         gap_excess_T = finding.gaps_T[start:end] - thresholds.fingerprint_gap
-        over_T = (excess_T > rounding.margin) | (gap_excess_T > rounding.gap)
+        if cut:
+            changes_nothing = cut.token == tokens[kept] and gap_excess_T[kept] < -rounding.gap
+            faults["turns were cut at a token that was right"] += int(changes_nothing)
+            tolerances_T[max(kept - EXACT_TOKENS + 1, 0) :] = 0
+        over_T = (margins_T - tolerances_T > rounding.margin) | (gap_excess_T > rounding.gap)
         faults["tokens are further off than rounding explains"] += int(over_T[:kept].sum())
         largest = max(largest, float(margins_T[:kept].max(initial=0)))
-        if cut and gap_excess_T[kept] < -rounding.gap:
-            faults["turns were cut for no cause"] += int(cut.token == tokens[kept] or excess_T[kept] < -rounding.margin)
     return faults, largest
 
 
