@@ -10,8 +10,9 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 from msgspec.structs import replace
 
 from commonweight.cli.output import print_table
-from commonweight.coordinator.config import DevicesConfig, load_config
-from commonweight.coordinator.placement import placement, trainer_bytes
+from commonweight.coordinator.config import DevicesConfig, RunConfig, load_config
+from commonweight.coordinator.placement import on_gpus, placement, trainer_bytes
+from commonweight.model.worker import Gpu
 from commonweight.runtime.terminal import human_bytes
 
 EXAMPLES = Path(__file__).parents[1] / "examples" / "sizes"
@@ -19,6 +20,9 @@ EXAMPLES = Path(__file__).parents[1] / "examples" / "sizes"
 _PATCH_SHARE = 0.0011  # what weights.py measures at a learning rate of 1e-6, on a 135M model
 _RESULT_BYTES_PER_TOKEN = 6
 _HEAD_WIDTH = 128
+_PROMPT_TOKENS = 1000
+_REPLAY_PASS_TOKENS = 8192  # a verifier's pass has fewer
+_LOGITS_BYTES = 6 * 4 * 2**27  # a chunk of float32 logits, and what is made of it
 
 
 class Shape(NamedTuple):
@@ -37,6 +41,16 @@ class Shape(NamedTuple):
     def parameters(self) -> int:
         return 2 * self.vocabulary * self.hidden + sum(rows * columns for rows, columns in self.linear_layers)
 
+    @property
+    def cache_values(self) -> int:
+        """The keys and values of one token."""
+        return 2 * self.layers * self.key_heads * _HEAD_WIDTH
+
+    @property
+    def layer_bytes(self) -> int:
+        """What a layer makes of one token, rounded up from what autograd saves of a Qwen3 layer in bfloat16."""
+        return 43 * self.hidden + 10 * self.inner
+
     def adapter_parameters(self, rank: int) -> int:
         return rank * sum(map(sum, self.linear_layers))
 
@@ -48,20 +62,42 @@ SHAPES = {
 }
 
 
+def training_bytes(shape: Shape, config: RunConfig, longest: int) -> int:
+    """Return what a rank's largest pass takes: a full micro-batch, or a turn so long that its layers are recomputed."""
+    kept = config.train.micro_batch_tokens * shape.layers * shape.layer_bytes
+    recomputed = longest * (4 * shape.layers * shape.hidden + 2 * shape.layer_bytes)
+    if len(config.trainer_devices) == 1:
+        copies = 2 * shape.parameters  # autocast's, in bfloat16
+    else:  # the embeddings and head, gathered: frozen in bfloat16, or in float32 with gradients
+        copies = 2 * shape.vocabulary * shape.hidden * (2 if config.train.lora else 8)
+    return copies + max(kept, recomputed) + _LOGITS_BYTES
+
+
+def replay_bytes(shape: Shape, devices: int, longest: int) -> int:
+    """Return what the longest turn takes on a verifier's device: float32 keys, values and states, and one pass."""
+    held = 4 * longest * (shape.cache_values // devices + 4 * shape.hidden)
+    return held + 2 * _REPLAY_PASS_TOKENS * shape.layer_bytes + _LOGITS_BYTES
+
+
 def sizes_of(name: str) -> dict[str, float]:
     shape, config = SHAPES[name], load_config(EXAMPLES / f"{name}.toml")
     adapter = shape.adapter_parameters(config.train.lora.rank) if config.train.lora else 0
+    config = on_gpus(config, [Gpu("cuda:0", "", 80 * 10**9)])
     placed = placement(config, shape.parameters, adapter)
+    rank, verifier = (
+        next(each.memory_bytes for each in placed if part in each.part) for part in ("trainer", "verifier")
+    )
+    longest, devices = _PROMPT_TOKENS + config.sampling.max_tokens, len(config.verifier_devices[0].split(","))
     all_weights = replace(config, train=replace(config.train, lora=None), devices=DevicesConfig())
     tokens = config.train.groups_per_step * config.sampling.group_size * config.sampling.max_tokens
-    gathered = (len(config.trainer_devices) > 1) * 2 * shape.vocabulary * shape.hidden
     return {
         "trainer, all weights, over all ranks": trainer_bytes(all_weights, shape.parameters, 0),
-        "a rank of the example's trainer": next(each for each in placed if "trainer" in each.part).memory_bytes,
-        "and what it gathers whole": gathered * (2 if adapter else 8),  # frozen bfloat16, or float32 with gradients
-        "the verifier that calibrates": max(each.memory_bytes for each in placed if "verifier" in each.part),
+        "a rank of the example's trainer": rank,
+        "a rank in its largest pass": rank + training_bytes(shape, config, longest),
+        "a verifier's weights, on each of its devices": verifier,
+        "that device with the longest turn": verifier + replay_bytes(shape, devices, longest),
         "a node's weights, and its first download": 2 * shape.parameters,
-        "a node's cache for 1,000 tokens": 1000 * 2 * 2 * shape.layers * shape.key_heads * _HEAD_WIDTH,
+        "a node's cache for 1,000 tokens": 1000 * 2 * shape.cache_values,
         "to each node, each step": 2 * adapter or 2 * shape.parameters * _PATCH_SHARE,
         "from all nodes, each step, at most": _RESULT_BYTES_PER_TOKEN * tokens,
     }

@@ -7,6 +7,7 @@ from argparse import Namespace
 from commonweight.coordinator.config import load_config
 from commonweight.coordinator.launch import launch
 from commonweight.coordinator.membership import allow
+from commonweight.coordinator.placement import place_local_nodes
 from commonweight.dashboard.child import dashboard
 from commonweight.node.daemon import start_local_nodes
 from commonweight.protocol.invite import Invite
@@ -23,10 +24,11 @@ def run(options: Namespace) -> None:
         async with dashboard(options.dir, config.dashboard, config.metrics) as serve, Children() as children:
 
             async def on_invite(invite: Invite) -> None:
+                places = await place_local_nodes(config, options.local_nodes)
                 await serve()
                 log.info("Volunteers join with `commonweight node INVITE`, where INVITE is:")
                 print(invite, flush=True)
-                local = await start_local_nodes(children, invite, options.dir / "nodes", options.local_nodes)
+                local = await start_local_nodes(children, invite, options.dir / "nodes", places)
                 for peer in local if config.verification.invite_only else []:
                     allow(options.dir, peer)
 

@@ -1,4 +1,4 @@
-"""A volunteer's commands: `node` and `clear-cache`."""
+"""A volunteer's commands: `node`, `id` and `clear-cache`."""
 
 import asyncio
 import logging
@@ -10,7 +10,7 @@ from pathlib import Path
 from commonweight.errors import CommonweightError, UsageError
 from commonweight.ledger.reader import LEDGER_NAME
 from commonweight.model.worker import find_gpus
-from commonweight.node.daemon import KEY_NAME, NodeSettings, volunteer
+from commonweight.node.daemon import KEY_NAME, NodeSettings, node_identity, volunteer
 from commonweight.node.resources import ResourceCaps
 from commonweight.protocol.invite import Invite
 from commonweight.protocol.limits import MAX_NAME_CHARACTERS
@@ -28,7 +28,9 @@ def node(options: Namespace) -> None:
     """Run a node, or one for each of several devices."""
     invite = Invite.parse(options.invite)
     stop_with_parent_if_child()
-    caps = ResourceCaps(options.max_upload, options.max_download, options.max_disk, options.max_memory)
+    caps = ResourceCaps(
+        options.max_upload, options.max_download, options.max_disk, options.max_memory, options.max_engine_memory
+    )
     if options.device == "all" or "," in options.device:
         run_until_stopped(lambda _: _one_node_for_each_device(options))
         return
@@ -40,12 +42,17 @@ def node(options: Namespace) -> None:
         options.threads,
         options.engine,
         options.tensor_parallel,
+        options.exact,
         listen=options.listen,
         announce=options.announce,
         name=options.name,
         caps=caps,
     )
     run_until_stopped(lambda _: volunteer(invite, settings))
+
+
+def print_id(options: Namespace) -> None:
+    print(node_identity(options.home).peer_id)
 
 
 def clear_cache(options: Namespace) -> None:
@@ -92,8 +99,9 @@ def _flags_for_device(options: Namespace, number: int, device: str, count: int) 
         "max-download": options.max_download and f"{options.max_download / count / 1000:.3f}kB/s",
         "max-disk": options.max_disk and f"{options.max_disk / count / 1000:.3f}kB",
         "max-memory": options.max_memory and f"{options.max_memory / 1000:.3f}kB",
+        "max-engine-memory": options.max_engine_memory and f"{options.max_engine_memory / 1000:.3f}kB",
     }
-    flags = [f"--{flag}={value}" for flag, value in values.items() if value]
+    flags = [f"--{flag}={value}" for flag, value in values.items() if value] + ["--exact"] * options.exact
     if number == 0:
         flags += [f"--{flag}={address}" for flag in ("listen", "announce") for address in getattr(options, flag)]
     return [options.invite, *flags]

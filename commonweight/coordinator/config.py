@@ -5,6 +5,7 @@ import os
 import re
 import tomllib
 from collections.abc import Iterator, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
@@ -23,7 +24,7 @@ from commonweight.verification.config import VerificationConfig
 
 USUAL_ADDRESS = "127.0.0.1:7470"
 
-_Part = TypeVar("_Part", TrainConfig, VerificationConfig, JudgeConfig)
+OnDevice = TypeVar("OnDevice", TrainConfig, VerificationConfig, JudgeConfig)
 
 _MAX_PROCESSES = 64
 _MAX_BYTES = 1_000_000
@@ -82,24 +83,35 @@ class DevicesConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
         str | None, Meta(description="This machine's HOST:PORT, on a private network, where they meet.")
     ] = None
     verifiers: Annotated[
+        list[Annotated[str, Meta(max_length=256)]],
+        Meta(
+            max_length=_MAX_PROCESSES,
+            description="One replay process for each, in place of `verification.device`. "
+            'An entry such as "cuda:4,cuda:5" divides the model between its devices.',
+        ),
+    ] = []
+    nodes: Annotated[
         list[str],
-        Meta(max_length=_MAX_PROCESSES, description="One replay process on each, in place of `verification.device`."),
+        Meta(
+            max_length=_MAX_PROCESSES,
+            description="Local nodes take these in turn; `eval` and `check` sample on the first. "
+            "Without it, the trainer's first device.",
+        ),
     ] = []
     judge: Annotated[str | None, Meta(description="For every local judge, in place of its own `device`.")] = None
 
     def __post_init__(self) -> None:
-        for name in (*self.trainer, *self.verifiers, *([] if self.judge is None else [self.judge])):
+        verifiers = [entry.split(",") for entry in self.verifiers]
+        for name in (*self.trainer, *chain(*verifiers), *self.nodes, *([] if self.judge is None else [self.judge])):
             if not re.fullmatch(r"cpu|mps|cuda(:(0|[1-9][0-9]{0,3}))?", name):
                 raise ValueError(f"{name[:40]!r} is not a device; use cpu, mps, cuda or cuda:N")
         if self.trainer_machines > 1 and not is_meeting(self.trainer_meeting or ""):
             raise ValueError("`trainer_machines` needs a `trainer_meeting`, such as 10.0.0.1:29500")
         if "mps" in self.trainer and len(self.trainer) * self.trainer_machines > 1:
             raise ValueError("the trainer can't be divided on mps; give it one device")
-        ranks = [full_name(name) for name in self.trainer]
-        if len({name.partition(":")[0] for name in ranks}) > 1:
-            raise ValueError("`trainer` mixes kinds of device; list only GPUs, or only cpu")
-        if shared := next((name for name in ranks if name != "cpu" and ranks.count(name) > 1), None):
-            raise ValueError(f"`trainer` names {shared} twice; each rank needs a GPU of its own")
+        _check_divided("`trainer`", self.trainer)
+        for names in verifiers:
+            _check_divided("an entry of `verifiers`", names)
 
     @property
     def cluster(self) -> Cluster:
@@ -109,6 +121,15 @@ class DevicesConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
 def full_name(device: str) -> str:
     """Return a device's one spelling, so that two names of it compare equal."""
     return {"cuda": "cuda:0", "cpu:0": "cpu", "mps:0": "mps"}.get(device, device)
+
+
+def _check_divided(part: str, devices: list[str]) -> None:
+    """Raise `ValueError` unless one model can be divided between the devices."""
+    names = [full_name(name) for name in devices]
+    if len({name.partition(":")[0] for name in names}) > 1:
+        raise ValueError(f"{part} mixes kinds of device; list only GPUs, or only cpu")
+    if shared := next((name for name in names if name != "cpu" and names.count(name) > 1), None):
+        raise ValueError(f"{part} names {shared} twice; each share of the model needs a GPU of its own")
 
 
 class RunConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -137,7 +158,13 @@ class RunConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
 
     @property
     def verifier_devices(self) -> list[str]:
+        """The devices of each verifier on this machine, with commas between."""
         return self.devices.verifiers or [self.verification.device]
+
+    @property
+    def node_devices(self) -> list[str]:
+        """The devices that local nodes take in turn."""
+        return self.devices.nodes or [self.train.device]
 
     def as_plain_data(self) -> dict[str, Any]:
         plain: dict[str, Any] = msgspec.to_builtins(self, enc_hook=os.fspath)
@@ -201,7 +228,7 @@ def choices_of(kind: inspect.Type) -> tuple[object, ...]:
 def _placed(config: RunConfig) -> RunConfig:
     """Return the config with each part's own `device` set to the first that `[devices]` gives it."""
 
-    def place(part: _Part, own_key: str, key: str, given: list[str]) -> _Part:
+    def place(part: OnDevice, own_key: str, key: str, given: list[str]) -> OnDevice:
         if part.device != "auto" and any(full_name(name) != full_name(part.device) for name in given):
             raise UsageError(
                 f"`{own_key}` is {part.device}, but `devices.{key}` names {', '.join(given)}; remove one of the two."

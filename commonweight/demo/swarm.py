@@ -6,6 +6,7 @@ from pathlib import Path
 
 from commonweight.coordinator.config import load_config
 from commonweight.coordinator.launch import launch
+from commonweight.coordinator.placement import place_local_nodes
 from commonweight.dashboard.child import dashboard
 from commonweight.demo.problems import write_data
 from commonweight.errors import CommonweightError
@@ -37,7 +38,7 @@ async def run_swarm(config: Path, folder: Path, seed: int, shutdown: Shutdown) -
         async def start_nodes(invite: Invite) -> None:
             await serve_dashboard()
             await children.start("forger", "commonweight.demo.forger", str(invite), str(folder / "nodes" / "forger"))
-            await start_local_nodes(children, invite, folder / "nodes", _HONEST_NODES)
+            await start_local_nodes(children, invite, folder / "nodes", await place_local_nodes(loaded, _HONEST_NODES))
 
         loaded = load_config(config, [f"seed={seed}", f"swarm.entry_peers={json.dumps([address])}"])
         async with dashboard(folder, loaded.dashboard, loaded.metrics) as serve_dashboard:

@@ -48,6 +48,7 @@ class NodeSettings:
     threads: int | None = None
     engine: str = "auto"
     tensor_parallel: int = 1
+    exact: bool = False
     test_first: bool = True
     listen: Sequence[str] = ()
     announce: Sequence[str] = ()
@@ -59,9 +60,7 @@ async def volunteer(invite: Invite, settings: NodeSettings) -> None:
     """Work for the run until it finishes. Raises `CommonweightError` if it bans the node."""
     home = settings.home.absolute()
     _check_addresses(invite, settings)
-    # A node deletes whatever its store holds beyond its policies, so that store must be its own.
-    if (home / LEDGER_NAME).exists() or ((home / "store").exists() and not (home / KEY_NAME).exists()):
-        raise UsageError(f"{home} holds something other than a node's home; choose another --home.")
+    _check_home(home)
     async with AsyncExitStack() as stack:
         stack.enter_context(lock_folder(home, "give each node its own --home"))
         identity = load_identity(home / KEY_NAME)
@@ -90,6 +89,12 @@ async def volunteer(invite: Invite, settings: NodeSettings) -> None:
             raise CommonweightError(f"The run has banned this node: {ending.reason}.")
         activity.report(FINISHED, "nothing")
         log.info("The run has finished; this node earned %d tokens of credit", receipts.credit)
+
+
+def _check_home(home: Path) -> None:
+    # A node deletes whatever its store holds beyond its policies, so that store must be its own.
+    if (home / LEDGER_NAME).exists() or ((home / "store").exists() and not (home / KEY_NAME).exists()):
+        raise UsageError(f"{home} holds something other than a node's home; choose another --home.")
 
 
 def _check_addresses(invite: Invite, settings: NodeSettings) -> None:
@@ -127,7 +132,12 @@ async def _run_session(
     log.info("Found a run of %s", terms.message.model)
     activity.model, caps = terms.message.model, settings.caps
     engine_settings = EngineSettings(
-        terms.message.precision, settings.device, settings.threads, caps.engine_bytes, settings.tensor_parallel
+        terms.message.precision,
+        settings.device,
+        settings.threads,
+        caps.engine_bytes,
+        settings.tensor_parallel,
+        settings.exact,
     )
     async with EngineClient(settings.engine, engine_settings, activity.note_tokens) as engine:
         info = activity.engine = engine.info
@@ -139,14 +149,25 @@ async def _run_session(
         return await Session(coordinator, engine, policies, runner, self_test, receipts, activity).run()
 
 
-async def start_local_nodes(children: Children, invite: Invite, homes: Path, count: int) -> list[PeerId]:
-    """Start `count` nodes on the operator's machine, with homes under `homes`, and return their ids."""
-    nodes = []
-    for number in range(1, count + 1):
+def node_identity(home: Path) -> Identity:
+    """Return the key in a node's home, which is made if there is none."""
+    _check_home(home)
+    return load_identity(home / KEY_NAME)
+
+
+async def start_local_nodes(
+    children: Children, invite: Invite, homes: Path, places: Sequence[tuple[str, int | None]]
+) -> list[PeerId]:
+    """Start nodes on the operator's machine, with homes under `homes`, and return their ids.
+
+    `places` has each one's device, and any cap on its engine's memory.
+    """
+    nodes, threads = [], max(_cores() // (len(places) + 1), 1)  # the trainer has a share
+    for number, (device, engine_bytes) in enumerate(places, 1):
         home = homes.absolute() / str(number)
-        nodes.append(load_identity(home / KEY_NAME).peer_id)
-        options = ["--home", str(home), "--threads", str(max(_cores() // (count + 1), 1))]  # the trainer has a share
-        options += ["--engine", "transformers"]  # vLLM would take nearly all of the GPU that the trainer is on
+        nodes.append(node_identity(home).peer_id)
+        options = ["--home", str(home), "--device", device, "--threads", str(threads)]
+        options += [f"--max-engine-memory={engine_bytes // 1000}kB"] if engine_bytes else []
         await children.keep_running(f"node {number}", "commonweight", "node", str(invite), *options)
     return nodes
 

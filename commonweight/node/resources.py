@@ -36,6 +36,7 @@ class ResourceCaps:
     download_bytes_per_s: float | None = None
     disk_bytes: int | None = None
     memory_bytes: int | None = None
+    engine_memory_bytes: int | None = None
 
     def __post_init__(self) -> None:
         if self.memory_bytes and self.memory_bytes < LEAST_MEMORY_BYTES:
@@ -50,8 +51,9 @@ class ResourceCaps:
 
     @property
     def engine_bytes(self) -> int | None:
-        """The engine's share of the memory cap."""
-        return self.memory_bytes and self.memory_bytes - DAEMON_BYTES
+        """The engine's share of the memory cap, or its own cap if that is lower."""
+        share = self.memory_bytes and self.memory_bytes - DAEMON_BYTES
+        return min(filter(None, (share, self.engine_memory_bytes)), default=None)
 
 
 class CostCheck:
@@ -66,7 +68,7 @@ class CostCheck:
     def admit(self, manifest: Manifest) -> None:
         """Raise `CommonweightError` if the policy needs more than the caps allow, or than the machine has."""
         cost, caps, gpu_bytes = cost_of(manifest), self._allowance, self._engine.gpu_bytes
-        weights = cost.download_bytes * (2 if self._engine.precision == "float32" else 1)  # published in bfloat16
+        weights = cost.download_bytes * self._engine.bytes_per_weight // 2  # published in bfloat16
         held = DAEMON_BYTES + self._idle_engine_bytes + weights + _WORKING_BYTES
         peak = held + cost.download_bytes  # while its shards are mapped too, which the system can page out
         if cost.download_bytes != self._logged_bytes:
@@ -83,6 +85,7 @@ class CostCheck:
         for need, what, limit, limiter, mend in (
             (cost.disk_bytes, "disk", caps.disk_bytes, "--max-disk allows", "raise it"),
             (peak, "memory", caps.memory_bytes, "--max-memory allows", "raise it"),
+            (weights + _WORKING_BYTES, "memory", caps.engine_memory_bytes, "--max-engine-memory allows", "raise it"),
             (weights + _WORKING_BYTES, "GPU memory", gpu_bytes, "the engine may use", "try --device cpu"),
             (0 if gpu_bytes else held, "memory", _machine_bytes(), "this machine has", "use a larger one"),
         ):

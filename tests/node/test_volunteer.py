@@ -84,6 +84,33 @@ def test_each_flag_reaches_what_it_caps(monkeypatch, tmp_path):
     assert (caps.disk_bytes, caps.engine_bytes, caps.batch_tokens) == (3 * GB, 3.7 * GB, 2_000_000)
 
 
+def test_the_nodes_of_several_devices_are_exact_and_capped_as_asked(monkeypatch, tmp_path):
+    given, invite = [], invite_to([f"/ip4/127.0.0.1/tcp/1/p2p/{ROOT.peer_id}"])
+    monkeypatch.setattr(volunteering, "volunteer", lambda _, settings: given.append(settings))
+    monkeypatch.setattr(volunteering, "run_until_stopped", lambda job: job(None))
+    options = build_parser().parse_args(["node", str(invite), "--exact", "--max-memory=4GB", "--max-engine-memory=2GB"])
+    volunteering.node(build_parser().parse_args(["node", *volunteering._flags_for_device(options, 1, "cuda:1", 2)]))
+    assert (given[0].exact, given[0].caps.engine_bytes) == (True, 2 * GB)
+
+
+async def test_local_nodes_get_their_devices_and_caps_and_the_ids_that_were_printed_before(tmp_path, capsys):
+    class Children(list):
+        async def keep_running(self, _label, _module, *arguments):
+            self.append(build_parser().parse_args(arguments))
+
+    volunteering.print_id(build_parser().parse_args(["id", f"--home={tmp_path / 'nodes' / '2'}"]))
+    started, invite = Children(), invite_to([f"/ip4/127.0.0.1/tcp/1/p2p/{ROOT.peer_id}"])
+    ids = await daemon.start_local_nodes(started, invite, tmp_path / "nodes", [("cuda:0", 9 * GB), ("cuda:3", None)])
+    assert capsys.readouterr().out.split() == ids[1:]
+    assert [(each.engine, each.device, each.max_engine_memory) for each in started] == [
+        ("auto", "cuda:0", 9 * GB),
+        ("auto", "cuda:3", None),
+    ]
+    (tmp_path / "store").mkdir()
+    with pytest.raises(UsageError, match="other than a node's home"):
+        daemon.node_identity(tmp_path)
+
+
 async def test_settings_that_cannot_work_are_refused_before_a_home_is_made(tmp_path):
     invite = invite_to([f"/ip4/127.0.0.1/tcp/1/p2p/{ROOT.peer_id}"])
     for settings, cause in (
@@ -102,6 +129,8 @@ async def test_settings_that_cannot_work_are_refused_before_a_home_is_made(tmp_p
     [
         ({"disk_bytes": 2 * GB}, CPU, GB, r"2\.1 GB of disk, and --max-disk allows 2\.0 GB"),
         ({"memory_bytes": 3 * GB}, CPU, GB, r"of memory, and --max-memory allows 3\.0 GB"),
+        ({"engine_memory_bytes": 2 * GB}, CPU, GB, r"2\.2 GB of memory, and --max-engine-memory allows 2\.0 GB"),
+        ({}, EngineInfo("transformers", "cuda:0", "float32", 1, 1, 8 * GB, is_split=True), 8 * GB, r"8\.2 GB of GPU"),
         ({}, CPU, 30 * GB, r"of memory, and this machine has 16\.0 GB"),
         ({}, EngineInfo("transformers", "cuda:0", "float16", 1, 1, 8 * GB), 8 * GB, r"8\.2 GB of GPU memory"),
     ],

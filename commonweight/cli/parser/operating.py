@@ -7,6 +7,7 @@ from commonweight.cli.parser.options import (
     command_group,
     config_argument,
     device,
+    devices,
     home_option,
     path,
     run_command,
@@ -27,7 +28,12 @@ def add_commands(commands: Commands) -> None:
     verifier = command(commands, "verifier", "scaling:verifier", "add a verifier to your run, on another machine")
     verifier.add_argument("invite", metavar="INVITE")
     home_option(verifier, "verifier")
-    verifier.add_argument("--device", type=device, default="auto", help="auto, cpu, mps, cuda or cuda:N")
+    verifier.add_argument(
+        "--device",
+        type=devices,
+        default="auto",
+        help="auto, cpu, mps, cuda or cuda:N; or several, with commas, to divide the model between",
+    )
     verifier.add_argument("--threads", type=at_least(1, 1024), metavar="N", help="CPU threads for the replay")
 
     trainer = command(commands, "trainer", "scaling:trainer", "add this machine to your run's trainer")

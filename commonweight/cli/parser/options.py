@@ -62,6 +62,10 @@ def device(text: str) -> str:
     return text
 
 
+def devices(text: str) -> str:
+    return ",".join(map(device, text.split(",")))
+
+
 def path(text: str) -> Path:
     return Path(os.path.expanduser(text))
 

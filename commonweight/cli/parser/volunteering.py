@@ -2,7 +2,7 @@
 
 from argparse import ArgumentTypeError
 
-from commonweight.cli.parser.options import Commands, Parser, at_least, command, device, home_option
+from commonweight.cli.parser.options import Commands, Parser, at_least, command, device, devices, home_option
 from commonweight.cli.parser.units import rate, size
 from commonweight.protocol.limits import MAX_NAME_CHARACTERS
 
@@ -27,11 +27,13 @@ def add_commands(commands: Commands) -> None:
     node.add_argument(
         "--tensor-parallel", type=at_least(1, 64), default=1, metavar="N", help="GPUs for vLLM to divide the model over"
     )
+    node.add_argument("--exact", action="store_true", help="compute as the verifier does, so that hardly a turn is cut")
     node.add_argument("--threads", type=at_least(1, 1024), metavar="N", help="CPU threads for the engine")
     node.add_argument("--max-upload", type=rate, metavar="RATE", help="such as 5Mbit/s")
     node.add_argument("--max-download", type=rate, metavar="RATE", help="such as 50Mbit/s")
     node.add_argument("--max-disk", type=size, metavar="SIZE", help="for weights, such as 20GB")
     node.add_argument("--max-memory", type=size, metavar="SIZE", help="of RAM, and as much of a GPU's, such as 8GB")
+    node.add_argument("--max-engine-memory", type=size, metavar="SIZE", help="only on the engine's device, as of a GPU")
     _address_options(node, "let other nodes connect directly, as on /ip4/0.0.0.0/tcp/4001 (default: open no port)")
 
     doctor = command(commands, "doctor", "doctor:doctor", "check that this machine can be a node", reports=True)
@@ -39,6 +41,7 @@ def add_commands(commands: Commands) -> None:
     home_option(doctor, "node")
     doctor.add_argument("--device", type=device, default="auto", help="auto, cpu, mps, cuda or cuda:N")
 
+    home_option(command(commands, "id", "volunteering:print_id", "print a node's id, making its key if new"), "node")
     home_option(command(commands, "clear-cache", "volunteering:clear_cache", "delete a stopped node's weights"), "node")
 
     bootstrap = command(commands, "bootstrap", "bootstrap:bootstrap", "serve as an entry peer and relay")
@@ -59,4 +62,4 @@ def _name(text: str) -> str:
 
 
 def _devices(text: str) -> str:
-    return text if text == "all" else ",".join(map(device, text.split(",")))
+    return text if text == "all" else devices(text)
