@@ -8,8 +8,9 @@ from pathlib import Path
 from commonweight.cli.check_report import Filtered, build_report, print_report
 from commonweight.cli.output import print_json
 from commonweight.coordinator.config import RunConfig, load_config
-from commonweight.coordinator.dry_run import DryRun, dry_run, local_group_runner
+from commonweight.coordinator.dry_run import DryRun, dry_run, local_engine
 from commonweight.coordinator.episodes import GroupRunner
+from commonweight.coordinator.placement import gpus_for, on_gpus
 from commonweight.coordinator.preparation import Data, read_data
 from commonweight.environments.data import write_rows
 from commonweight.environments.rows import Row
@@ -38,15 +39,18 @@ def _print_tasks(data: Data) -> None:
 
 
 async def _check(config: RunConfig, data: Data, options: Namespace, files: list[Path]) -> None:
-    samples = bool(options.groups or files)
-    groups, filtered = [], []
+    config = on_gpus(config, await gpus_for(config))
+    samples = options.groups != 0 or bool(files)
+    drawn, filtered = [], []
     async with dry_run(config, data, warm_up=samples) as run:
         if samples:
-            async with local_group_runner(config, run.policy) as runner:
-                groups = await run.sample(runner, options.groups) if options.groups else []
-                filtered = await _filter(run, runner, files, options.pass_rate)
-        with_signal = [group for _, group in groups if group.record.fate == "queued"]
-        report = build_report(run, groups, await run.step(with_signal) if with_signal else None, filtered)
+            async with local_engine(config, run.policy) as engine:
+                if options.groups != 0:
+                    drawn = await run.sample(engine.runner, options.groups or engine.usual_groups(config.sampling))
+                filtered = await _filter(run, engine.runner, files, options.pass_rate)
+        groups = [group for _, group in drawn if any(group.lengths)]
+        step, speeds = await run.measure(groups, engine.speed()) if groups else (None, None)
+        report = build_report(run, drawn, step, speeds, filtered)
     if options.json:
         print_json(report)
     else:

@@ -10,7 +10,8 @@ from commonweight.cli.output import print_table
 from commonweight.coordinator.buffer import QueuedGroup
 from commonweight.coordinator.config import RunConfig
 from commonweight.coordinator.dry_run import DryRun, TrialStep
-from commonweight.coordinator.placement import Placed, parameters_in, placement, trainer_bytes
+from commonweight.coordinator.placement import Placed, parameters_in, placement, trainer_bytes, weights_bytes
+from commonweight.coordinator.speeds import Speeds, bottlenecks
 from commonweight.environments.chat import Chat
 from commonweight.environments.curriculum import Deck
 from commonweight.environments.survey import Survey
@@ -60,23 +61,28 @@ class Report(Survey, frozen=True):
     memory_bytes: dict[str, int]
     placement: list[Placed]
     step: TrialStep | None
+    speeds: Speeds | None
     result_bytes_per_step: int | None
     filtered: list[Filtered]
     warnings: list[str]
 
 
 def build_report(
-    run: DryRun, groups: list[tuple[Deck, QueuedGroup]], step: TrialStep | None, filtered: list[Filtered]
+    run: DryRun,
+    groups: list[tuple[Deck, QueuedGroup]],
+    step: TrialStep | None,
+    speeds: Speeds | None,
+    filtered: list[Filtered],
 ) -> Report:
     config, chat, curriculum = run.config, run.parts.chat, run.parts.curriculum
     samples = [_sample(curriculum.decks.index(deck) + 1, group, chat) for deck, group in groups]
-    size = sum(shard.stat().st_size for shard in run.policy.shards)  # 2 bytes for each parameter
+    size = sum(shard.stat().st_size for shard in run.policy.shards)
     frozen = run.policy.shards[:-1] if config.train.lora else run.policy.shards
     parameters = parameters_in(frozen), parameters_in(run.policy.shards[len(frozen) :])
     memory = {
         "trainer": trainer_bytes(config, *parameters),
-        "verifier": size * 2,
-        "node": size * (2 if config.verification.precision == "float32" else 1),
+        "verifier": weights_bytes(config.verifier_devices[0], parameters[0]),
+        "node": weights_bytes(config.node_devices[0], parameters[0]),
     }
     result_bytes = None
     if signals := sum(sample.signal for sample in samples):
@@ -87,6 +93,9 @@ def build_report(
         for number in range(1, len(curriculum.decks) + 1)
         if samples and (fault := _fault([sample for sample in samples if sample.environment == number]))
     ]
+    warnings += [f"{each.file} is empty; widen --pass-rate." for each in filtered if not each.kept]
+    if speeds:
+        warnings += bottlenecks(speeds, len(config.verifier_devices) + len(config.verification.verifiers))
     return Report(
         **asdict(run.parts.survey),
         prompt=samples[0].prompt if samples else chat.decode(curriculum.task(0).prompt),
@@ -97,9 +106,10 @@ def build_report(
         memory_bytes=memory,
         placement=placement(config, *parameters),
         step=step,
+        speeds=speeds,
         result_bytes_per_step=result_bytes,
         filtered=filtered,
-        warnings=warnings + [f"{each.file} is empty; widen --pass-rate." for each in filtered if not each.kept],
+        warnings=warnings,
     )
 
 
@@ -137,6 +147,7 @@ def print_report(report: Report, config: RunConfig) -> None:
             ("each step", f"about {patch} of patch to each node, and {results} of results from all"),
             ("trainer", f"{report.step.seconds:.1f} s for a trial step on {report.step.groups} groups"),
         ]
+    rows += _describe_speeds(report.speeds) if report.speeds else []
     for each in report.filtered:
         solved = f"{each.never_solved} were never solved, and {each.always_solved} always"
         rows.append(("filtered", f"{each.kept} of {each.rows} rows are in {each.file}; {solved}"))
@@ -171,6 +182,17 @@ def _fault(samples: list[Sample]) -> str | None:
 def _describe_parts(parts: list[Placed]) -> str:
     each = ", ".join(f"{p.part} {human_bytes(p.memory_bytes)}" if p.memory_bytes else p.part for p in parts)
     return f"{each}; {human_bytes(sum(p.memory_bytes or 0 for p in parts))} in all" if parts[1:] else each
+
+
+def _describe_speeds(speeds: Speeds) -> list[tuple[str, str]]:
+    rates = f"{speeds.engine} engine {speeds.engine_tokens_per_s:,.0f}, verifier {speeds.verifier_tokens_per_s:,.0f}"
+    nodes = f"one verifier keeps up with {speeds.nodes_per_verifier:,.1f} like this engine"
+    if speeds.trainer_tokens_per_s and speeds.nodes_for_trainer:
+        rates += f", trainer {speeds.trainer_tokens_per_s:,.0f}"
+        nodes += f", and it takes {speeds.nodes_for_trainer:,.1f} to keep the trainer busy"
+    if speeds.engine_load < 0.5:
+        rates += f"; the engine was only {speeds.engine_load:.0%} full, so raise --groups for its true speed"
+    return [("tokens a second", rates), ("nodes", nodes)]
 
 
 def _describe_data(report: Report) -> str:

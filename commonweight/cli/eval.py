@@ -12,7 +12,7 @@ from msgspec.structs import asdict, replace
 from commonweight.cli.eval_report import Result, check_can_plot, plot, print_results
 from commonweight.cli.output import print_json
 from commonweight.coordinator.config import RunConfig, load_config
-from commonweight.coordinator.dry_run import local_group_runner, run_all
+from commonweight.coordinator.dry_run import local_engine, run_all
 from commonweight.coordinator.episodes import GroupRunner
 from commonweight.coordinator.evaluation import EvaluatedTask, by_budget, mean_of, pass_at, summarise
 from commonweight.coordinator.preparation import forcing_fault, new_trainer, open_environments
@@ -57,8 +57,8 @@ async def _evaluate(config: RunConfig, options: Namespace) -> None:
     with tempfile.TemporaryDirectory(prefix="commonweight-") as scratch:
         async with new_trainer(config) as trainer:  # for the weights exactly as nodes would get them
             policy = await trainer.write_policy(Path(scratch))
-        async with local_group_runner(config, policy) as runner:
-            results = await _score(config, variants, chat, runner, options.samples)
+        async with local_engine(config, policy) as engine:
+            results = await _score(config, variants, chat, engine.runner, options.samples)
     if options.json:
         print_json({"model": config.model, "results": results})
     else:

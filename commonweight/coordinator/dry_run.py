@@ -6,6 +6,7 @@ Episodes take the same path as in a run, so every kind of environment works here
 import asyncio
 import hashlib
 import logging
+import math
 import tempfile
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager
@@ -21,11 +22,14 @@ from commonweight.coordinator.config import RunConfig
 from commonweight.coordinator.episodes import GroupRunner, VerifiedTurn
 from commonweight.coordinator.preparation import Data, Parts, start_parts
 from commonweight.coordinator.scheduler import ActiveTask, WantedTurn
+from commonweight.coordinator.speeds import EngineMeter, EngineSpeed, Speeds, compare, time_verifier, turns_to_fill
 from commonweight.coordinator.terms import sample_requests
+from commonweight.environments.config import SamplingConfig
 from commonweight.environments.curriculum import Deck
 from commonweight.errors import CommonweightError, RewardError, UsageError
 from commonweight.ledger.records import Group
 from commonweight.model.config import PolicyFiles, longest_turn
+from commonweight.protocol.noise import SEED_BYTES
 from commonweight.protocol.thresholds import Thresholds
 from commonweight.rollout.client import EngineClient
 from commonweight.rollout.interface import EngineSettings, TurnRequest
@@ -37,6 +41,9 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 _MAX_IN_FLIGHT = 256
+_USUAL_GROUPS = 8
+_REPLAYED_GROUPS = 16  # about what a busy verifier takes at once
+_LONG_STEP_S = 30  # beside which it doesn't matter that a step was the first
 
 log = logging.getLogger(__name__)
 
@@ -45,6 +52,24 @@ class TrialStep(Struct, frozen=True):
     groups: int
     seconds: float
     patch_bytes: int
+    tokens: int
+
+
+@dataclass(frozen=True)
+class LocalEngine:
+    """A started engine, and a runner whose turns it samples, unverified."""
+
+    client: EngineClient
+    runner: GroupRunner
+    meter: EngineMeter
+
+    def usual_groups(self, sampling: SamplingConfig) -> int:
+        """Return how many groups to sample. A GPU shows its speed only when it is full."""
+        turns = turns_to_fill(self.client.info, sampling.max_tokens) if self.client.info.gpu_bytes else 0
+        return max(math.ceil(turns / sampling.group_size), _USUAL_GROUPS)
+
+    def speed(self) -> EngineSpeed:
+        return self.meter.speed(self.client.info)
 
 
 @dataclass(frozen=True)
@@ -87,7 +112,16 @@ class DryRun:
         rows = [index for index in range(len(environment.training_rows)) if index not in deck.too_long]
         return dict(await run_all("Measuring pass rates", rows, run_one))
 
-    async def step(self, groups: list[QueuedGroup]) -> TrialStep:
+    async def measure(self, groups: list[QueuedGroup], engine: EngineSpeed) -> tuple[TrialStep | None, Speeds]:
+        """Replay the groups, take a step on those that have a signal, and compare both speeds with the engine's."""
+        verifier = await self._time_replay(groups[:_REPLAYED_GROUPS])
+        with_signal = [group for group in groups if group.record.fate == "queued"]
+        step = await self._step(with_signal) if with_signal else None
+        trained_share = sum(sum(group.lengths) for group in with_signal) / sum(sum(group.lengths) for group in groups)
+        devices = len(set(self.config.verifier_devices[0].split(",")))
+        return step, compare(engine, verifier, devices, step.tokens / step.seconds if step else None, trained_share)
+
+    async def _step(self, groups: list[QueuedGroup]) -> TrialStep:
         """Take one step on `groups`, and measure its time and its patch."""
         batch, trainer = groups[: self.config.train.groups_per_step], self.parts.trainer
         buffer = RolloutBuffer(self.config.train, self.config.steps)
@@ -95,13 +129,29 @@ class DryRun:
             buffer.admit(group.task)
         if self.config.train.kl_weight:
             await trainer.set_reference(self.policy)
-        report = await trainer.step(buffer.batch_of(batch).episodes)
+        report = await trainer.step(episodes := buffer.batch_of(batch).episodes)
         stepped = await trainer.write_policy(self.scratch / "after")
         patch, patch_bytes = self.scratch / "patch", 0
         for old, new in zip(self.policy.shards, stepped.shards, strict=True):
             await asyncio.to_thread(make_patch, old, new, patch)
             patch_bytes += patch.stat().st_size
-        return TrialStep(len(batch), report.seconds, patch_bytes)
+        if report.seconds < _LONG_STEP_S:  # the first also sets up the optimizer and the kernels
+            report = await trainer.step(episodes)
+        return TrialStep(len(batch), report.seconds, patch_bytes, report.tokens)
+
+    async def _time_replay(self, groups: list[QueuedGroup]) -> float:
+        """Return the tokens a second at which the first verifier replays the groups' first turns, then their next."""
+        rounds: dict[int, list[tuple[TurnRequest, list[int]]]] = {}
+        for group in groups:
+            for member, episode in enumerate(group.episodes):
+                for index, (start, [turn]) in enumerate(zip(episode.starts, episode.turns, strict=True)):
+                    seed, temperature = _seed(self.config, group.task, member, index), group.task.temperature
+                    request = TurnRequest(episode.tokens[:start], seed, temperature, len(turn.tokens), [])
+                    rounds.setdefault(index, []).append((request, turn.tokens))
+        log.info("Timing the verifier")
+        tokens_per_s = await time_verifier(self.parts.verifiers[0], self.policy, list(rounds.values()))
+        await self.parts.verifiers[0].stop()
+        return tokens_per_s
 
 
 @asynccontextmanager
@@ -120,20 +170,31 @@ async def dry_run(config: RunConfig, data: Data, warm_up: bool) -> AsyncIterator
 
 
 @asynccontextmanager
-async def local_group_runner(config: RunConfig, policy: PolicyFiles) -> AsyncIterator[GroupRunner]:
-    """Start an engine on the trainer's device, and yield a runner whose turns it samples, unverified."""
-    settings = EngineSettings(config.verification.precision, config.train.device, config.train.threads)
-    async with EngineClient("transformers", settings) as engine:
+async def local_engine(config: RunConfig, policy: PolicyFiles) -> AsyncIterator[LocalEngine]:
+    """Start the engine that `node` would, on the first of the nodes' devices.
+
+    It may take all the memory that is free there, so no trainer may take a step until it has ended.
+    """
+    settings = EngineSettings(config.verification.precision, config.node_devices[0], config.train.threads)
+    meter = EngineMeter()
+    async with EngineClient("auto", settings, meter.note_tokens) as engine:
         await engine.preload(policy)
+        log.info("Sampling with the %s engine on %s, as %s", engine.info.name, engine.info.device, engine.info.reason)
 
         async def request(wanted: WantedTurn, prompt: list[int]) -> VerifiedTurn:
-            seed = hashlib.sha256(f"{config.seed} {wanted.task.name} {wanted.member} {wanted.index}".encode()).digest()
+            seed = _seed(config, wanted.task, wanted.member, wanted.index)
             asked = TurnRequest(list(prompt), seed, wanted.task.temperature, wanted.max_tokens, wanted.stop)
-            [turn] = await engine.sample(policy, [asked])
+            with meter.holding(asked):
+                [turn] = await engine.sample(policy, [asked])
             return VerifiedTurn(turn.tokens, turn.logprobs, lease="", index=0, node="", step=0)
 
         async with in_background(engine.run()):
-            yield GroupRunner(request, longest_turn(policy.config))
+            await engine.sample(policy, [TurnRequest([0], bytes(SEED_BYTES), 1.0, 2, [])])  # warms it up, untimed
+            yield LocalEngine(engine, GroupRunner(request, longest_turn(policy.config)), meter)
+
+
+def _seed(config: RunConfig, task: ActiveTask, member: int, turn: int) -> bytes:
+    return hashlib.sha256(f"{config.seed} {task.name} {member} {turn}".encode()).digest()
 
 
 async def run_all(title: str, tasks: Sequence[T], run_one: Callable[[T], Awaitable[R]]) -> list[R]:

@@ -33,6 +33,9 @@ def test_a_model_that_overflows_in_float16_and_a_reward_that_is_always_zero_are_
     checked = report("check", config, "--set", "verification.precision=bfloat16", "--set", "budget.weight=0")
     assert (checked["rows"], checked["held_out_rows"], checked["prompt"].split()[-1] in "28") == (7, 28, True)
     assert checked["signal_share"] == 0 and "can't learn" in checked["warnings"][0]
+    speeds = checked["speeds"]
+    assert speeds["nodes_per_verifier"] == speeds["verifier_tokens_per_s"] / speeds["engine_tokens_per_s"] > 0
+    assert (speeds["engine"], speeds["engine_load"], speeds["nodes_for_trainer"]) == ("transformers", 1, None)
 
 
 def test_check_shows_prompt_answers_signal_and_needs_for_any_column_names_and_filters_by_pass_rate(tmp_path):
@@ -49,6 +52,9 @@ def test_check_shows_prompt_answers_signal_and_needs_for_any_column_names_and_fi
         "--set=environment.prompt_column=Frage",
         "--set=environment.system=well",
         "--set=sampling.group_size=32",
+        "--set=verification.device=auto",
+        "--set=devices.verifiers=['cpu,cpu']",
+        "--set=devices.nodes=['cpu']",
     ]
 
     done = commonweight("check", config, *settings, "--groups=3", "--filter", tmp_path / "kept.jsonl")
@@ -59,6 +65,7 @@ def test_check_shows_prompt_answers_signal_and_needs_for_any_column_names_and_fi
         "1 too long; 1 held out but also",
         "3 of 3 groups",
         "of patch",
+        "like this engine, and it takes",
         "1 of 3 rows",
     ):
         assert fact in done.stdout

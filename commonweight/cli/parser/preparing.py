@@ -11,7 +11,10 @@ def add_commands(commands: Commands) -> None:
     config_argument(check)
     check.add_argument("--tasks", action="store_true", help="only print each row as it is read, and load no model")
     check.add_argument(
-        "--groups", type=at_least(0, 100_000), default=8, metavar="N", help="groups to sample (default: %(default)s)"
+        "--groups",
+        type=at_least(0, 100_000),
+        metavar="N",
+        help="groups to sample (default: 8, or enough to fill a GPU)",
     )
     check.add_argument("--filter", type=path, metavar="FILE", help="write the rows that are worth training on")
     check.add_argument(
