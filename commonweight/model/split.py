@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
+from commonweight.errors import CommonweightError
 from commonweight.model.devices import has_bfloat16_cores
 
 aten = torch.ops.aten
@@ -54,7 +55,7 @@ class SplitWeight(Tensor):
             case [SplitWeight(stored=stored)] if func is aten._to_copy.default:
                 return func(stored, **{"dtype": torch.float32} | kwargs)
             case [SplitWeight(), *_] if func._schema.is_mutable:
-                raise TypeError(f"A split weight is read-only, and {func} would change it.")
+                raise CommonweightError("This model changes its weights as it runs, and split weights are read-only.")
             case [inputs, SplitWeight(stored=stored), *rest] if func in _PRODUCTS and not kwargs:
                 return _PRODUCTS[func](inputs, stored, *rest)
             case [bias_O, inputs_NI, SplitWeight(stored=stored)] if func is aten.addmm.default and not kwargs:

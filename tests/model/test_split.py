@@ -5,6 +5,7 @@ import torch
 from safetensors.torch import save_file
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from commonweight.errors import CommonweightError
 from commonweight.model import split
 from commonweight.model.config import PolicyFiles
 from commonweight.model.loading import exact_policy, weight_bytes, write_policy
@@ -106,7 +107,7 @@ def test_held_weights_do_not_change_with_their_shard(tmp_path):
 
 
 def test_a_write_to_a_split_weight_is_refused_rather_than_lost():
-    with pytest.raises(TypeError, match="read-only"):
+    with pytest.raises(CommonweightError, match="read-only"):
         SplitWeight(torch.ones(2, 2, dtype=torch.bfloat16)).mul_(2)
 
 
