@@ -18,6 +18,7 @@ from commonweight.protocol.invite import run_id
 from commonweight.protocol.messages import (
     Check,
     Context,
+    Cut,
     Delegation,
     File,
     Lease,
@@ -30,6 +31,7 @@ from commonweight.protocol.messages import (
     Verdict,
 )
 from commonweight.protocol.tokens import pack_tokens
+from commonweight.verification.checks import kept_lengths
 from commonweight.verification.tolerances import THRESHOLDS
 
 THRESHOLD = THRESHOLDS["float16"].margin
@@ -88,9 +90,12 @@ class Scribe:
         outcome: Outcome = Outcome.ACCEPTED,
         margins: dict[int, float] | None = None,
         reason: str = "all tokens follow from the lease's seed and policy",
+        cuts: Sequence[Cut] = (),
+        start: int = 0,
+        trusted: bool = False,
     ) -> tuple[Cid, Cid]:
         """(lease, result). `margins` are by a token's index in the whole result."""
-        asked = [Turn(0, bytes(32), max(len(turn), 1), list(turn[-1:])) for turn in turns]
+        asked = [Turn(0, bytes(32), max(len(turn), 1), list(turn[-1:]), start) for turn in turns]
         prompts = [Context(None, pack_tokens(prompt))]
         lease = self._sign(Lease(self._leases, node, self._terms.id, self.policy.id, 0, 1.0, 120, prompts, asked))
         self._leases += 1
@@ -101,8 +106,11 @@ class Scribe:
         for index, margin in (margins or {}).items():
             margins_T[index] = margin
         checks, packed = [Check("largest margin", float(margins_T.max()), THRESHOLD)], margins_T.tobytes()
-        credit = len(margins_T) if outcome is Outcome.ACCEPTED else 0
-        verdict = Verdict(lease.id, node, result.id, outcome, reason, checks, content_id(packed), credit)
+        if trusted:
+            checks, packed = [], None
+        credit = sum(kept_lengths(list(map(len, turns)), cuts)) if outcome is Outcome.ACCEPTED else 0
+        margins_id = content_id(packed) if packed else None
+        verdict = Verdict(lease.id, node, result.id, outcome, reason, checks, margins_id, credit, list(cuts), trusted)
         self.ledger.add_verdict(self._sign(verdict), packed)
         return lease.id, result.id
 

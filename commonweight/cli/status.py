@@ -28,6 +28,8 @@ def _print_run(run: RunStatus) -> None:
         rows.append(("last step", "reward {reward:.3f}, accuracy {accuracy:.2f}".format_map(run.metrics)))
     if run.busy:
         rows.append(("busy", ", ".join(f"{part} {share:.0%}" for part, share in run.busy.items())))
+    if run.discarded_share is not None:
+        rows.append(("lost to cuts", f"{run.discarded_share:.1%} of sampled tokens"))
     if run.stale_by_length:
         dropped = ", ".join(f"{count} of up to {length} tokens" for length, count in run.stale_by_length.items())
         rows.append(("too old to use", f"episodes: {dropped}"))

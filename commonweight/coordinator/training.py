@@ -17,6 +17,7 @@ from commonweight.coordinator.buffer import Batch, QueuedGroup
 from commonweight.coordinator.config import RunConfig
 from commonweight.coordinator.publisher import Publisher
 from commonweight.errors import CommonweightError, DamageError, UsageError, WorkerError
+from commonweight.ledger.discards import discards_since_last_step
 from commonweight.ledger.records import Rewind, Step
 from commonweight.ledger.writer import Ledger
 from commonweight.runtime.files import move_durably
@@ -89,6 +90,7 @@ class Training:
         step = batch.step + 1
         policy = await self._publisher.prepare(self._trainer, step, self._publisher.latest.id)
         metrics = _metrics(report, batch.groups) | {"lag": batch.lag} | utilization
+        metrics |= discards_since_last_step(self._ledger)
         record = Step(step, policy.id, [group.id for group in batch.groups], metrics, batch.masked_by_turn)
         self._ledger.add_step(policy, record, [group.record for group in batch.groups])
         self._publisher.announce(policy)

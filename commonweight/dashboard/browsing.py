@@ -1,6 +1,6 @@
 """Lists of episodes and of leases, newest first, a page at a time. A request does a bounded amount of work."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cache, partial
 from typing import Annotated, Generic, Literal, TypeVar
 
@@ -11,8 +11,8 @@ from commonweight.dashboard.text import Decode
 from commonweight.ledger.reader import LedgerReader
 from commonweight.ledger.records import Group, ScoredEpisode
 from commonweight.protocol.ids import Cid, PeerId
-from commonweight.protocol.messages import Count, Outcome, Result, Verdict
-from commonweight.protocol.tokens import unpack_tokens
+from commonweight.protocol.messages import Count, Cut, Outcome, Result, Verdict
+from commonweight.verification.checks import used_tokens
 
 PAGE_ROWS = 40
 GROUPS_SEARCHED = 2000
@@ -111,9 +111,8 @@ def list_episodes(ledger: LedgerReader, decode: Decode, wanted: EpisodeFilter) -
     rows: list[EpisodeRow] = []
     for searched, (position, group) in enumerate(_groups(ledger, after, before), 1):
         for member, episode in enumerate(group.episodes if wanted.admits_group(group) else []):
-            if wanted.admits(episode) and (leases is None or any(lease in leases for lease, _ in episode.turns)):
-                turns = [result_of(lease).turns[index] for lease, index in episode.turns[-1:]]
-                ending = decode(unpack_tokens(b"".join(turn.tokens[-4 * _ENDING_TOKENS :] for turn in turns)))
+            if wanted.admits(episode) and (leases is None or episode.leases & leases):
+                ending = decode(_last_turn(episode, result_of)[-_ENDING_TOKENS:])
                 rows.append(_row(position, group, member, trained_step(ledger, episode), ending))
         if len(rows) >= PAGE_ROWS or searched == GROUPS_SEARCHED:
             return Page(rows, position)
@@ -153,9 +152,14 @@ def _narrow(ledger: LedgerReader, wanted: EpisodeFilter) -> tuple[set[Cid] | Non
     return set(positions), min(positions.values(), default=before), before
 
 
-def _result_of(ledger: LedgerReader, lease: Cid) -> Result:
-    [(result,)] = ledger.rows("SELECT result FROM leases WHERE id = ?", lease)
-    return ledger.message(result, Result).message
+def _result_of(ledger: LedgerReader, lease: Cid) -> tuple[Result, list[Cut]]:
+    [(result, verdict)] = ledger.rows("SELECT result, verdict FROM leases WHERE id = ?", lease)
+    return ledger.message(result, Result).message, ledger.message(verdict, Verdict).message.cuts
+
+
+def _last_turn(episode: ScoredEpisode, result_of: Callable[[Cid], tuple[Result, list[Cut]]]) -> list[int]:
+    segments = episode.segments[-1] if episode.turns else []
+    return [token for lease, index in segments for token in used_tokens(*result_of(lease), index)]
 
 
 def _row(position: int, group: Group, member: int, step: int | None, ending: str) -> EpisodeRow:

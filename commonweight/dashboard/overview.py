@@ -15,7 +15,7 @@ from commonweight.coordinator.membership import Peer, list_peers
 from commonweight.dashboard.history import edition
 from commonweight.ledger.reader import LedgerReader, Presence, read_ledger
 from commonweight.ledger.records import Ban, Evaluation, Opening, Rewind, Unban
-from commonweight.ledger.status import busy_shares, unless_stopped
+from commonweight.ledger.status import busy_shares, discarded_share, unless_stopped
 from commonweight.protocol.ids import Cid, PeerId
 from commonweight.protocol.messages import Manifest, Outcome, Terms, Verdict
 from commonweight.runtime.files import is_locked
@@ -61,6 +61,7 @@ class Overview(Struct, frozen=True):
     stepped_at: float | None
     seconds_per_step: float | None
     busy: dict[str, float]
+    discarded_share: float | None
     present: int
     tokens_per_second: float
     spread: list[tuple[int, int]]
@@ -96,6 +97,7 @@ def take_snapshot(folder: Path) -> Snapshot:
             stepped_at=times[-1] if times else None,
             seconds_per_step=_pace(times),
             busy=busy_shares(ledger),
+            discarded_share=discarded_share(ledger),
             present=len(present),
             tokens_per_second=sum(each.tokens_per_second for each in present.values()),
             spread=sorted(Counter(each.step for each in present.values() if each.step is not None).items())[::-1],

@@ -28,6 +28,8 @@ class _Run(Collector):
         yield _gauge("nodes_present", "Nodes that the coordinator hears from.", run.present)
         yield _gauge("tokens_per_second", "The speeds of the nodes present, summed.", run.tokens_per_second)
         yield _gauges("busy_ratio", "The share of the last steps' time that each part worked.", "part", run.busy)
+        if run.discarded_share is not None:
+            yield _gauge("discarded_ratio", "The share of the last steps' tokens lost to cuts.", run.discarded_share)
         yield _gauges("nodes", "Nodes ever seen, by standing.", "standing", run.standings)
         yield CounterMetricFamily("commonweight_credit_tokens", "Tokens of accepted work.", run.credit)
         leases = CounterMetricFamily("commonweight_leases", "Leases that have ended, by outcome.", labels=["outcome"])

@@ -1,20 +1,24 @@
 """An episode or a result as text, with each token's margin. A long one is read a few turns at a time."""
 
+from bisect import bisect_right
 from collections.abc import Iterable, Iterator
 from itertools import islice
 
 from msgspec import Struct
-from msgspec.structs import asdict
+from msgspec.structs import asdict, replace
 
 from commonweight.dashboard.browsing import find_group, trained_step
 from commonweight.dashboard.text import Decode, pieces
 from commonweight.ledger.reader import LedgerReader
+from commonweight.ledger.records import ScoredEpisode
 from commonweight.protocol.ids import Cid, PeerId
 from commonweight.protocol.messages import Count
 from commonweight.verification.proofs.explain import EpisodeTurn, Proof, episode_turns, find_proof
 
 PAGE_TURNS = 32
 PAGE_TOKENS = 20_000
+
+Piece = tuple[str, float | None]  # its text, and its margin if it was replayed
 
 
 class EpisodeName(Struct, frozen=True):
@@ -28,25 +32,43 @@ class ResultName(Struct, frozen=True):
     turn: Count = 0
 
 
+class Source(Struct, frozen=True):
+    result: Cid
+    node: PeerId
+
+
 class ShownTurn(Struct, frozen=True):
-    """`pieces` are (text, margin). A margin is None if the result was not replayed."""
+    """`pieces` are what was used, and `drawn` the indices of those that the verifier drew at cuts.
+
+    `rests` are the results that went on after those cuts. A result's own turn has none; if it was cut, `kept` counts
+    its tokens before that, and `discarded` has the others. Its `start` is above 0 if it is itself a rest.
+    """
 
     given: str
-    pieces: list[tuple[str, float | None]]
+    pieces: list[Piece]
+    drawn: list[int]
     tokens: int
     finish_reason: str
     threshold: float
+    trusted: bool
     result: Cid
     node: PeerId
     step: int
     reward: float | None
+    rests: list[Source] = []
+    discarded: list[Piece] = []
+    kept: int | None = None
+    start: int = 0
+
+
+_Sized = tuple[ShownTurn, int]  # with its tokens, given and sampled
 
 
 def result_page(ledger: LedgerReader, decode: Decode, name: ResultName) -> dict[str, object] | None:
     if not any(ledger.results(name.id)):
         return None
     proof = find_proof(ledger, name.id, with_episode=False)
-    turns = list(_shown(_result_turns(proof, name.turn), decode))
+    turns = list(_page(_result_turns(proof, name.turn, decode)))
     return asdict(proof) | {"turns": turns, "first_turn": name.turn, "turn_count": len(proof.turns)}
 
 
@@ -56,7 +78,7 @@ def episode_page(ledger: LedgerReader, decode: Decode, name: EpisodeName) -> dic
         return None
     episode = group.episodes[name.member]
     return asdict(episode) | {
-        "turns": list(_shown(islice(episode_turns(ledger, episode), name.turn, None), decode)),
+        "turns": list(_page(_episode_turns(ledger, episode, name.turn, decode))),
         "first_turn": name.turn,
         "turn_count": len(episode.turns),
         "member": name.member,
@@ -69,11 +91,18 @@ def episode_page(ledger: LedgerReader, decode: Decode, name: EpisodeName) -> dic
     }
 
 
-def _result_turns(proof: Proof, first: int) -> Iterator[EpisodeTurn]:
+def _episode_turns(ledger: LedgerReader, episode: ScoredEpisode, first: int, decode: Decode) -> Iterator[_Sized]:
+    query = "SELECT result, node FROM leases WHERE id = ?"
+    for number, turn in islice(enumerate(episode_turns(ledger, episode)), first, None):
+        rests = [Source(*row) for lease, _ in episode.rests.get(number, []) for row in ledger.rows(query, lease)]
+        yield replace(_shown(turn, decode), rests=rests), len(turn.given) + len(turn.tokens)
+
+
+def _result_turns(proof: Proof, first: int, decode: Decode) -> Iterator[_Sized]:
     """They are of several episodes. A prompt that they share is given once."""
     prompt = None
     for turn in proof.turns[first:]:
-        yield EpisodeTurn(
+        used = EpisodeTurn(
             result=proof.id,
             node=proof.node,
             step=proof.step,
@@ -83,23 +112,43 @@ def _result_turns(proof: Proof, first: int) -> Iterator[EpisodeTurn]:
             margin_threshold=proof.margin_threshold,
             finish_reason=turn.finish_reason,
             reward=None,
+            trusted=proof.trusted,
         )
+        kept, discarded = None, []
+        if turn.cut:
+            kept = turn.cut.kept
+            discarded = [piece for piece, span in _pieces(turn.tokens, turn.margins, decode) if span.stop > kept]
+            tokens, margins = [*turn.tokens[:kept], turn.cut.token], [*turn.margins[:kept], 0.0]
+            used = replace(used, tokens=tokens, margins=margins, drawn=[kept])
+        shown = replace(_shown(used, decode), tokens=len(turn.tokens), discarded=discarded, kept=kept, start=turn.start)
+        yield shown, len(used.given) + len(turn.tokens)
 
 
-def _shown(turns: Iterable[EpisodeTurn], decode: Decode) -> Iterator[ShownTurn]:
+def _page(turns: Iterable[_Sized]) -> Iterator[ShownTurn]:
     tokens = 0
-    for turn in islice(turns, PAGE_TURNS):
-        yield ShownTurn(
-            given=decode(turn.given),
-            pieces=[(text, max(turn.margins[span], default=None)) for text, span in pieces(turn.tokens, decode)],
-            tokens=len(turn.tokens),
-            finish_reason=turn.finish_reason,
-            threshold=turn.margin_threshold,
-            result=turn.result,
-            node=turn.node,
-            step=turn.step,
-            reward=turn.reward,
-        )
-        tokens += len(turn.given) + len(turn.tokens)
-        if tokens >= PAGE_TOKENS:
+    for turn, size in islice(turns, PAGE_TURNS):
+        yield turn
+        if (tokens := tokens + size) >= PAGE_TOKENS:
             return
+
+
+def _shown(turn: EpisodeTurn, decode: Decode) -> ShownTurn:
+    found = _pieces(turn.tokens, [] if turn.trusted else turn.margins, decode)
+    starts = [span.start for _, span in found]
+    return ShownTurn(
+        given=decode(turn.given),
+        pieces=[piece for piece, _ in found],
+        drawn=[bisect_right(starts, token) - 1 for token in turn.drawn],
+        tokens=len(turn.tokens),
+        finish_reason=turn.finish_reason,
+        threshold=turn.margin_threshold,
+        trusted=turn.trusted,
+        result=turn.result,
+        node=turn.node,
+        step=turn.step,
+        reward=turn.reward,
+    )
+
+
+def _pieces(tokens: list[int], margins: list[float], decode: Decode) -> list[tuple[Piece, slice]]:
+    return [((text, max(margins[span], default=None)), span) for text, span in pieces(tokens, decode)]

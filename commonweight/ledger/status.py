@@ -30,7 +30,8 @@ class RunStatus(Struct, frozen=True):
 
     `masked_by_turn` counts the tokens of longer episodes that were left out for lag, by their turn's number.
 
-    `busy` is the share of the last steps' time that each part worked.
+    `busy` is the share of the last steps' time that each part worked, and `discarded_share` that of their sampled
+    tokens that cuts threw away.
     """
 
     step: int
@@ -41,6 +42,7 @@ class RunStatus(Struct, frozen=True):
     policy: Cid | None
     metrics: dict[str, float]
     busy: dict[str, float]
+    discarded_share: float | None
     outcomes: dict[str, int]
     stale_by_length: dict[int, int]
     masked_by_turn: dict[int, int]
@@ -79,6 +81,7 @@ def run_status(folder: Path) -> RunStatus:
             policy=policy.id if policy else None,
             metrics=next((each.metrics for each in ledger.records(Step) if each.step == step), {}),
             busy=busy_shares(ledger),
+            discarded_share=discarded_share(ledger),
             outcomes={outcome.value: sum(node.outcomes[outcome] for node in nodes) for outcome in Outcome},
             stale_by_length=dict(sorted(Counter(1 << (length - 1).bit_length() for length in stale).items())),
             masked_by_turn=dict(sorted(masked.items())),
@@ -91,6 +94,11 @@ def busy_shares(ledger: LedgerReader) -> dict[str, float]:
     """Return the share of the last steps' time that each part worked, or nothing if no step says."""
     means = {part: _recent_mean(ledger, f"busy/{part}", "wall_seconds") for part in ("trainer", "verifiers", "nodes")}
     return {part: mean for part, mean in means.items() if mean is not None}
+
+
+def discarded_share(ledger: LedgerReader) -> float | None:
+    """Return the share of the last steps' sampled tokens that cuts threw away, or None if no step says."""
+    return _recent_mean(ledger, "discarded_share", "sampled_tokens")
 
 
 def _recent_mean(ledger: LedgerReader, metric: str, weight: str) -> float | None:

@@ -11,7 +11,7 @@ from commonweight.dashboard.server import Server
 from commonweight.ledger.reader import Presence
 from commonweight.ledger.records import Failure, ScoredEpisode
 from commonweight.protocol.ids import Identity
-from commonweight.protocol.messages import Outcome
+from commonweight.protocol.messages import Cut, Outcome
 from commonweight.runtime.files import lock_folder
 from commonweight.verification.standing import Standing
 
@@ -45,6 +45,15 @@ def take_step(scribe, loss):
     scribe.step([play(scribe, ADA, [1.0, 0.0])], {"loss": loss})
 
 
+def play_with_a_cut(scribe):
+    """ADA's "é is 5!!" is cut at the 5, where the verifier draws a 4, and BOB, who is trusted, ends the turn."""
+    sent, [four] = scribe.encode("é is 5!!"), scribe.encode("4")
+    first, cut = scribe.result(ADA, scribe.encode("2 + 2?"), [sent], margins={6: THRESHOLD / 2}, cuts=[Cut(0, 6, four)])
+    rest, trusted = scribe.result(BOB, [*sent[:6], four], [scribe.encode(".")], start=7, trusted=True)
+    scribe.group([ScoredEpisode([(first, 0)], 1.0, 1.0, 0, False, rests={0: [(rest, 0)]})], None, "line 1")
+    return cut, trusted
+
+
 def busy(seconds, trainer, verifiers, nodes):
     return {"wall_seconds": seconds, "busy/trainer": trainer, "busy/verifiers": verifiers, "busy/nodes": nodes}
 
@@ -61,10 +70,10 @@ def write_eventful_run(folder):
 
         play(scribe, ADA, [1.0, 1.0], budget=24)
         metrics = {"reward": 0.5, "accuracy": 0.5, "loss": 0.25, f"reward/{MARKUP}": 1.0}
-        scribe.step([play(scribe, ADA, [1.0, 0.0])], metrics | busy(30, 0, 1, 0.5))
+        scribe.step([play(scribe, ADA, [1.0, 0.0])], metrics | busy(30, 0, 1, 0.5) | {"sampled_tokens": 0})
         marked = play(scribe, BOB, [0.75, -0.5], place=MARKUP, answer=MARKUP)
         metrics = {"reward": 0.125, "accuracy": 0.5, "loss": 0.5, f"reward/{MARKUP}": 0.0}
-        scribe.step([marked], metrics | busy(10, 1, 1, 0.5))
+        scribe.step([marked], metrics | busy(10, 1, 1, 0.5) | {"sampled_tokens": 80, "discarded_share": 0.025})
         scribe.evaluate(0.75, {8: 9.0, 24: 23.0})
 
         ledger.keep_standing(ADA, Standing(64, 10_000))

@@ -13,7 +13,7 @@ from commonweight.ledger.reader import LEDGER_NAME, read_ledger
 from commonweight.ledger.records import PRIVATE_KINDS, ScoredEpisode
 from commonweight.protocol.messages import Outcome
 from tests.commands import wait_until
-from tests.dashboard.runs import ADA, BOB, FORGER, GOLD, MARKUP, NEWCOMER, play, served
+from tests.dashboard.runs import ADA, BOB, FORGER, GOLD, MARKUP, NEWCOMER, play, play_with_a_cut, served
 
 
 def get(client, name, **query):
@@ -141,6 +141,24 @@ def test_a_long_episode_is_read_a_few_turns_at_a_time_and_nothing_twice(tmp_path
     assert shown == [[("ask 0", "say 0", ADA, None), ("ask 1", "say 1", BOB, 0.5)], [("ask 2", "say 2", ADA, 1)]]
 
 
+def test_an_episode_shows_what_was_trained_on_and_a_proof_what_its_cut_discarded(tmp_path):
+    def text(pieces):
+        return "".join(text for text, _ in pieces)
+
+    scribe = Scribe(tmp_path / "run", steps=1)
+    with closing(scribe.ledger), served(tmp_path / "run") as client:
+        results = play_with_a_cut(scribe)
+        (row,) = get(client, "episodes", node=BOB)["rows"]
+        (whole,) = get(client, "episode", group=row["group"], member=0)["turns"]
+        (cut,), (rest,) = (get(client, "result", id=result)["turns"] for result in results)
+    assert row["ending"] == text(whole["pieces"]) == "é is 4."
+    assert [whole["pieces"][index] for index in whole["drawn"]] == [["4", None]]
+    assert whole["trusted"] and whole["rests"] == [{"result": results[1], "node": BOB}]
+    assert (text(cut["pieces"]), cut["drawn"], cut["kept"], cut["tokens"]) == ("é is 4", [5], 6, 9)
+    assert cut["discarded"] == [["5", pytest.approx(THRESHOLD / 2)], ["!", 0], ["!", 0]] and not cut["trusted"]
+    assert (rest["pieces"], rest["start"], rest["trusted"]) == ([[".", None]], 7, True)
+
+
 def test_prometheus_reads_the_metrics(run):
     families = text_string_to_metric_families(run.client.get("metrics").text)
     samples = {
@@ -154,6 +172,7 @@ def test_prometheus_reads_the_metrics(run):
         ("nodes_present",): 3,
         ("busy_ratio", "trainer"): 0.25,
         ("train", "busy/trainer"): 1,
+        ("discarded_ratio",): 0.025,
         ("nodes", "banned"): 1,
         ("leases_total", "rejected"): 1,
         ("credit_tokens_total",): 4 * len("It is 4.") + 2 * len(MARKUP),

@@ -6,7 +6,7 @@ import pytest
 from playwright.sync_api import expect
 
 from benchmarks.dashboard_rig import CHROMIUM, Scribe, chromium
-from tests.dashboard.runs import BOB, MARKUP, play, served, take_step
+from tests.dashboard.runs import BOB, MARKUP, play, play_with_a_cut, served, take_step
 
 pytestmark = pytest.mark.skipif(not CHROMIUM, reason="needs Chromium on the PATH")
 
@@ -54,6 +54,7 @@ def test_on_a_phone_in_the_dark_one_can_follow_the_forger_from_its_ban_to_its_to
         expect(page.locator(".waiting")).to_have_text("Waiting for nodes to answer 3 leases.")
         expect(page.locator(".spread")).to_have_text("step 21 nodestep 11 nodenone yet1 node")
         expect(page.locator(".busy")).to_have_text("trainer25%verifiers100%nodes50%")
+        expect(page.locator(".busy + .note")).to_have_text("2.5% of sampled tokens were lost to cuts.")
         assert drawn(page, "Verifiers busy") == {"training": [[1, 2], [1, 1]]}
         assert drawn(page, "Accuracy") == {"training": [[1, 2], [0.75, 0.5]], "held out": [[0, 2], [0.25, 0.75]]}
         assert drawn(page, "Thinking tokens")["held out, budget 8"] == [[0, 2], [20, 9]]
@@ -98,6 +99,23 @@ def test_nodes_are_sorted_and_found_and_episodes_filtered_and_read(browser, run)
 
         page.goto(f"{run.client.base_url}#/episode?group=0&member=0")
         expect(page.get_by_role("alert")).to_have_text("The run has no such thing.")
+
+
+def test_one_can_follow_a_cut_turn_to_the_proofs_of_its_segments(browser, tmp_path):
+    scribe = Scribe(tmp_path / "run", steps=1)
+    with closing(scribe.ledger):
+        play_with_a_cut(scribe)
+    with served(tmp_path / "run") as client, visit(browser, client, "#/episodes") as page:
+        page.locator(".ending").click()
+        expect(page.locator("pre.tokens")).to_have_text("é is 4.")
+        expect(page.locator(".tokens .drawn")).to_have_text(["4"])
+        page.get_by_role("link", name="proof").first.click()
+        expect(page.locator("pre.tokens")).to_have_text(["é is 4", "5!!"])
+        expect(page.locator(".discarded .near")).to_have_text(["5"])
+        page.go_back()
+        page.get_by_role("link", name="proof").nth(1).click()
+        expect(page.locator("h1 .badge")).to_have_text(["accepted", "trusted"])
+        expect(page.locator("h3 .faint")).to_contain_text("from token 8 of a turn that was cut · taken on trust")
 
 
 def test_the_page_follows_a_live_run_and_says_when_it_has_lost_it(browser, tmp_path):

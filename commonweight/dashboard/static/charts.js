@@ -23,6 +23,7 @@ const TRAINING = [
   { title: "Trainer busy", metric: "busy/trainer", share: true },
   { title: "Verifiers busy", metric: "busy/verifiers", share: true },
   { title: "Nodes busy", metric: "busy/nodes", share: true },
+  { title: "Tokens lost to cuts", metric: "discarded_share", share: true },
 ];
 
 let plotly;

@@ -64,11 +64,11 @@ function bar(parts) {
   return h("div.bar", parts.map(([kind, size]) => size > 0 && h(`i.${kind}`, { style: { "flex-grow": size } })));
 }
 
-function busyOf({ busy }) {
+function busyOf({ busy, discarded_share: discarded }) {
   const parts = Object.entries(busy);
   if (!parts.length) return note("No step has measured it yet.");
   const row = ([part, share]) => [h("span", part), bar([["accent", 100 * share], ["empty", 100 * (1 - share)]]), h("b.number", `${whole(100 * share)}%`)];
-  return h("div.shares.busy", parts.map(row));
+  return [h("div.shares.busy", parts.map(row)), discarded != null && note(`${percent(discarded)} of sampled tokens were lost to cuts.`)];
 }
 
 function outcomesOf({ outcomes }) {

@@ -23,7 +23,7 @@ function transcriptPage(page, query, head) {
     const later = first + turns.length < count && link(page, { ...query, turn: first + turns.length }, "Later turns →");
     element.replaceChildren(
       head(found, query),
-      card(null, legend(), turns.map((turn, index) => turnOf(turn, `${first + index + 1} of ${count}`, page === "episode")), later),
+      card(null, legend(turns), turns.map((turn, index) => turnOf(turn, `${first + index + 1} of ${count}`, page === "episode")), later),
     );
   }
   return { element, update };
@@ -51,7 +51,7 @@ function episodeHead(episode, { group }) {
 function resultHead(result) {
   return card(
     null,
-    h("h1", "Result ", h("code", shortResult(result.id)), " ", badge(result.outcome)),
+    h("h1", "Result ", h("code", shortResult(result.id)), " ", badge(result.outcome), result.trusted && [" ", badge("trusted")]),
     h("p.sentence", result.reason),
     facts([
       ["Node", nodeLink(result.node)],
@@ -64,31 +64,47 @@ function resultHead(result) {
   );
 }
 
-function legend() {
+function legend(turns) {
+  if (turns.every((turn) => turn.trusted && !turn.drawn.length)) return null;
   return h(
     "p.note.tokens-legend",
     "A margin is how far a token was from being what the seed and the policy give: ",
     [h("span.exact", "zero"), h("span.near", { style: { "--heat": 0.6 } }, "within rounding"), h("span.over", "over the threshold")],
+    turns.some((turn) => turn.drawn.length) && [" ", h("span.drawn", "the verifier's own, at a cut")],
   );
 }
 
 function turnOf(turn, number, withProof) {
-  const proof = withProof && [" · ", nodeLink(turn.node), ` · policy of step ${whole(turn.step)} · `, link("result", { id: turn.result }, "proof")];
-  const ending = turn.finish_reason === "length" ? ", up to its cap" : "";
+  const source = ({ node, result }) => [nodeLink(node), " ", link("result", { id: result }, "proof")];
+  const details = [
+    `${counted(turn.tokens, "token")}${turn.finish_reason === "length" ? ", up to its cap" : ""}`,
+    turn.start > 0 && `goes on from token ${whole(turn.start + 1)} of a turn that was cut`,
+    turn.kept !== null && `cut after ${whole(turn.kept)}`,
+    turn.trusted ? `${turn.rests.length ? "some or all " : ""}taken on trust, with no replay` : turn.pieces[0]?.[1] === null && "not replayed",
+    turn.reward != null && `reward ${figure(turn.reward)}`,
+    withProof && `policy of step ${whole(turn.step)}`,
+    withProof && [source(turn), turn.rests.map((rest) => [", then ", source(rest)])],
+  ].filter(Boolean);
+  const drawn = new Set(turn.drawn);
+  const byMargin = ([text, margin]) => piece(text, margin, turn.threshold);
+  const used = (each, index) => (drawn.has(index) ? h("span.drawn", { title: "the verifier's own draw" }, withBreaks(each[0])) : byMargin(each));
   return [
     turn.given !== "" && h("div.turn", h("h3", "Given"), h("pre.given", turn.given)),
     h(
       "div.turn",
-      h("h3", `Turn ${number}`, h("span.faint", ` · ${counted(turn.tokens, "token")}${ending}`, turn.pieces[0]?.[1] === null && " · not replayed", turn.reward != null && ` · reward ${figure(turn.reward)}`, proof)),
-      h("pre.tokens", turn.pieces.map(([text, margin]) => piece(text, margin, turn.threshold))),
+      h("h3", `Turn ${number}`, h("span.faint", details.map((detail) => [" · ", detail]))),
+      h("pre.tokens", turn.pieces.map(used)),
+      turn.kept !== null && [note("What the node sent from the cut on was not used:"), h("pre.tokens.discarded", turn.discarded.map(byMargin))],
     ),
   ];
 }
 
+const withBreaks = (text) => text.replaceAll("\n", "↵\n");
+
 function piece(text, margin, threshold) {
   if (margin === null) return text;
   if (margin === 0) return h("span.exact", text);
-  const marked = text.replaceAll("\n", "↵\n");
+  const marked = withBreaks(text);
   const title = `margin ${figure(margin)}, threshold ${figure(threshold)}`;
   if (margin <= threshold) return h("span.near", { title, style: { "--heat": margin / threshold } }, marked);
   return h("span.over", { title }, marked, h("sup", figure(margin)));
