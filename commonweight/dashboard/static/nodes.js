@@ -8,7 +8,7 @@ const wasted = ({ outcomes }) => outcomes.rejected + outcomes.doubtful + outcome
 // A column sorts by `rank`, the highest first.
 const COLUMNS = [
   { title: "Node", cell: (node) => [h(`i.dot.${node.present ? "accepted" : "empty"}`, { title: node.present ? "present" : "away" }), nodeLink(node.id, node.name)], rank: (node) => node.present },
-  { title: "Standing", cell: (node) => badge(node.standing), rank: (node) => -STANDINGS.indexOf(node.standing) },
+  { title: "Standing", cell: (node) => [badge(node.standing), node.trusted && badge("trusted")], rank: (node) => -STANDINGS.indexOf(node.standing) },
   { title: "Engine", kind: "extra", cell: (node) => h("bdi.name", node.engine) },
   { title: "Policy", kind: "number extra", cell: (node) => node.step != null && whole(node.step), rank: (node) => node.step ?? -1 },
   { title: "Tokens/s", kind: "number", cell: (node) => node.tokens_per_second != null && compact(node.tokens_per_second), rank: (node) => node.tokens_per_second ?? -1 },
@@ -16,6 +16,7 @@ const COLUMNS = [
   { title: "Accepted", kind: "number extra", cell: (node) => whole(node.outcomes.accepted), rank: (node) => node.outcomes.accepted },
   { title: "Wasted", kind: "number extra", cell: (node) => whole(wasted(node)), rank: wasted },
   { title: "Suspicion", kind: "number extra", cell: (node) => node.suspicion.toFixed(1), rank: (node) => node.suspicion },
+  { title: "Selection", kind: "number extra", cell: (node) => node.selection.toFixed(1), rank: (node) => node.selection },
 ];
 
 export function nodesPage({ find = "" }) {
