@@ -15,6 +15,7 @@ from commonweight.coordinator.config import RunConfig
 from commonweight.coordinator.folder import Signer
 from commonweight.coordinator.nodes import Nodes
 from commonweight.coordinator.publisher import Publisher
+from commonweight.environments.config import EnvironmentConfig
 from commonweight.environments.curriculum import Curriculum
 from commonweight.errors import UsageError
 from commonweight.ledger.writer import Ledger
@@ -52,6 +53,7 @@ def terms_for(config: RunConfig, signer: Signer, earlier: Signed[Terms] | None) 
         thresholds=earlier.message.thresholds if earlier and calibrated else THRESHOLDS[precision],
         max_lag=config.train.max_lag,
         verifiers=[signer.identity.peer_id, *config.verification.verifiers],
+        trusted=config.verification.trusted_nodes,
     )
     if earlier is None:
         return signer.sign(terms)
@@ -172,17 +174,30 @@ class Calibrator:
 
 
 def sample_requests(curriculum: Curriculum, config: RunConfig, context_length: int, step: int) -> list[TurnRequest]:
-    """Return turns to calibrate on: the run's own prompts, from each environment in turn, and others at each step."""
+    """Return turns to calibrate on: the run's own prompts, from each environment in turn, and others at each step.
+
+    Each one's `max_tokens` reaches as far as a whole episode of its environment can.
+    """
     sampling, count = config.sampling, max(_CALIBRATION_TURNS, len(config.environment))
     requests: list[TurnRequest] = []
     for draw in range(step * count, (step + _DRAWS_PER_TURN) * count):
         prompt = curriculum.task(draw).prompt
         if len(requests) < count and len(prompt) + sampling.max_tokens <= context_length:
             seed = hashlib.sha256(f"calibration {draw}".encode()).digest()
-            requests.append(TurnRequest(prompt, seed, sampling.temperature, sampling.max_tokens, []))
+            environment = config.environment[draw % len(config.environment)]
+            room = _episode_room(environment, len(prompt), sampling.max_tokens, context_length)
+            requests.append(TurnRequest(prompt, seed, sampling.temperature, room, []))
     if not requests:
         raise UsageError(
             f"None of {_DRAWS_PER_TURN * count} prompts leaves room for {sampling.max_tokens} tokens in the model's "
             f"context of {context_length}; shorten them, or lower sampling.max_tokens."
         )
     return requests
+
+
+def _episode_room(environment: EnvironmentConfig, prompt_tokens: int, turn_tokens: int, context_length: int) -> int:
+    """Return the most tokens that follow a prompt in its episode: those of its turns, and of a result after each."""
+    if not environment.multi_turn:
+        return turn_tokens
+    limit = min(environment.max_episode_tokens or context_length, context_length)
+    return max(min(environment.max_turns * (turn_tokens + environment.max_result_tokens), limit - prompt_tokens), 1)

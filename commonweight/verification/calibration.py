@@ -4,6 +4,7 @@ Axes: T tokens, V vocabulary, K noise values.
 """
 
 from collections.abc import Callable
+from itertools import chain, cycle, islice
 from typing import Any, NamedTuple
 
 import torch
@@ -16,51 +17,73 @@ from commonweight.errors import CommonweightError, UsageError
 from commonweight.model.decoding import DecodeBatch, DecodeMethod, choose_decode_method
 from commonweight.model.loading import PolicyModel
 from commonweight.model.scoring import ScoredSequence, Scorer
+from commonweight.protocol.limits import MAX_TURN_TOKENS
 from commonweight.protocol.precision import Precision
 from commonweight.protocol.thresholds import Thresholds
 from commonweight.rollout.interface import SampledTurn, TurnRequest
 from commonweight.rollout.sampling import gumbel_noise, sample
 from commonweight.runtime.workers import raise_if_interrupted
+from commonweight.verification.rounding import tolerances_for
 from commonweight.verification.self_test import PROBE_TOKENS
-from commonweight.verification.tolerances import FLOORS, GAP_SPREADS, MARGIN_SPREADS, MEAN_HEADROOM, Tolerances
+from commonweight.verification.tolerances import FLOORS, Tolerances
 
 _MAX_TURNS = 16
 _FLOAT32_TURNS = 4  # its errors lie far below the floors
-_CPU_TOKENS = (128, 24)  # of each prompt, and sampled after it
-_ACCELERATOR_TOKENS = (1024, 64)
 
 _HALF_DTYPES = (torch.float16, torch.bfloat16)
 _PRODUCTS = {torch.nn.functional.linear, torch.addmm, torch.bmm, torch.matmul, Tensor.matmul}
 
 
+class _Effort(NamedTuple):
+    """The most tokens that are read of each prompt, sampled after it, and read in the long context."""
+
+    prompt_tokens: int
+    sampled_tokens: int
+    context_tokens: int
+
+
+_CPU_EFFORT = _Effort(128, 24, 2048)
+_ACCELERATOR_EFFORT = _Effort(1024, 256, MAX_TURN_TOKENS)
+
+
 @torch.no_grad()
 def calibrate(policy: PolicyModel, requests: list[TurnRequest], precision: Precision) -> Thresholds:
-    """Return thresholds that allow for what rounding in `precision` does to this model, on the worst of these prompts.
+    """Return thresholds that allow for what rounding in `precision` does to this model on these requests.
 
-    `exact` and `rounded` hold one policy, in float32 and in `precision`. Short turns are decoded from `rounded` as a
-    node would, which gives a distribution q at each position, and are scored by `exact` in one teacher-forced pass,
-    which gives p. No noise has to be tried: over all noise, a token's mean margin is at most KL(q || p).
+    Short turns are decoded in `precision` as a node would, and scored in float32. Some of them are then scored both
+    ways at the end of a context as long as the longest request's, where errors are larger.
     """
-    tolerances = [FLOORS[precision].at(min((request.temperature for request in requests), default=1))]
-    prompt_tokens, sampled_tokens = _CPU_TOKENS if policy.model.device.type == "cpu" else _ACCELERATOR_TOKENS
+    floor = FLOORS[precision].at(min((request.temperature for request in requests), default=1))
+    if not requests:
+        return floor.thresholds()
+    effort = _CPU_EFFORT if policy.model.device.type == "cpu" else _ACCELERATOR_EFFORT
+    length = min(max(len(request.prompt) + request.max_tokens for request in requests), effort.context_tokens)
     requests = [
-        replace(request, prompt=_truncate_middle(request.prompt, prompt_tokens))
+        replace(request, prompt=_truncate_middle(request.prompt, effort.prompt_tokens))
         for request in requests[: _FLOAT32_TURNS if precision == "float32" else _MAX_TURNS]
     ]
     with policy.computing_in(precision) as rounded, UpcastProducts():
-        turns = _sample_turns(rounded, requests, sampled_tokens)
-    del rounded
+        turns = _sample_turns(rounded, requests, effort.sampled_tokens)
+        short = [
+            ScoredSequence.of_turn(request.prompt, turn.tokens, request.temperature)
+            for request, turn in zip(requests, turns, strict=True)
+        ]
+        long, lengths = _long_context(short, length)
+        long_TV = _logits(Scorer(rounded), long)
     scorer = Scorer(policy.model)
-    for request, turn in zip(requests, turns, strict=True):
-        raise_if_interrupted()
-        [batch] = scorer.batches([ScoredSequence.of_turn(request.prompt, turn.tokens)], 0)
-        exact_TV = torch.cat([chunk.logits_RV for chunk in scorer.logit_chunks(scorer.hidden_states(batch))]).cpu()
+
+    def compare(sequence: ScoredSequence, rounded_TV: Tensor, lengths: list[int]) -> list[Tolerances]:
+        exact_TV = _logits(scorer, sequence)
         _check_finite(exact_TV)
-        if not turn.logits_TV.isfinite().all():
+        if not rounded_TV.isfinite().all():
             wider = "bfloat16" if precision == "float16" else "float32"
             raise UsageError(f'The model overflows in {precision}; set verification.precision to "{wider}".')
-        tolerances.append(_tolerances_for(exact_TV.double(), turn.logits_TV.double(), request.temperature))
-    return Tolerances(*map(max, zip(*tolerances, strict=True))).thresholds()
+        pairs = zip(exact_TV.split(lengths), rounded_TV.to(exact_TV.device).split(lengths), strict=True)
+        return [tolerances_for(*pair, sequence.temperature) for pair in pairs]
+
+    early = [compare(each, turn.logits_TV, [len(turn.tokens)])[0] for each, turn in zip(short, turns, strict=True)]
+    late = compare(long, long_TV, lengths)
+    return Tolerances.loosest(floor, Tolerances.for_turns(early), Tolerances.for_turns(late)).thresholds()
 
 
 def probe(exact: PreTrainedModel, requests: list[TurnRequest]) -> list[SampledTurn]:
@@ -87,23 +110,29 @@ class UpcastProducts(TorchFunctionMode):
         return func(*args, **kwargs or {})
 
 
-def _tolerances_for(exact_TV: Tensor, rounded_TV: Tensor, temperature: float) -> Tolerances:
-    """Return the tolerances that one turn's rounding calls for, with headroom. Means are taken under q."""
-    probs_TV = (rounded_TV / temperature).softmax(-1)
-    errors_TV = (rounded_TV / temperature).log_softmax(-1) - (exact_TV / temperature).log_softmax(-1)
-    gaps_TV = (rounded_TV.log_softmax(-1) - exact_TV.log_softmax(-1)).abs()
+def _long_context(turns: list[ScoredSequence], length: int) -> tuple[ScoredSequence, list[int]]:
+    """Return a context of `length` tokens that ends in scored turns, and how many tokens each of them has scored.
 
-    def mean(values_TV: Tensor) -> float:
-        return float((probs_TV * values_TV).sum(-1).mean())
+    Those are the later half of `turns`, or as many as fit in half of it. The others are repeated before them: a model
+    copies what it has seen with hardly a doubt, so repeated text is not scored.
+    """
+    last = turns[len(turns) // 2 :]
+    while last[1:] and sum(len(turn.tokens) for turn in last) > length // 2:
+        last = last[1:]
+    filler = chain.from_iterable(turn.tokens for turn in turns[: -len(last)] or turns)
+    tokens = list(islice(cycle(filler), max(length - sum(len(turn.tokens) for turn in last), 0)))
+    scored: list[int] = []
+    for turn in last:
+        scored += [len(tokens) + index for index in turn.scored]
+        tokens += turn.tokens
+    return ScoredSequence(tokens, scored, last[0].temperature), [len(turn.scored) for turn in last]
 
-    return Tolerances(
-        margin=MARGIN_SPREADS * mean(errors_TV.square()) ** 0.5,
-        gap=GAP_SPREADS * mean(gaps_TV.square()) ** 0.5,
-        mean_margin=MEAN_HEADROOM * mean(errors_TV),
-        mean_gap=MEAN_HEADROOM * mean(gaps_TV),
-        flip_rate=0.7 * mean(errors_TV.abs()),
-        flip_margin=mean(errors_TV) / max(0.7 * mean(errors_TV.abs()), 1e-12),
-    )
+
+def _logits(scorer: Scorer, sequence: ScoredSequence) -> Tensor:
+    """Return the logits that predict the scored tokens, [T, V], from one teacher-forced pass."""
+    raise_if_interrupted()
+    [batch] = scorer.batches([sequence], 0)
+    return torch.cat([chunk.logits_RV for chunk in scorer.logit_chunks(scorer.hidden_states(batch))])
 
 
 def _truncate_middle(prompt: list[int], length: int) -> list[int]:

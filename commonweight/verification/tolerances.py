@@ -1,5 +1,7 @@
 """What honest rounding may cause in each precision, and the thresholds that follow from it."""
 
+from collections.abc import Sequence
+from statistics import median
 from typing import NamedTuple
 
 from commonweight.protocol.precision import Precision
@@ -36,14 +38,30 @@ class Tolerances(NamedTuple):
         bans = thresholds.margin, thresholds.fingerprint_gap, thresholds.mean_margin, thresholds.mean_gap
         return cls(*bans, flip_rate=_WASTE / thresholds.ties.tokens, flip_margin=thresholds.ties.scale)
 
+    @classmethod
+    def loosest(cls, *tolerances: "Tolerances") -> "Tolerances":
+        return cls(*map(max, zip(*tolerances, strict=True)))
+
+    @classmethod
+    def for_turns(cls, turns: Sequence["Tolerances"]) -> "Tolerances":
+        """Combine what several turns call for. A ban must allow for the worst, but a cut only costs a few tokens."""
+        return cls.loosest(*turns)._replace(
+            flip_rate=median(turn.flip_rate for turn in turns), flip_margin=median(turn.flip_margin for turn in turns)
+        )
+
     def times(self, factor: float) -> "Tolerances":
         """Return the tolerances for errors `factor` times as large. Flips are then that much commoner, and larger."""
         return Tolerances(*(factor * each for each in self))._replace(mean_margin=factor**2 * self.mean_margin)
 
     def at(self, temperature: float) -> "Tolerances":
-        """Return the tolerances at `temperature`. Below 1 it magnifies errors in logits, and so margins."""
+        """Return the tolerances at `temperature`. Below 1 it magnifies errors in logits, and so margins.
+
+        It makes near-ties rarer by as much, so flips are no commoner.
+        """
         scale = max(1, 1 / temperature)
-        return self._replace(margin=self.margin * scale, mean_margin=self.mean_margin * scale)
+        return self._replace(
+            margin=self.margin * scale, mean_margin=self.mean_margin * scale, flip_margin=self.flip_margin * scale
+        )
 
     def thresholds(self) -> Thresholds:
         """Derive the full set of thresholds that the terms carry."""
@@ -62,13 +80,16 @@ class Tolerances(NamedTuple):
         )
 
 
-# The tightest tolerances of each precision, which allow for hardware that a calibration did not see.
+# The tightest tolerances of each precision, which allow for hardware that a calibration did not see. Those for
+# flips are low, since they guard against waste and not against a ban.
 FLOORS: dict[Precision, Tolerances] = {
     "float32": Tolerances(
         margin=0.001, gap=0.005, mean_margin=2.5e-7, mean_gap=0.0002, flip_rate=2e-5, flip_margin=1e-4
     ),
-    "float16": Tolerances(margin=0.08, gap=0.16, mean_margin=3e-5, mean_gap=0.007, flip_rate=0.0018, flip_margin=0.009),
-    "bfloat16": Tolerances(margin=0.64, gap=1.28, mean_margin=0.002, mean_gap=0.056, flip_rate=0.014, flip_margin=0.07),
+    "float16": Tolerances(margin=0.08, gap=0.16, mean_margin=3e-5, mean_gap=0.007, flip_rate=0.0005, flip_margin=0.002),
+    "bfloat16": Tolerances(
+        margin=0.64, gap=1.28, mean_margin=0.002, mean_gap=0.056, flip_rate=0.004, flip_margin=0.016
+    ),
 }
 
 

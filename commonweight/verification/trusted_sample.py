@@ -59,4 +59,4 @@ class TrustedSample:
                 flip_rate=total.flips / total.tokens,
                 flip_margin=FLIP_HEADROOM * total.margins / total.flips,
             )
-        return Tolerances(*map(min, map(max, seen, measured), measured.times(_MOST_LOOSENING)))
+        return Tolerances(*map(min, Tolerances.loosest(seen, measured), measured.times(_MOST_LOOSENING)))

@@ -4,14 +4,17 @@ from contextlib import nullcontext
 from types import SimpleNamespace
 
 import numpy as np
+import pytest
+from msgspec.structs import replace
 
 from benchmarks.simulation.clock import VirtualLoop
-from benchmarks.simulation.coordinator import coordinator
+from benchmarks.simulation.coordinator import coordinator, seeded_identity
 from commonweight.coordinator.config import RunConfig
-from commonweight.coordinator.terms import Calibrator
+from commonweight.coordinator.terms import Calibrator, sample_requests, terms_for
 from commonweight.environments.config import EnvironmentConfig
 from commonweight.protocol.messages import Terms
 from commonweight.runtime.tasks import in_background
+from commonweight.verification.config import VerificationConfig
 from commonweight.verification.tolerances import THRESHOLDS
 
 CONFIG = RunConfig(model="model", environment=[EnvironmentConfig(kind="math", data="rows.jsonl")])
@@ -48,3 +51,21 @@ def test_trusted_results_move_the_terms_once_a_step_and_only_when_it_matters(tmp
 
     with asyncio.Runner(loop_factory=VirtualLoop) as runner, coordinator(tmp_path, random.Random(0), 1, 1, 1e6) as run:
         runner.run(live(run))
+
+
+@pytest.mark.parametrize(
+    ("settings", "context", "longest"),
+    [({}, 100_000, 3 + 8 * (512 + 1024)), ({}, 4096, 4096), ({"max_episode_tokens": 2000}, 4096, 2000)],
+)
+def test_an_agents_requests_reach_as_far_as_its_episodes(settings, context, longest):
+    agent = EnvironmentConfig(kind="tools", data="rows.jsonl", **settings)
+    requests = sample_requests(CURRICULUM, replace(CONFIG, environment=[*CONFIG.environment, agent]), context, step=3)
+    assert [len(each.prompt) + each.max_tokens for each in requests] == [3 + 512, longest] * 4
+
+
+def test_a_launch_that_trusts_other_nodes_has_new_terms(tmp_path):
+    node = seeded_identity(random.Random(1)).peer_id
+    with coordinator(tmp_path, random.Random(0), 1, 1, 1e6) as run:
+        first = terms_for(CONFIG, run.identity.signer, None)
+        config = replace(CONFIG, verification=VerificationConfig(trusted_nodes=[node]))
+        assert terms_for(config, run.identity.signer, first).message == replace(first.message, number=1, trusted=[node])

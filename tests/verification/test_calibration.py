@@ -2,7 +2,7 @@ import math
 
 import pytest
 import torch
-from msgspec.structs import astuple
+from msgspec.structs import astuple, replace
 
 from commonweight.errors import CommonweightError, UsageError
 from commonweight.model.loading import write_policy
@@ -10,7 +10,8 @@ from commonweight.rollout.interface import TurnRequest
 from commonweight.rollout.sampling import gumbel_noise, margins, sample
 from commonweight.verification.calibration import UpcastProducts
 from commonweight.verification.replay import Replayer
-from commonweight.verification.tolerances import THRESHOLDS
+from commonweight.verification.rounding import tolerances_for
+from commonweight.verification.tolerances import FLIP_HEADROOM, FLOORS, THRESHOLDS, Tolerances
 from tests.tiny import tiny_model
 
 
@@ -74,6 +75,46 @@ def test_broken_weights_are_not_taken_for_an_overflow(tmp_path):
         replayer.calibrate(requests(), "float16")
     with pytest.raises(CommonweightError, match="broken"):
         replayer.probe(requests())
+
+
+def test_a_long_context_is_read_in_both_precisions_and_its_errors_count(tmp_path):
+    replayer = replayer_of(tiny_model("gpt2"), tmp_path)
+    long = [replace(each, max_tokens=400) for each in requests()]
+    short = [replace(each, max_tokens=200) for each in requests()]
+    usual = replayer.calibrate(short, "float16")
+
+    model = tiny_model("gpt2")
+    model.transformer.wpe.weight.data[300:] += 200  # a layer norm takes this out again, but not what it rounds away
+    replayer = replayer_of(model, tmp_path)
+    assert replayer.calibrate(short, "float16") == usual
+    found = replayer.calibrate(long, "float16")
+    assert found.margin > 2 * usual.margin and found.ties.scale > 2 * usual.ties.scale
+
+
+def test_bans_follow_the_worst_turn_and_ties_the_typical_one():
+    usual = FLOORS["float16"]
+    found = Tolerances.for_turns([usual.times(0.5), usual, usual.times(9)])
+    assert found == usual.times(9)._replace(flip_rate=usual.flip_rate, flip_margin=usual.flip_margin)
+
+
+@pytest.mark.parametrize(("spread", "temperature"), [(1, 1.0), (3, 0.5)])
+def test_flips_are_as_common_and_as_large_as_in_real_races(spread, temperature):
+    exact_TV, errors_TV = torch.randn(2, 8, 600, generator=torch.Generator().manual_seed(0))
+    exact_TV = spread * exact_TV
+    rounded_TV = exact_TV + 0.04 * errors_TV
+    noise_NK = gumbel_noise(bytes(32), 0, 16_000, 600)
+    tokens_N = sample(rounded_TV.repeat(2000, 1), temperature, noise_NK)
+    margins_N = margins(exact_TV.repeat(2000, 1), temperature, noise_NK, tokens_N)
+    found = tolerances_for(exact_TV, rounded_TV, temperature)
+    assert found.flip_rate == pytest.approx(float((margins_N > 0).float().mean()), rel=0.15)
+    assert found.flip_margin / FLIP_HEADROOM == pytest.approx(float(margins_N[margins_N > 0].mean()), rel=0.15)
+
+
+def test_a_floor_follows_the_temperature_as_real_errors_do():
+    exact_TV, errors_TV = torch.randn(2, 2000, 300, generator=torch.Generator().manual_seed(0))
+    warm, cold = (tolerances_for(8 * exact_TV, 8 * exact_TV + 0.01 * errors_TV, each) for each in (1, 0.5))
+    for name in ("flip_rate", "flip_margin", "mean_margin", "mean_gap"):
+        assert getattr(warm.at(0.5), name) == pytest.approx(getattr(cold, name), rel=0.35)
 
 
 def test_the_mean_margin_is_just_under_the_kl_divergence():

@@ -6,7 +6,7 @@ import pytest
 from commonweight.verification.tolerances import FLIP_HEADROOM, FLOORS, GAP_SPREADS, Tolerances
 from commonweight.verification.trusted_sample import TrustedSample
 
-MEASURED = FLOORS["float16"]
+MEASURED = FLOORS["float16"]._replace(flip_rate=0.002, flip_margin=0.01)
 
 
 def result(factor, tokens=8192):
