@@ -15,8 +15,8 @@ from commonweight.coordinator.episodes import Episode
 from commonweight.coordinator.folder import Signer
 from commonweight.coordinator.nodes import Nodes
 from commonweight.coordinator.publisher import Publisher
+from commonweight.coordinator.replay_queue import Submission
 from commonweight.coordinator.scheduler import ActiveTask, Scheduler
-from commonweight.coordinator.verifier_pool import Submission
 from commonweight.ledger.writer import Ledger
 from commonweight.model.config import PolicyFiles, longest_turn
 from commonweight.protocol import limits

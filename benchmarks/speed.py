@@ -16,10 +16,11 @@ from benchmarks.speeds.work import GROUP_SIZE, Contender, Episode, Setup, Timing
 from commonweight.cli.output import print_table
 from commonweight.runtime.terminal import human_bytes
 
-Figures = dict[str, float]
+Figures = dict[str, float | None]
 
 _GENERATED_TOKENS = 64
 _TRAINED_TOKENS = 32
+_VERIFIED_TOKENS = 1024
 _TRL_MICRO_BATCHES = (32, 16, 8, 4)
 _SWARM_STEPS = 6
 # The groups, their size and their turns' length: for a small case, and for a large one.
@@ -29,7 +30,7 @@ _GROWTH = {"ten_times_the_tokens": ((4, 8, 32), (40, 8, 32)), "long_turns": ((1,
 class Speeds:
     def __init__(self, setup: Setup, bench: Contender, rounds: int, trl_micro_batch: int | None) -> None:
         self._setup, self._rounds, self._trl_micro_batch = setup, rounds, trl_micro_batch
-        self._policy, self._prompts = bench.call("policy"), bench.call("prompts")
+        self._bench, self._policy, self._prompts = bench, bench.call("policy"), bench.call("prompts")
         self.limit = bench.call("flops_limit")
         self.rows: list[tuple[str, ...]] = []
 
@@ -77,6 +78,25 @@ class Speeds:
                 theirs = Timing(sum(step.seconds for step in steps), sum(step.tokens for step in steps))
                 pairs.append((ours._replace(flops=flops_per_token * ours.tokens), theirs))
         return {"swarm_vs_trl": self._compare("our whole run", "TRL's whole loop", pairs)}
+
+    def replay(self) -> Figures:
+        with Contender("episodes:Episodes", self._setup, self._policy) as episodes:
+            reads, tokens = episodes.call("play", self._prompts)
+        print(f"The verifiers read {' and '.join(map(str, reads))} tokens, for episodes of {tokens} in all")
+        return {
+            "replay_reads": sum(reads) / tokens,
+            "verifier_bytes_per_weight": self._bench.call("bytes_per_weight", self._policy),
+            "verifier_vs_engine": self._verifier_vs_engine() if self._setup.device.startswith("cuda") else None,
+        }
+
+    def _verifier_vs_engine(self) -> float:
+        episodes = self._real_prompts(_VERIFIED_TOKENS)
+        with self._ours("Engine") as engine, self._ours("Verifier") as verifier:
+            rounds = [
+                (verifier.call("replay", episodes)[0], engine.call("generate", episodes))
+                for _ in range(1 + self._rounds)  # the first warms up
+            ]
+        return self._compare("our verifier, long turns", "our engine, long turns", rounds[1:])
 
     def growth(self) -> Figures:
         """The worst of our three parts. At 1, time grows as the products do, and memory as the tokens do.
@@ -148,7 +168,7 @@ class Speeds:
 
 
 def main() -> None:
-    parts = ("engine", "trainer", "swarm", "growth")
+    parts = ("engine", "trainer", "swarm", "replay", "growth")
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--device", default="cpu", help="cpu or cuda")
@@ -164,7 +184,7 @@ def main() -> None:
             figures |= getattr(speeds, part)()
     print(f"The limit of matrix products on {options.device}, {setup.threads} cores: {speeds.limit / 1e9:.0f} GFLOP/s")
     print_table([("", "tokens a second", "range", "share of the limit"), *speeds.rows])
-    print(json.dumps({key: round(value, 2) for key, value in figures.items()}))
+    print(json.dumps({key: value and round(value, 2) for key, value in figures.items()}))
 
 
 if __name__ == "__main__":

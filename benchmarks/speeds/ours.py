@@ -10,7 +10,7 @@ from transformers import AutoTokenizer
 from benchmarks.speeds.work import LEARNING_RATE, QUESTIONS, Episode, Setup, Timing, timed
 from commonweight.model.config import PolicyFiles
 from commonweight.model.linear import linear
-from commonweight.model.loading import load_pretrained, write_policy
+from commonweight.model.loading import load_pretrained, weight_bytes, write_policy
 from commonweight.model.shards import build_skeleton
 from commonweight.rollout.interface import EngineSettings, TurnRequest
 from commonweight.rollout.transformers_engine import TransformersEngine
@@ -36,6 +36,13 @@ class Bench:
         tokenizer = AutoTokenizer.from_pretrained(self._setup.model)
         return tokenizer.apply_chat_template(chats, add_generation_prompt=True)["input_ids"]
 
+    def bytes_per_weight(self, policy: PolicyFiles) -> float:
+        """Of a verifier in the GPU's arithmetic, after a replay. A weight that is tied counts once."""
+        replayer = Replayer("split", self._setup.device, None)
+        replayer.load(policy)
+        replayer.replay([TurnRequest([1, 2], bytes(32), 1.0, 2, [])], [[3, 4]])
+        return weight_bytes(replayer._policy.model) / build_skeleton(policy.config).num_parameters()
+
     def flops_limit(self) -> float:
         """Of large square products, by the faster of PyTorch's choice and ours."""
         device = self._setup.device
@@ -60,7 +67,7 @@ class Engine:
 
 
 class Verifier:
-    """It computes in float32, as in a run."""
+    """It computes as in a run, and reads every token of each call."""
 
     def __init__(self, setup: Setup, policy: PolicyFiles) -> None:
         self._device, self._policy = setup.device, policy

@@ -103,9 +103,8 @@ def _score(
 ) -> Iterator[Tensor]:
     """Yield the `FOUND` records of each chunk of tokens in turn, as 32-bit words. Each token has a row of its own."""
     noise_NK = gumbel_noise_of(spans, scorer.vocab_size, states.hidden_RH.device)
-    temperature_1 = noise_NK.new_full((1,), temperature)  # a number would be copied to the device, which waits for it
     for chunk in scorer.logit_chunks(states):
-        race = chunk.logits_RV, temperature_1, noise_NK[chunk.indices_N]
+        race = chunk.logits_RV, temperature, noise_NK[chunk.indices_N]
         raw_NV = chunk.logprobs_RV()
         logprobs_NV = raw_NV if temperature == 1 else chunk.logprobs_RV(temperature)
         drawn_N = sample(*race).clamp(max=scorer.vocab_size - 1)  # under NaN, padding can win
