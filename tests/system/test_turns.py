@@ -4,6 +4,7 @@ import asyncio
 from contextlib import closing
 from types import SimpleNamespace
 
+import msgspec
 import numpy as np
 import pytest
 import torch
@@ -28,6 +29,7 @@ from commonweight.ledger.status import run_status
 from commonweight.ledger.writer import Ledger
 from commonweight.model.loading import write_policy
 from commonweight.node.runner import RequestBuilder
+from commonweight.node.verifier import _replay
 from commonweight.protocol.envelope import sign
 from commonweight.protocol.ids import Identity, content_id
 from commonweight.protocol.messages import Ask, Outcome, Refusal, Result, TurnResult
@@ -75,10 +77,11 @@ class InProcess:
     """Stands where the verifier's process would, and calls the real replayer."""
 
     def __init__(self, bench):
-        self._bench, self.replays = bench, 0
+        self._bench, self.replays, self.cached = bench, 0, []
 
     async def replay(self, _files, requests, tokens, cached):
         self.replays += 1
+        self.cached.append(cached)
         return self._bench.replayer.replay(requests, tokens, cached)
 
     async def checksum(self, _files):
@@ -225,7 +228,7 @@ async def test_a_ban_needs_a_second_replay(bench):
     _, result = await bench.work(Identity.generate())
     bench.dispatcher.receive(result)
     assert await outcome_of(bench, result) is Outcome.ACCEPTED
-    assert bench.verifier.replays == 2
+    assert bench.verifier.cached == [True, False]
 
 
 async def test_standing_and_bans_survive_a_restart(bench):
@@ -354,6 +357,44 @@ async def test_another_machines_verifier_can_accept_but_not_ban(bench, margin, o
     await bench.remote.answer("ours", *reviews_of([RUN], None, case.number, found))
     assert await outcome_of(bench, result) is Outcome.ACCEPTED
     assert bench.verifier.replays == own_replays
+
+
+async def test_another_machines_verifier_is_sent_only_new_tokens_and_recalls_an_episode_that_it_lacks(
+    bench, monkeypatch
+):
+    monkeypatch.setattr("commonweight.protocol.reviews.MAX_PAGE_BYTES", 70)
+    first, result = await bench.work(Identity.generate())
+    bench.deliver(first, result)
+    bench.pool._first.load(None)  # or the next turn would wait for this machine's verifier
+    requests, result = await bench.work(Identity.generate(), lambda request: replace(request, seed=bytes(32)))
+    bench.dispatcher.receive(result)
+    case = await bench.remote.answer("ours", *reviews_of([RUN], RUN))
+    assert case.exhibits and pack_tokens(first[0].prompt) not in msgspec.msgpack.encode(case)
+    assert bench.pool.busy_share == 0.5
+
+    async def recall(cid):
+        return bench.ledger.context(cid)
+
+    handed_in = []
+    monkeypatch.setattr(bench.pool, "hand_in", lambda _, replays: handed_in.extend(replays))
+    *pages, last = reviews_of(
+        [RUN], None, case.number, await _replay(bench.verifier, RequestBuilder(recall), case, bench.files)
+    )
+    for page in [*pages[:2], *pages, last]:  # it begins again, as after a lost connection
+        assert not (await bench.remote.answer("ours", page)).exhibits
+    assert bench.pool.busy_share == 0
+    expected = bench.replayer.replay(requests, [unpack_tokens(turn.tokens) for turn in result.message.turns], True)
+    assert handed_in == expected and any(replay.draws for replay in expected)
+
+
+async def test_a_draw_outside_the_vocabulary_is_not_used(bench):
+    _, result = await bench.work(Identity.generate())
+    bench.dispatcher.receive(result)
+    case = await bench.remote.answer("ours", *reviews_of([RUN], RUN))
+    found = np.zeros(sum(len(tokens) // 4 for tokens in case.exhibits[0].tokens), FOUND)
+    found[0] = 0.01, -1, -1, 257, -1
+    again = await bench.remote.answer("ours", *reviews_of([RUN], RUN, case.number, found.tobytes()))
+    assert again.exhibits == case.exhibits
 
 
 async def test_results_that_a_verifier_holds_too_long_are_offered_again(bench):
