@@ -4,7 +4,7 @@ BIN := .venv/bin
 PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 # Crashes, NAT, hostile peers, simulated swarms and other projects' libraries, and several devices.
 SLOW := tests/conformance tests/hostile/test_peers.py tests/simulation tests/verifiers_bridge \
-	tests/environments/grading/test_model_judges.py tests/stored \
+	tests/environments/grading/test_model_judges.py tests/stored tests/audit/test_cuts_and_trust.py \
 	tests/system/test_agents.py tests/system/test_crashes.py tests/system/test_home_routers.py \
 	tests/system/test_scaling.py tests/trainer/test_parallelism.py tests/manual/test_guides.py tests/vllm_engine
 

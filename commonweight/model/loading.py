@@ -33,6 +33,7 @@ from commonweight.model.split import SplitWeight, show_stored_weights
 from commonweight.protocol.precision import Arithmetic, Precision
 
 _CHECKSUM_VALUES = 2**24  # at a time; each is widened to 64 bits, so that changed signs can't wrap around to nothing
+_REWRITE_THEIR_WEIGHTS = {"rwkv"}  # as they run, so they are held in float32
 _INTEGER_OF_SIZE = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -187,6 +188,7 @@ class PolicyModel:
         self, skeleton: PreTrainedModel, tensors: PolicyWeights, dtype: torch.dtype, is_split: bool
     ) -> PreTrainedModel:
         disable_progress_bar()
+        is_split = is_split and skeleton.config.model_type not in _REWRITE_THEIR_WEIGHTS
         try:
             model, report = _from_pretrained(
                 skeleton,

@@ -4,6 +4,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 from torch.utils._python_dispatch import TorchDispatchMode
+from transformers import RwkvConfig, RwkvForCausalLM
 
 from commonweight.errors import CommonweightError
 from commonweight.model import split
@@ -119,3 +120,9 @@ def test_auto_splits_only_where_every_device_has_the_cores(capabilities, is_spli
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capabilities[device.index])
     names = ",".join(f"cuda:{index}" for index in range(len(capabilities))) or "cpu"
     assert exact_policy("auto", names).is_split == is_split
+
+
+def test_a_model_that_rewrites_its_weights_is_held_in_float32(tmp_path):
+    config = RwkvConfig(vocab_size=32, hidden_size=16, num_hidden_layers=4, rescale_every=2)
+    policy = write_policy(RwkvForCausalLM(config), tmp_path)
+    torch.testing.assert_close(logits(held(policy).model), logits(held(policy, "float32").model))

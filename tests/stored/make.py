@@ -12,19 +12,30 @@ import tempfile
 from contextlib import closing
 from pathlib import Path
 
-from tests.commands import commonweight, report
+from commonweight.ledger.reader import read_ledger
+from commonweight.ledger.records import Group
+from commonweight.protocol.messages import Verdict
+from tests import rounding_engine
+from tests.commands import commonweight
 from tests.life import Life
 
 SETTINGS = ["sampling.group_size=4", "train.groups_per_step=1", "train.keep_checkpoints=1"]
 
 
 def make(folder, target, more=""):
-    with Life(folder, *SETTINGS, "steps=3", hidden_size=16, intermediate_size=16) as life:
+    with Life(
+        folder, *SETTINGS, "steps=3", "verification.precision=bfloat16", hidden_size=16, intermediate_size=16
+    ) as life:
         life.config.write_text(f"{life.config.read_text()}{more}\n")
-        coordinator, node = life.start("coordinator"), life.start("node")
+        coordinator = life.start("coordinator")
+        node = life.start("node", life.invite, life.home, rounding_engine.NAME, module="commonweight.demo.forger")
         assert (coordinator.wait(), node.wait()) == (0, 0)
-    last = [proof for proof in report("proof", "list", life.run) if proof["outcome"] == "accepted"][-1]
-    assert commonweight("proof", "export", life.run, last["id"], folder / "one.proof").returncode == 0
+    with read_ledger(life.run) as ledger:
+        cut = [verdict.message for verdict in ledger.messages(Verdict) if verdict.message.cuts]
+        assert any(
+            episode.rests for group in ledger.records(Group) if group.fate == "queued" for episode in group.episodes
+        ), "try again"
+    assert commonweight("proof", "export", life.run, cut[0].result, folder / "one.proof").returncode == 0
     for database in folder.rglob("*.sqlite"):
         with closing(sqlite3.connect(database)) as connection:
             connection.execute("VACUUM")
