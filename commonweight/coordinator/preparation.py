@@ -7,7 +7,7 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from commonweight.coordinator.config import RunConfig
+from commonweight.coordinator.config import RunConfig, full_name
 from commonweight.environments.budgets import can_force
 from commonweight.environments.chat import Chat
 from commonweight.environments.curriculum import Curriculum
@@ -72,7 +72,7 @@ async def start_parts(config: RunConfig, data: Data, tokenizer: str | Path) -> A
         warm_up = _warm_up_batches(config, data.traces, chat)
 
         trainer = new_trainer(config)
-        threads, cache_bytes = config.verification.threads, _verifier_cache_bytes(config)
+        threads, cache_bytes = config.verification.threads, verifier_cache_bytes(config)
         verifiers = [VerifierClient("auto", each, threads, cache_bytes) for each in config.verifier_devices]
         for worker in (trainer, *verifiers):
             stack.push_async_callback(worker.stop)
@@ -95,11 +95,16 @@ def forcing_fault(config: RunConfig, chat: Chat) -> str | None:
     )
 
 
-def _verifier_cache_bytes(config: RunConfig) -> int | None:
+def verifier_cache_bytes(config: RunConfig) -> int | None:
     """Return the bound on a verifier's cache. Only one with devices of its own may go by what they have free."""
     if config.verification.cache_mb is not None:
         return config.verification.cache_mb * 10**6
-    return None if config.devices.verifiers else MODEST_CACHE_BYTES
+
+    def each_of(entries: list[str]) -> list[str]:
+        return [full_name("cuda" if name == "auto" else name) for entry in entries for name in entry.split(",")]
+
+    own, others = each_of(config.devices.verifiers), each_of([*config.trainer_devices, *config.node_devices])
+    return None if own and len(set(own) - set(others)) == len(own) else MODEST_CACHE_BYTES
 
 
 def _context_length(model: str) -> int:

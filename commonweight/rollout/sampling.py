@@ -36,23 +36,12 @@ def gumbel_noise_of(spans: Sequence[tuple[bytes, int, int]], vocab_size: int, de
 
 def sample(logits_NV: Tensor, temperature: float | Tensor, noise_NK: Tensor) -> Tensor:
     """Return the winning token at each position. `temperature` is one number, or one for each position."""
-    scores = _GumbelScores(logits_NV, temperature, noise_NK)
-    buckets_N = scores.between_buckets().argmax(-1)
-    return buckets_N * BUCKET_SIZE + scores.within(buckets_N).argmax(-1)
+    return Race(logits_NV, temperature, noise_NK).winners()
 
 
 def margins(logits_NV: Tensor, temperature: float | Tensor, noise_NK: Tensor, tokens_N: Tensor) -> Tensor:
-    """Return how far each token was from winning, in nats, at the worse of the two levels.
-
-    It is 0 for the winner, and NaN for NaN logits.
-    """
-    scores = _GumbelScores(logits_NV, temperature, noise_NK)
-    tokens_N = send(tokens_N, logits_NV.device)
-    buckets_N = tokens_N // BUCKET_SIZE
-    between_N = _distance_to_best(scores.between_buckets(), buckets_N)
-    within_N = _distance_to_best(scores.within(buckets_N), tokens_N % BUCKET_SIZE)
-    # In a bucket of impossible tokens, the distance is infinity minus infinity.
-    return torch.where(between_N.isinf(), between_N, torch.maximum(between_N, within_N))
+    """Return how far each token was from winning, in nats."""
+    return Race(logits_NV, temperature, noise_NK).margins(tokens_N)
 
 
 def logprobs_of(logits_NV: Tensor, tokens_N: Tensor, temperature: float | Tensor | None = None) -> Tensor:
@@ -61,7 +50,7 @@ def logprobs_of(logits_NV: Tensor, tokens_N: Tensor, temperature: float | Tensor
     return scaled_NV.log_softmax(-1).gather(-1, tokens_N[:, None])[:, 0]
 
 
-class _GumbelScores:
+class Race:
     """Logits plus noise, between buckets and within one. The highest wins, and the lowest index among equals."""
 
     def __init__(self, logits_NV: Tensor, temperature: float | Tensor, noise_NK: Tensor) -> None:
@@ -70,11 +59,22 @@ class _GumbelScores:
             scaled_NV = torch.nn.functional.pad(scaled_NV, (0, padding), value=-math.inf)
         self._scaled_NBS: Tensor = scaled_NV.unflatten(-1, (-1, BUCKET_SIZE))
         self._noise_NK = send(noise_NK, logits_NV.device)
+        self._between_NB: Tensor = self._scaled_NBS.logsumexp(-1) + self._noise_NK[:, BUCKET_SIZE:]
 
-    def between_buckets(self) -> Tensor:
-        return self._scaled_NBS.logsumexp(-1) + self._noise_NK[:, BUCKET_SIZE:]
+    def winners(self) -> Tensor:
+        buckets_N = self._between_NB.argmax(-1)
+        return buckets_N * BUCKET_SIZE + self._within(buckets_N).argmax(-1)
 
-    def within(self, buckets_N: Tensor) -> Tensor:
+    def margins(self, tokens_N: Tensor) -> Tensor:
+        """Return each token's distance to the best, at the worse of the two levels. It is NaN for NaN logits."""
+        tokens_N = send(tokens_N, self._between_NB.device)
+        buckets_N = tokens_N // BUCKET_SIZE
+        between_N = _distance_to_best(self._between_NB, buckets_N)
+        within_N = _distance_to_best(self._within(buckets_N), tokens_N % BUCKET_SIZE)
+        # In a bucket of impossible tokens, the distance is infinity minus infinity.
+        return torch.where(between_N.isinf(), between_N, torch.maximum(between_N, within_N))
+
+    def _within(self, buckets_N: Tensor) -> Tensor:
         rows_N = torch.arange(len(buckets_N), device=buckets_N.device)
         return self._scaled_NBS[rows_N, buckets_N] + self._noise_NK[:, :BUCKET_SIZE]
 

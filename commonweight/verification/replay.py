@@ -18,7 +18,7 @@ from commonweight.protocol.precision import Arithmetic, Precision
 from commonweight.protocol.reviews import FOUND
 from commonweight.protocol.thresholds import Thresholds
 from commonweight.rollout.interface import SampledTurn, TurnRequest
-from commonweight.rollout.sampling import gumbel_noise_of, margins, sample
+from commonweight.rollout.sampling import Race, gumbel_noise_of
 from commonweight.verification.calibration import calibrate, probe
 from commonweight.verification.client import Replay
 
@@ -104,10 +104,10 @@ def _score(
     """Yield the `FOUND` records of each chunk of tokens in turn, as 32-bit words. Each token has a row of its own."""
     noise_NK = gumbel_noise_of(spans, scorer.vocab_size, states.hidden_RH.device)
     for chunk in scorer.logit_chunks(states):
-        race = chunk.logits_RV, temperature, noise_NK[chunk.indices_N]
+        race = Race(chunk.logits_RV, temperature, noise_NK[chunk.indices_N])
         raw_NV = chunk.logprobs_RV()
         logprobs_NV = raw_NV if temperature == 1 else chunk.logprobs_RV(temperature)
-        drawn_N = sample(*race).clamp(max=scorer.vocab_size - 1)  # under NaN, padding can win
-        own = margins(*race, chunk.tokens_N), chunk.gather(logprobs_NV), chunk.gather(raw_NV)
+        drawn_N = race.winners().clamp(max=scorer.vocab_size - 1)  # under NaN, padding can win
+        own = race.margins(chunk.tokens_N), chunk.gather(logprobs_NV), chunk.gather(raw_NV)
         fields = *own, drawn_N.int(), logprobs_NV[chunk.rows_N, drawn_N]
         yield torch.stack([field.view(torch.int32) for field in fields], dim=1)

@@ -5,8 +5,9 @@ import pytest
 from benchmarks.sizing import SHAPES, sizes_of
 from commonweight.coordinator.config import load_config
 from commonweight.coordinator.placement import on_gpus, placement, share_gpus
+from commonweight.coordinator.preparation import verifier_cache_bytes
 from commonweight.errors import UsageError
-from commonweight.model.worker import Gpu
+from commonweight.model.worker import MODEST_CACHE_BYTES, Gpu
 
 SIZES = Path(__file__).parents[2] / "examples" / "sizes"
 GPUS = [Gpu(f"cuda:{number}", "", 28_000) for number in range(8)]
@@ -59,3 +60,11 @@ def test_each_part_of_an_example_fits_a_gpu_of_80_gb(name):
     sizes = sizes_of(name)
     node = sizes["a node's weights, and its first download"] + 16 * sizes["a node's cache for 1,000 tokens"]
     assert max(sizes["a rank in its largest pass"], sizes["that device with the longest turn"], node) < 0.9 * 80e9
+
+
+@pytest.mark.parametrize(
+    ("devices", "is_modest"), [("'cuda:4,cuda:5'", False), ("'cuda:4', 'cuda'", True), ("'cuda:4', 'cuda:4'", True)]
+)
+def test_only_verifiers_with_gpus_of_their_own_size_their_cache_by_what_is_free(devices, is_modest):
+    config = load_config(SIZES / "8b.toml", [f"devices.verifiers=[{devices}]"])
+    assert verifier_cache_bytes(config) == (MODEST_CACHE_BYTES if is_modest else None)
