@@ -29,7 +29,9 @@ from commonweight.verification.standing import Standings
 
 Row = dict[str, Any]
 
-_TURNS: dict[Precision, tuple[int, int]] = {"float16": (16, 2048), "bfloat16": (8, 256)}  # how many, and how long
+# A node's precision, how many turns it samples, and how long they are.
+_SETUPS: tuple[tuple[Precision, int, int], ...] = (("float16", 8, 256), ("bfloat16", 8, 256), ("float16", 16, 2048))
+_BATCH_TOKENS = 8192  # whose logits are held until the batch ends, at 100 kB each
 _LENGTHS = (24, 64, 256, 2048, 16_000)
 _CALIBRATION_TURNS = 8  # as in a run
 
@@ -42,23 +44,33 @@ def main() -> None:
 
 
 def measure_waste(bench: Bench) -> Row:
-    """Print what happened to a float16 node's long turns, and what is expected at each length, and return both."""
-    report: Row = {"expected": {}}
-    for precision, (count, length) in _TURNS.items():
-        name = f"waste-{precision}-{count}x{length}"
-        rng = random.Random(name)
-        make = partial(generate_and_race, bench, precision, _requests(bench, rng, rng.sample(VARIED, count), length))
-        samples, races = zip(*bench.cached(name, list[tuple[Sample, Races]], make), strict=True)
-        requests = _requests(bench, random.Random("calibration"), CALIBRATION[:_CALIBRATION_TURNS], length)
-        thresholds = bench.replayer().calibrate(requests, precision)
-        print(f"\nAn honest {precision} node, under {thresholds}")
-        report["expected"][precision] = {each: expect(list(races), thresholds, each) for each in _LENGTHS}
-        for each, row in report["expected"][precision].items():
-            print(f"  expected in {each} tokens: {_in_words(row)}")
-        if precision == "float16":
-            report |= (played := play(bench, precision, list(samples), thresholds))
-            print(f"  {count} turns of {length} tokens: {_in_words(played)}")
-    return report
+    """Print and return each set-up's waste. `honest_waste` and `banned` are those of the long turns."""
+    rows = {
+        f"{precision}-{count}x{length}": measure_one(bench, precision, count, length)
+        for precision, count, length in _SETUPS
+    }
+    *_, long = rows.values()
+    return {"honest_waste": long["waste"], "banned": long["banned"], "setups": rows}
+
+
+def measure_one(bench: Bench, precision: Precision, count: int, length: int) -> Row:
+    """What happened to a node's turns, and what is `expected` at each length, under terms calibrated for them."""
+    name, size = f"waste-{precision}-{count}x{length}", max(_BATCH_TOKENS // length, 1)
+    rng, made = random.Random(name), []
+    requests = _requests(bench, rng, rng.sample(VARIED, count), length)
+    for start in range(0, count, size):
+        make = partial(generate_and_race, bench, precision, requests[start : start + size])
+        made += bench.cached(f"{name}-{start}", list[tuple[Sample, Races]], make)
+    samples, races = map(list, zip(*made, strict=True))
+    requests = _requests(bench, random.Random("calibration"), CALIBRATION[:_CALIBRATION_TURNS], length)
+    thresholds = bench.replayer().calibrate(requests, precision)
+    print(f"\n{count} turns of {length} tokens in {precision}, under {thresholds}")
+    expected = {each: expect(races, thresholds, each) for each in _LENGTHS}
+    for each, row in expected.items():
+        print(f"  expected in {each} tokens: {_in_words(row)}", flush=True)
+    played = play(bench, precision, samples, thresholds)
+    print(f"  as sampled: {_in_words(played)}", flush=True)
+    return played | {"expected": expected}
 
 
 def play(bench: Bench, precision: Precision, samples: list[Sample], thresholds: Thresholds) -> Row:
@@ -80,7 +92,7 @@ def play(bench: Bench, precision: Precision, samples: list[Sample], thresholds: 
             suspicion = max(suspicion, standings.of(NODE).suspicion)
         samples = bench.each_cached(f"waste-{precision}-rests", Sample, rests, generate)
     return {
-        "honest_waste": 1 - used / sampled,
+        "waste": 1 - used / sampled,
         "tokens_sampled": sampled,
         "cuts": cuts,
         "banned": NODE in standings.bans,
