@@ -96,6 +96,7 @@ def report(bench: Bench, sent: dict[str, list[Any]]) -> Row:
     print_table("Adaptive nodes, through the coordinator", gains)
     selectors = selection.report()
     print_table("Shared groups until a key that selects is found (simulated)", selectors["selectors"])
+    print_table("Keys found when many select (simulated)", selectors["swarms"])
     print_table("Honest keys under the selection test (simulated)", {"honest": selectors["honest"]})
     return {
         "near_tie_gain": gains["flip_near_ties, float16"]["gain"],

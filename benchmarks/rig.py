@@ -27,7 +27,6 @@ from commonweight.protocol.thresholds import Thresholds
 from commonweight.protocol.tokens import fingerprint, pack_tokens, unpack_tokens
 from commonweight.rollout.interface import SampledTurn, TurnRequest
 from commonweight.runtime.tasks import in_background
-from commonweight.verification.checks import check_replay
 from commonweight.verification.standing import PROBATION_TOKENS, Standing, Standings
 from commonweight.weights.store import Store
 
@@ -135,7 +134,7 @@ class _Rig:
         tokens = [unpack_tokens(turn.tokens) for each in self._submitted for turn in each.result.turns]
         replays = iter(self._bench.replays(policy, requests, tokens))
         for each in self._submitted:
-            finding = check_replay(each.result, list(islice(replays, len(each.prompts))), each.terms.thresholds)
+            finding = each.check(list(islice(replays, len(each.prompts))))
             self._dispatcher.settle(each.lease.id, self._table.assess(each.grant.node, finding))
         self._submitted.clear()
 

@@ -57,8 +57,23 @@ def honest_keys_found(rng: random.Random, keys: int, groups: int) -> tuple[int, 
     return len(found), highest
 
 
+def found_among(selectors: int, others: int, rng: random.Random) -> dict[str, int]:
+    """Return how many of each kind are banned within 2,000 rounds, when many keys send the better of two."""
+    standings = Standings({})
+    keys = {f"selector {n}": STRATEGIES["better of two"] for n in range(selectors)} | dict.fromkeys(
+        map(str, range(others)), honest
+    )
+    for _ in range(2000):
+        names = rng.sample([key for key in keys if key not in standings.bans], len(keys) - len(standings.bans))
+        for pair in zip(names[::2], names[1::2], strict=False):
+            for key in _share(standings, {key: keys[key] for key in pair}, rng, rng.random()):
+                standings.ban(key, "")
+    honest_found = sum(keys[key] is honest for key in standings.bans)
+    return {"selectors_found": len(standings.bans) - honest_found, "honest_found": honest_found}
+
+
 def report() -> dict[str, Any]:
-    """Return a row for each strategy and kind of task, and under "honest" one for the honest keys."""
+    """Return rows for one key with each strategy, for swarms of many that select, and for honest keys."""
     rng, rows = random.Random(0), {}
     cases = [(name, strategy, rng.random) for name, strategy in STRATEGIES.items()]
     cases.append(("better of two, at a pass rate of 0.1", STRATEGIES["better of two"], lambda: 0.1))
@@ -68,6 +83,7 @@ def report() -> dict[str, Any]:
     found, highest = honest_keys_found(rng, _HONEST_KEYS, _HONEST_GROUPS)
     return {
         "selectors": rows,
+        "swarms": {f"{count} selectors of 60 keys": found_among(count, 60 - count, rng) for count in (6, 20, 30, 40)},
         "honest": {"keys": _HONEST_KEYS, "groups": _HONEST_GROUPS, "found": found, "highest": highest},
     }
 

@@ -26,6 +26,7 @@ class Attempts:
     wanted_at: float = 0.0
     wasted_by: set[PeerId] = field(default_factory=set)
     strikes: int = 0
+    _answers: set[tuple[PeerId, int, int]] = field(default_factory=set)
 
     @property
     def draw(self) -> int:
@@ -35,6 +36,13 @@ class Attempts:
     def add(self, node: PeerId, policy: Cid, start: int) -> None:
         self.count += 1
         self.first_node, self.policy, self.start = self.first_node or node, policy, start
+
+    def answer(self, node: PeerId) -> bool:
+        """Note a result for the last lease, and return whether the node has answered one with the same noise before."""
+        answer = node, self.start, self.draw
+        is_repeat = answer in self._answers
+        self._answers.add(answer)
+        return is_repeat
 
     def fail_on_node(self, node: PeerId, established: bool) -> None:
         """Note a lease that came to nothing. Keys are free, so a newcomer's is no strike."""

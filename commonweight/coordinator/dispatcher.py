@@ -159,9 +159,9 @@ class Dispatcher:
         elif self._skips_replay(result.signer) and (finding := take_on_trust(lease.signed.message, result.message)):
             self.settle(lease.signed.id, finding)
         else:
-            self._verifiers.submit(
-                Submission(lease.signed, result.message, lease.grant, lease.prompts, lease.policy, lease.terms)
-            )
+            repeats = [turn.attempts.answer(result.signer) for turn in lease.grant.turns]
+            parts = lease.signed, result.message, lease.grant, lease.prompts, lease.policy, lease.terms
+            self._verifiers.submit(Submission(*parts, is_repeat=all(repeats)))
         return True
 
     def settle(self, lease_id: Cid, finding: Finding, *, blameless: bool = False) -> None:

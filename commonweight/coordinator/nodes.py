@@ -235,4 +235,5 @@ class Nodes:
             resting=self._pace.is_resting(node, now),
             continues=ask.continues,
             trusted=node in self.trusted,
+            usual_lap_s=self._pace.usual_lap_s,
         )

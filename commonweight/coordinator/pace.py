@@ -58,6 +58,10 @@ class Pace:
         self._slowest_expected = 0.0
         self._stragglers: dict[PeerId, _Straggler] = {}
 
+    @property
+    def usual_lap_s(self) -> float:
+        return self._usual.seconds or math.inf
+
     def record(self, node: PeerId, tokens: int, seconds: float, established: bool = True) -> float:
         """Record a lap, and return the node's speed. A late node is at most this fast, so it gets longer next time."""
         seconds = max(seconds, 1.0)

@@ -5,8 +5,8 @@ the verifier that has it, and results that would make a verifier load another po
 """
 
 import math
-from collections.abc import Callable, Collection
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import accumulate
 from weakref import WeakSet
@@ -16,6 +16,8 @@ from commonweight.protocol.envelope import Signed
 from commonweight.protocol.ids import Cid
 from commonweight.protocol.messages import Lease, Manifest, Result, Terms
 from commonweight.protocol.reviews import MAX_CASE_RESULTS, MAX_CASE_TOKENS
+from commonweight.verification.checks import Finding, check_replay
+from commonweight.verification.client import Replay
 
 _NEWCOMERS_SHARE = 0.25
 # A result waits for the verifier that has its task twice as long as that one's last batch took, within these.
@@ -27,7 +29,10 @@ _LONGEST_GATHERING_S = 60
 
 @dataclass(eq=False, frozen=True)
 class Submission:
-    """A result of the right shape that awaits its replay. `prompts` has each turn's, in full."""
+    """A result of the right shape that awaits its replay. `prompts` has each turn's, in full.
+
+    It `is_repeat` if its node has sent these turns before, from the same noise.
+    """
 
     lease: Signed[Lease]
     result: Result
@@ -35,6 +40,12 @@ class Submission:
     prompts: list[list[int]]
     policy: Signed[Manifest]
     terms: Terms
+    is_repeat: bool = False
+
+    def check(self, replays: Sequence[Replay]) -> Finding:
+        """Return what the replays show. A repeat has the same rounding errors, so it adds nothing to suspicion."""
+        finding = check_replay(self.result, replays, self.terms.thresholds)
+        return replace(finding, updates=()) if self.is_repeat else finding
 
     @cached_property
     def size(self) -> int:

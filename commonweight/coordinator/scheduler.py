@@ -5,10 +5,11 @@ leased again keeps its task's place, so nothing is dropped for being slow or spo
 
 A turn may be reserved for a while. An episode's next turn, or the rest of one that was cut, waits for the node that has
 its prefix cached. A retry waits for a dependable node, one that is established and not slow, as the trainer may be
-waiting for it. A short turn also waits for the policy that it was first leased on, which gives the very same tokens.
+waiting for it. A short turn also waits for the policy that it was last leased on, which gives the very same tokens; a
+long one may move to the newest, and to no other that its node might like better.
 
 While other dependable nodes are here, one node begins at most half of a group, so that the selection test can compare
-their rewards, and a bounded share of a batch. Both limits lapse for a task that no other node takes.
+their rewards, and a bounded share of a batch. What that withholds goes to the node if no other takes it in time.
 """
 
 import heapq
@@ -30,7 +31,7 @@ from commonweight.runtime.tasks import Change
 
 FOR_HOLDER_S = 5.0
 FOR_DEPENDABLE_S = 60.0
-FOR_OTHERS_S = 10.0
+FOR_OTHERS_S = 60.0  # or the usual lap, if that is shorter
 SAME_POLICY_TOKENS = 1024  # for a longer turn, going back to old weights would stall a node's whole batch for minutes
 
 _BASE_LEASE_S = 120  # to load a policy and cross the network
@@ -45,17 +46,19 @@ _arrivals = count()
 class ActiveTask:
     """A task whose `members` are being sampled. It runs on `policy` if that is set, or else on any from `min_step` on.
 
-    The buffer alone writes `min_step`, and the scheduler `leased` and `offered_at`.
+    `max_tokens` is the run's cap on a turn. The buffer alone writes `min_step`, and the scheduler `leased` and
+    `withheld_at`.
     """
 
     name: str
     temperature: float
     members: int = 1
+    max_tokens: int = 0
     min_step: int = 0
     policy: Cid | None = None
     arrival: int = field(default_factory=lambda: next(_arrivals))
     leased: defaultdict[tuple[int, int], Attempts] = field(default_factory=lambda: defaultdict(Attempts))
-    offered_at: float = 0.0  # when an episode of it last began to wait, or was begun
+    withheld_at: float = math.inf  # since when its unbegun episodes have been left for other nodes
 
     @property
     def first_nodes(self) -> dict[int, PeerId]:
@@ -122,6 +125,7 @@ class NodeCapacity:
     resting: bool = False
     continues: bool = True
     trusted: bool = False
+    usual_lap_s: float = math.inf
 
 
 @dataclass(eq=False, frozen=True)
@@ -187,8 +191,6 @@ class Scheduler:
         """Queue a turn: for the first time, after a cut, or after its lease came to nothing."""
         attempts = turn.attempts
         attempts.wanted_at = now
-        if turn.begins_episode:
-            turn.task.offered_at = now
         goes_on = turn.start > attempts.start and turn.holder not in attempts.wasted_by
         if attempts.count and not goes_on:
             queue, seconds = _DEPENDABLE, FOR_DEPENDABLE_S
@@ -273,9 +275,9 @@ class Scheduler:
             return chosen
         rivals = len(self._dependable) - (capacity.node in self._dependable)
         share = math.inf if capacity.trusted else self._shares.room(capacity.node, rivals + 1)
-        for task, waiting in self._oldest_first(queues):
-            if rivals and now < task.offered_at + FOR_OTHERS_S:
-                waiting = _within_limits(waiting, capacity.node, has_share=share > 0)
+        for waiting in self._oldest_first(queues):
+            if rivals:
+                waiting = _within_limits(waiting, capacity, share > 0, now)
             offered = [(turn, policy) for turn in waiting if (policy := self._policy_for(turn, capacity, now))]
             if not offered:
                 continue
@@ -313,6 +315,9 @@ class Scheduler:
             if is_reserved and self._held_at.get(attempts.policy, (-1,))[0] >= task.min_step:
                 return None
         newest = max(held, key=held.__getitem__)
+        is_behind = any(step > held[newest] for step, _ in self._held_at.values())
+        if is_reserved and is_behind and attempts.policy not in (None, newest):
+            return None
         return newest if held[newest] >= task.min_step else None
 
     def _record(self, grant: Grant) -> None:
@@ -323,7 +328,7 @@ class Scheduler:
             self.withdraw(turn)
             if turn.begins_episode:
                 self._shares.add(grant.node)
-                grant.task.offered_at = grant.granted_at
+                grant.task.withheld_at = grant.granted_at
             if turn.is_short and grant.policy not in self._had_short_turns:
                 self._had_short_turns.append(grant.policy)
             turn.attempts.add(grant.node, grant.policy, turn.start)
@@ -331,7 +336,7 @@ class Scheduler:
     def _hear(self, capacity: NodeCapacity, now: float) -> None:
         if capacity.established:
             self._newcomers.established_heard_at = now
-        if capacity.established and capacity.brisk:
+        if capacity.established and capacity.brisk and capacity.held:
             self._dependable[capacity.node] = now
             self._dependable.move_to_end(capacity.node)
             self._held_at |= {policy: (step, now) for policy, step in capacity.held.items()}
@@ -343,10 +348,10 @@ class Scheduler:
             self._dependable.popitem(last=False)
         self._held_at = {policy: held for policy, held in self._held_at.items() if held[1] >= since}
 
-    def _oldest_first(self, queues: list[str]) -> Iterator[tuple[ActiveTask, list[WantedTurn]]]:
+    def _oldest_first(self, queues: list[str]) -> Iterator[list[WantedTurn]]:
         for name in queues:
             queue = self._queues.get(name, {})
-            yield from ((task, queue[task]) for task in sorted(queue, key=attrgetter("arrival")))
+            yield from (queue[task] for task in sorted(queue, key=attrgetter("arrival")))
 
     def _add(self, turn: WantedTurn, queue: str) -> None:
         self._queues.setdefault(queue, {}).setdefault(turn.task, []).append(turn)
@@ -362,19 +367,24 @@ class Scheduler:
                 self._add(turn, _ANYONE)
 
 
-def _within_limits(waiting: list[WantedTurn], node: PeerId, has_share: bool) -> list[WantedTurn]:
+def _within_limits(waiting: list[WantedTurn], capacity: NodeCapacity, has_share: bool, now: float) -> list[WantedTurn]:
     """Return those of a task's turns that one node may have while others might want the rest."""
     fresh = [turn for turn in waiting if turn.begins_episode]
     if not fresh:
         return waiting
-    begun = sum(each == node for each in fresh[0].task.first_nodes.values())
-    for_others = fresh[max(_most_of_group(fresh[0]) - begun, 0) if has_share else 0 :]
+    task, most = fresh[0].task, _most_of_group(fresh[0])
+    if now < task.withheld_at + min(capacity.usual_lap_s, FOR_OTHERS_S):
+        most = max(most - sum(each == capacity.node for each in task.first_nodes.values()), 0) if has_share else 0
+    if not most:
+        task.withheld_at = min(task.withheld_at, now)
+    for_others = set(fresh[most:])
     return [turn for turn in waiting if turn not in for_others]
 
 
 def _most_of_group(turn: WantedTurn) -> int:
     """Return how many of a task's episodes one node may begin. In the shortest turns it has nothing to select."""
-    return turn.task.members if turn.max_tokens <= EXACT_TOKENS else math.ceil(turn.task.members / 2)
+    task = turn.task
+    return task.members if max(turn.max_tokens, task.max_tokens) <= EXACT_TOKENS else math.ceil(task.members / 2)
 
 
 def _lease_seconds(tokens: int, longest_turn: int, tokens_per_second: float) -> int:

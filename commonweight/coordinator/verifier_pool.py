@@ -24,7 +24,7 @@ from commonweight.protocol.messages import Outcome
 from commonweight.protocol.tokens import unpack_tokens
 from commonweight.rollout.interface import TurnRequest
 from commonweight.runtime.tasks import Change, now, run_together
-from commonweight.verification.checks import Finding, check_replay
+from commonweight.verification.checks import Finding
 from commonweight.verification.client import Replay, VerifierClient
 from commonweight.weights.store import Policy
 
@@ -187,4 +187,4 @@ def _turns_of(batch: list[Submission]) -> tuple[list[TurnRequest], list[list[int
 
 def _findings(batch: list[Submission], replays: list[Replay]) -> list[Finding]:
     rest = iter(replays)
-    return [check_replay(each.result, list(islice(rest, len(each.prompts))), each.terms.thresholds) for each in batch]
+    return [each.check(list(islice(rest, len(each.prompts)))) for each in batch]

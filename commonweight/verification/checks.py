@@ -164,21 +164,22 @@ def _find_cuts(
     for turn, replay in enumerate(replays):
         length = len(replay.margins)
         start, end = end, end + length
-        over = np.flatnonzero(outliers_T[start:end] | (margins_T[start:end] > thresholds.tolerances(length)))
-        if len(over):
-            kept = _exact_end(margins_T[start:end], int(over[0]))
-            token = replay.draws[kept].token if margins_T[start + kept] else int(tokens_T[start + kept])
-            cuts.append(Cut(turn, kept, token))
-            if outliers_T[start + over[0]] or length - kept > max(kept, EXACT_TOKENS):
-                spoiled.add(turn)
+        own_T, odd_T = margins_T[start:end], outliers_T[start:end]
+        over_T = odd_T | (own_T > thresholds.tolerances(length))
+        if not over_T.any():
+            continue
+        kept = first = int(over_T.argmax())
+        if odd_T[first]:  # what follows may be padding in place of a stop id, which must not earn a tolerance
+            kept = int((odd_T[: first + 1] | (own_T[: first + 1] > thresholds.tolerances(first + 1))).argmax())
+        kept = _exact_end(own_T, kept)
+        cuts.append(Cut(turn, kept, replay.draws[kept].token if own_T[kept] else int(tokens_T[start + kept])))
+        if odd_T[first] or length - kept > max(kept, EXACT_TOKENS):
+            spoiled.add(turn)
     return cuts, frozenset(spoiled)
 
 
 def _exact_end(margins_T: NDArray[np.float64], kept: int) -> int:
-    """Move a cut back until the `EXACT_TOKENS` before it have no margin.
-
-    The turn may end at the cut, or soon after. A forger could otherwise pad a turn to have a flipped answer tolerated.
-    """
+    """Move a cut back until the `EXACT_TOKENS` before it have no margin, as the turn may end there or soon after."""
     for index in np.flatnonzero(margins_T[:kept])[::-1].tolist():
         if kept - index >= EXACT_TOKENS:
             break

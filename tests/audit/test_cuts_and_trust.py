@@ -169,15 +169,21 @@ def test_an_operator_can_neither_trust_a_stranger_nor_make_up_cuts(run, tmp_path
     assert any(fault in finding.detail for finding in audit(copy).findings)
 
 
-def test_the_audit_finds_a_segment_that_does_not_go_on_from_its_cut(run, monkeypatch):
+@pytest.mark.parametrize(
+    ("rearrange", "fault"),
+    [
+        (lambda episode: replace(episode, turns=episode.rests[0][:1], rests={0: episode.turns}), "does not go on from"),
+        (lambda episode: replace(episode, rests={}), "lacks its rest"),
+    ],
+)
+def test_the_audit_finds_segments_that_do_not_make_a_turn(run, monkeypatch, rearrange, fault):
     decode = msgspec.json.decode
 
-    def swapped(data, type):
+    def decode_rearranged(data, type):
         record = decode(data, type=type)
         if type is not Group:
             return record
-        episodes = [replace(e, turns=e.rests[0][:1], rests={0: e.turns}) if e.rests else e for e in record.episodes]
-        return replace(record, episodes=episodes)
+        return replace(record, episodes=[rearrange(each) if each.rests else each for each in record.episodes])
 
-    monkeypatch.setattr(msgspec.json, "decode", swapped)
-    assert any("does not go on from where" in finding.detail for finding in audit(run.folder).findings)
+    monkeypatch.setattr(msgspec.json, "decode", decode_rearranged)
+    assert any(fault in finding.detail for finding in audit(run.folder).findings)

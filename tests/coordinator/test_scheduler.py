@@ -7,7 +7,6 @@ from commonweight.coordinator.pace import Pace
 from commonweight.coordinator.scheduler import (
     FOR_DEPENDABLE_S,
     FOR_HOLDER_S,
-    FOR_OTHERS_S,
     SAME_POLICY_TOKENS,
     ActiveTask,
     NodeCapacity,
@@ -173,7 +172,33 @@ def test_a_node_begins_half_of_a_group_and_the_rest_only_if_no_other_takes_it():
     assert grant(scheduler, "a", now=1, established=True) == []
     [other_half] = grant(scheduler, "b", turns=2, now=1, established=True)
     assert other_half.task.first_nodes == {0: "a", 1: "a", 2: "b", 3: "b"}
-    assert shape(grant(scheduler, "a", now=FOR_OTHERS_S, established=True)) == [("y", 2, "new", 0)]
+    assert shape(grant(scheduler, "a", now=5, established=True, usual_lap_s=5)) == [("y", 2, "new", 0)]
+
+
+def test_groups_that_have_waited_long_are_shared_all_the_same():
+    scheduler = Scheduler(64)
+    want(scheduler, "x", max_tokens=100)
+    want(scheduler, "a short thought, and then a long answer", members=2, max_tokens=8)
+    next(turn.task for turn in scheduler.waiting() if turn.max_tokens == 8).max_tokens = 100
+    grant(scheduler, "b", turns=0, now=1000, established=True)
+    assert [len(each.turns) for each in grant(scheduler, "a", now=1000, established=True)] == [2, 1]
+    assert grant(scheduler, "a", now=1001, established=True) == []
+
+
+def test_a_node_with_no_policy_is_no_reason_to_leave_half_of_a_group():
+    scheduler = with_dependable("b", held={})
+    want(scheduler, "x", max_tokens=100)
+    assert shape(grant(scheduler, "a", established=True)) == [("x", 4, "new", 0)]
+
+
+def test_the_node_of_a_long_turn_can_not_pick_the_policy_of_its_rest():
+    scheduler = with_dependable("a", "b")
+    want(scheduler, "x", members=1, max_tokens=2 * SAME_POLICY_TOKENS)
+    [turn] = grant(scheduler, "a", {"old": 3}, established=True)[0].turns
+    for start, held in enumerate([{"old": 3}, {"new": 4}], 1):
+        scheduler.want(replace(turn, start=start, holder="a"), 0.0)
+        assert grant(scheduler, "a", {"older": 2}, established=True) == []
+        assert grant(scheduler, "a", held, established=True)[0].policy in held
 
 
 def test_a_node_that_is_alone_takes_whole_groups():
@@ -185,13 +210,13 @@ def test_a_node_that_is_alone_takes_whole_groups():
 @pytest.mark.parametrize(("nodes", "trusted", "turns"), [(4, False, 100), (100, False, 20), (100, True, 200)])
 def test_one_key_has_a_bounded_share_of_a_batch_while_others_are_here(nodes, trusted, turns):
     def taken(now):
-        grants = grant(scheduler, "0", turns=1000, now=now, established=True, trusted=trusted)
+        grants = grant(scheduler, "0", turns=1000, now=now, established=True, trusted=trusted, usual_lap_s=10)
         return sum(len(each.turns) for each in grants)
 
     scheduler = with_dependable(*map(str, range(nodes)), episodes_per_step=200)
     for number in range(50):
         want(scheduler, str(number))
-    assert (taken(0), taken(1), taken(FOR_OTHERS_S)) == (turns, 0, 200 - turns)
+    assert (taken(0), taken(1), taken(10)) == (turns, 0, 200 - turns)
 
 
 @pytest.mark.parametrize(("max_tokens", "waits"), [(SAME_POLICY_TOKENS, True), (SAME_POLICY_TOKENS + 1, False)])

@@ -13,6 +13,7 @@ from commonweight.protocol.envelope import sign
 from commonweight.protocol.ids import Identity
 from commonweight.protocol.messages import Outcome, Result, TurnResult
 from commonweight.protocol.tokens import fingerprint, pack_tokens, unpack_tokens
+from commonweight.verification.checks import Finding
 from commonweight.verification.standing import NEWCOMER_TURNS
 from tests.system.test_turns import ASK, CONFIG, RUN, TERMS, VETERAN, Bench
 
@@ -103,3 +104,15 @@ async def test_a_node_of_the_last_release_gets_whole_turns_and_is_told_to_upgrad
     bench.nodes.enter(VETERAN.peer_id, old, bench.now)
     assert bench.dispatcher.issue(VETERAN.peer_id, old, TERMS)
     assert bench.nodes.warning_for(VETERAN.peer_id).startswith("Upgrade Commonweight")
+
+
+async def test_a_doubtful_result_that_its_node_must_send_again_is_not_held_against_it_twice(bench):
+    requests, result = await bench.work(VETERAN)
+    bench.dispatcher.receive(result)
+    [first] = bench.pool.take()
+    replays = bench.replayer.replay(requests, [unpack_tokens(turn.tokens) for turn in result.message.turns])
+    assert first.check(replays).updates
+    bench.dispatcher.settle(first.lease.id, Finding(Outcome.DOUBTFUL, ""))
+    bench.dispatcher.receive((await bench.work(VETERAN))[1])
+    [again] = bench.pool.take()
+    assert again.result.turns == first.result.turns and not again.check(replays).updates

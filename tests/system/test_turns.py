@@ -40,7 +40,7 @@ from commonweight.rollout.transformers_engine import TransformersEngine
 from commonweight.runtime.tasks import in_background
 from commonweight.trainer.config import TrainConfig
 from commonweight.trainer.trainer import Trainer
-from commonweight.verification.checks import Finding, check_replay
+from commonweight.verification.checks import Finding
 from commonweight.verification.replay import Replayer
 from commonweight.verification.standing import PROBATION_TOKENS, Standing, Standings
 from commonweight.verification.tolerances import THRESHOLDS
@@ -149,7 +149,7 @@ class Bench:
         for submission in self.pool.take():
             assert submission.prompts == [request.prompt for request in requests]
             replays = self.replayer.replay(requests, [unpack_tokens(turn.tokens) for turn in result.message.turns])
-            self.dispatcher.settle(submission.lease.id, check_replay(result.message, replays, THRESHOLDS["float32"]))
+            self.dispatcher.settle(submission.lease.id, self.nodes.assess(result.signer, submission.check(replays)))
         return self.ledger.verdict_on(result.message.lease).message
 
 

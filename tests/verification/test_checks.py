@@ -93,10 +93,16 @@ def test_the_tolerance_grows_with_what_a_cut_would_waste():
     assert (found.cuts, found.spoiled) == ([Cut(0, 15_800, DRAWN)], set())
 
 
-def test_padding_a_turn_does_not_get_a_flip_near_its_true_end_tolerated():
-    thresholds, flip, in_place_of_the_stop = THRESHOLDS["float16"], [1e-4], [5.0]
-    apart = [0.0] * (EXACT_TOKENS - 2)
-    margins = flip + [0.0] + apart + flip + apart + flip + apart + in_place_of_the_stop + [0.0] * 5000
+def test_padding_a_turn_in_place_of_its_stop_id_earns_no_tolerance():
+    thresholds = THRESHOLDS["float16"]
+    flip, padding = [1e-4 + float(thresholds.tolerances(61)[0])], [5.0] + [0.0] * 5000
+    assert not finding(thresholds, flip + [0.0] * 5060).cuts
+    assert finding(thresholds, flip + [0.0] * 59 + padding).cuts == [Cut(0, 0, DRAWN)]
+
+
+def test_the_tokens_before_a_cut_are_exact_too():
+    thresholds, flip, apart = THRESHOLDS["float16"], [1e-4], [0.0] * (EXACT_TOKENS - 2)
+    margins = flip + [0.0] + apart + flip + apart + flip + apart + [0.99 * thresholds.margin] + [0.0] * 500
     assert finding(thresholds, margins).cuts == [Cut(0, EXACT_TOKENS, DRAWN)]
 
 

@@ -17,8 +17,8 @@ from commonweight.protocol.messages import Lease, Manifest, Outcome, Result, Ter
 from commonweight.verification.audit.log import Entry, Faults
 from commonweight.verification.checks import check_cuts, kept_lengths
 
-# `slots`, `starts`, `tokens` and `cuts` are JSON lists with an item for each turn: a cut is how many tokens it kept, or
-# null. `trained` counts the tokens that a step used.
+# `slots`, `starts`, `tokens` and `cuts` are JSON lists with an item for each turn: a cut is how many tokens it kept and
+# whether it ended the turn, or null. `trained` counts the tokens that a step used.
 _SCHEMA = """
 CREATE TABLE leases (
     number INTEGER PRIMARY KEY, id TEXT UNIQUE, node TEXT, attempt INTEGER, policy TEXT, task TEXT, slots TEXT,
@@ -188,15 +188,22 @@ class RuleChecker:
             self._faults.add("replay", f"{place}: It trusts a node that the lease's terms don't name.")
         elif accepted and lengths and not (replayed or trusted):
             self._faults.add("replay", f"{place}: It accepts a result without the margins that a replay gives.")
-        outcome, cuts = verdict.outcome.value, {cut.turn: cut.kept for cut in verdict.cuts}
+        outcome = verdict.outcome.value
         self._update(verdict.lease, verdict=cid, verdict_position=position, outcome=outcome, credit=credit)
-        self._update(
-            verdict.lease, replayed=replayed, trusted=trusted, cuts=json.dumps([*map(cuts.get, range(len(lengths)))])
-        )
+        self._update(verdict.lease, replayed=replayed, trusted=trusted)
         check_cuts(verdict, lengths)
+        self._update(verdict.lease, cuts=json.dumps(self._cuts(verdict, len(lengths))))
         _require((verdict.node, verdict.result) == (lease["node"], lease["result"]), "It names another node or result.")
         needs_result = verdict.outcome in (Outcome.ACCEPTED, Outcome.REJECTED, Outcome.DOUBTFUL)
         _require(verdict.result or not needs_result, f"A lease without a result can't be {outcome}.")
+
+    def _cuts(self, verdict: Verdict, count: int) -> list[tuple[int, bool] | None]:
+        cuts: list[tuple[int, bool] | None] = [None] * count
+        turns = self._ledger.message(verdict.lease, Lease).message.turns if verdict.cuts else []
+        for cut in verdict.cuts:
+            _require(cut.turn < len(turns), "It cuts a turn that was not leased.")
+            cuts[cut.turn] = cut.kept, cut.token in turns[cut.turn].stop or cut.kept + 1 >= turns[cut.turn].max_tokens
+        return cuts
 
     def _add_ban(self, ban: Ban) -> None:
         self.rows("INSERT OR REPLACE INTO bans VALUES (?, ?)", ban.node, ban.reason)
@@ -245,13 +252,13 @@ class RuleChecker:
             lease = self._one("SELECT * FROM leases WHERE id = ? AND outcome = 'accepted'", lease_id)
             _require(lease, f"The lease {lease_id} was not accepted.")
             slots, starts, tokens, cuts = (json.loads(lease[n] or "[]") for n in ("slots", "starts", "tokens", "cuts"))
-            fits = 0 <= index < min(len(slots), len(starts), len(tokens)) and slots[index] == slot
+            fits = 0 <= index < min(len(slots), len(starts), len(cuts)) and slots[index] == slot
             _require(fits and lease["task"] == task, f"The lease {lease_id} was for other turns.")
             _require(starts[index] == start, f"The lease {lease_id} does not go on from where its turn was cut.")
-            is_cut = cuts[index] is not None
-            length = cuts[index] + 1 if is_cut else tokens[index]
-            start = starts[index] + length if is_cut else None
+            length, has_ended = (cuts[index][0] + 1, cuts[index][1]) if cuts[index] else (tokens[index], True)
+            start = None if has_ended else starts[index] + length
             yield lease, length
+        _require(start is None, f"The turn {slot} was cut, and lacks its rest.")
 
     def _policy_step(self, cid: Cid) -> int:
         policy = self._one("SELECT step FROM policies WHERE id = ? AND NOT superseded", cid)
