@@ -36,6 +36,7 @@ from benchmarks.judging import (
     tokens_to_ban,
 )
 from benchmarks.prompts import CALIBRATION
+from benchmarks.waste import measure_waste
 from commonweight.protocol.messages import Outcome
 from commonweight.protocol.precision import Precision, admits
 from commonweight.protocol.thresholds import Thresholds
@@ -98,11 +99,14 @@ def report(bench: Bench, sent: dict[str, list[Any]]) -> Row:
     print_table("Shared groups until a key that selects is found (simulated)", selectors["selectors"])
     print_table("Keys found when many select (simulated)", selectors["swarms"])
     print_table("Honest keys under the selection test (simulated)", {"honest": selectors["honest"]})
+    waste = measure_waste(bench)
     return {
         "near_tie_gain": gains["flip_near_ties, float16"]["gain"],
         "withholding_gain": gains["hold_back, float16"]["gain"],
         "selector_groups": selectors["selectors"]["better of two"]["median"],
         "honest_keys_found": selectors["honest"]["found"],
+        "honest_waste": waste["honest_waste"],
+        "honest_long_banned": waste["banned"],
         "honest": honest,
         "tokens_to_ban": {name: row["to_ban"] for name, row in found["float16"].items()},
         "accepted_share": {name: row["accepted"] for name, row in found["float16"].items()},

@@ -7,7 +7,7 @@ from msgspec import Meta, Struct
 from numpy.typing import NDArray
 
 MIN_NATS, MAX_NATS = 1e-12, 1e6
-EXACT_TOKENS = 48  # at the end of each turn, which must be the verifier's own draws
+EXACT_TOKENS = 40  # at the end of each turn, which must be the verifier's own draws
 
 Nats = Annotated[float, Meta(ge=MIN_NATS, le=MAX_NATS)]
 
