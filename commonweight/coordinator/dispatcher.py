@@ -17,7 +17,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from commonweight.coordinator.episodes import VerifiedTurn
+from commonweight.coordinator.episodes import Segment
 from commonweight.coordinator.folder import Signer
 from commonweight.coordinator.nodes import SILENCE_S, Nodes
 from commonweight.coordinator.publisher import Publisher
@@ -59,7 +59,7 @@ class _OpenLease:
 @dataclass(frozen=True)
 class _Waiter:
     prompt: list[int]
-    future: asyncio.Future[VerifiedTurn]
+    future: asyncio.Future[Segment]
 
 
 class Dispatcher:
@@ -109,7 +109,7 @@ class Dispatcher:
     def has_leases(self, node: PeerId) -> bool:
         return node in self._open_by_node
 
-    async def request(self, turn: WantedTurn, prompt: list[int]) -> VerifiedTurn:
+    async def request(self, turn: WantedTurn, prompt: list[int]) -> Segment:
         """Queue a turn, and return it once a node has sampled it and a verifier has accepted it."""
         waiter = self._waiters[turn] = _Waiter(prompt, asyncio.get_running_loop().create_future())
         self._scheduler.want(turn, self._clock())
@@ -374,10 +374,10 @@ def _note_failures(lease: _OpenLease, finding: Finding) -> None:
                 turn.attempts.wasted_by.add(grant.node)
 
 
-def _verified(lease: _OpenLease, index: int, finding: Finding) -> VerifiedTurn:
+def _verified(lease: _OpenLease, index: int, finding: Finding) -> Segment:
     assert lease.result
     tokens, replay = used_tokens(lease.result.message, finding.cuts, index), finding.replays[index]
     logprobs, is_cut = replay.logprobs[: len(tokens)], any(cut.turn == index for cut in finding.cuts)
     if is_cut and (draw := replay.draws.get(len(tokens) - 1)):
         logprobs[-1] = draw.logprob
-    return VerifiedTurn(tokens, logprobs, lease.signed.id, index, lease.grant.node, lease.policy.message.step, is_cut)
+    return Segment(tokens, logprobs, lease.signed.id, index, lease.grant.node, lease.policy.message.step, is_cut)

@@ -19,7 +19,7 @@ from msgspec import Struct
 
 from commonweight.coordinator.buffer import QueuedGroup, RolloutBuffer
 from commonweight.coordinator.config import RunConfig
-from commonweight.coordinator.episodes import GroupRunner, VerifiedTurn
+from commonweight.coordinator.episodes import GroupRunner, Segment
 from commonweight.coordinator.preparation import Data, Parts, start_parts
 from commonweight.coordinator.scheduler import ActiveTask, WantedTurn
 from commonweight.coordinator.speeds import EngineMeter, EngineSpeed, Speeds, compare, time_verifier, turns_to_fill
@@ -181,12 +181,12 @@ async def local_engine(config: RunConfig, policy: PolicyFiles) -> AsyncIterator[
         await engine.preload(policy)
         log.info("Sampling with the %s engine on %s, as %s", engine.info.name, engine.info.device, engine.info.reason)
 
-        async def request(wanted: WantedTurn, prompt: list[int]) -> VerifiedTurn:
+        async def request(wanted: WantedTurn, prompt: list[int]) -> Segment:
             seed = _seed(config, wanted.task, wanted.member, wanted.index)
             asked = TurnRequest(list(prompt), seed, wanted.task.temperature, wanted.max_tokens, wanted.stop)
             with meter.holding(asked):
                 [turn] = await engine.sample(policy, [asked])
-            return VerifiedTurn(turn.tokens, turn.logprobs, lease="", index=0, node="", step=0)
+            return Segment(turn.tokens, turn.logprobs, lease="", index=0, node="", step=0)
 
         async with in_background(engine.run()):
             await engine.sample(policy, [TurnRequest([0], bytes(SEED_BYTES), 1.0, 2, [])])  # warms it up, untimed

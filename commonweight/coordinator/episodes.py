@@ -16,7 +16,7 @@ from commonweight.runtime.tasks import run_together
 
 
 @dataclass(frozen=True)
-class VerifiedTurn:
+class Segment:
     """What one lease gave of a turn: number `index` of `lease`, sampled by the policy of `step`.
 
     `logprobs` are the verifier's, or a trusted node's own. If it `is_cut`, the last token is the verifier's draw.
@@ -32,7 +32,7 @@ class VerifiedTurn:
 
 
 # Gets one turn sampled. The second argument is its whole prompt, which is not a copy: it grows after the call.
-RequestTurn = Callable[[WantedTurn, list[int]], Awaitable[VerifiedTurn]]
+RequestTurn = Callable[[WantedTurn, list[int]], Awaitable[Segment]]
 
 
 class Episode:
@@ -48,9 +48,9 @@ class Episode:
         self._request = request
         self._context_length = context_length
         self._last_prompt: Context | None = None
-        self._last_segment: VerifiedTurn | None = None
+        self._last_segment: Segment | None = None
         self.tokens: list[int] = []
-        self.turns: list[list[VerifiedTurn]] = []
+        self.turns: list[list[Segment]] = []
         self.starts: list[int] = []
 
     @property
@@ -59,7 +59,7 @@ class Episode:
         return self._context_length - len(self.tokens)
 
     @property
-    def segments(self) -> list[VerifiedTurn]:
+    def segments(self) -> list[Segment]:
         return [segment for turn in self.turns for segment in turn]
 
     async def __call__(self, new_tokens: list[int], max_tokens: int, stop: list[int]) -> list[int]:
@@ -83,7 +83,7 @@ class Episode:
         rests = {number: turn[1:] for number, turn in enumerate(places) if turn[1:]}
         return ScoredEpisode([turn[0] for turn in places], **asdict(score), rests=rests)
 
-    async def _sample(self, new_tokens: list[int], start: int, max_tokens: int, stop: list[int]) -> VerifiedTurn:
+    async def _sample(self, new_tokens: list[int], start: int, max_tokens: int, stop: list[int]) -> Segment:
         """Append `new_tokens`, and then a segment of the next turn that begins at its token `start`."""
         parent, last = self._last_prompt, self._last_segment
         prompt = Context(parent.id if parent else None, pack_tokens(last.tokens + new_tokens if last else new_tokens))

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 import pytest
 
 from commonweight.coordinator.buffer import MAX_SLOW_STEPS, PATIENCE_S, SLOW_S, QueuedGroup, RolloutBuffer
-from commonweight.coordinator.episodes import VerifiedTurn
+from commonweight.coordinator.episodes import Segment
 from commonweight.coordinator.scheduler import ActiveTask
 from commonweight.ledger.records import Group, ScoredEpisode
 from commonweight.trainer.config import TrainConfig
@@ -12,7 +12,7 @@ from commonweight.trainer.config import TrainConfig
 
 def group(task, *steps, node="a"):
     """Two episodes, with a turn sampled at each of `steps`. A turn's log-probability tells its step."""
-    turns = [VerifiedTurn([7], [float(step)], "lease", 0, node, step) for step in steps]
+    turns = [Segment([7], [float(step)], "lease", 0, node, step) for step in steps]
     starts = [1 + 2 * i for i in range(len(steps))]
     episode = SimpleNamespace(turns=[[t] for t in turns], segments=turns, starts=starts, tokens=[5, 7] * len(steps))
     scored = [ScoredEpisode([("lease", 0)] * len(steps), reward, reward, 0, False) for reward in (0.0, 1.0)]

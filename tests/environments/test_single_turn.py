@@ -2,7 +2,7 @@ import pytest
 from transformers import GenerationConfig
 
 from commonweight.coordinator.buffer import QueuedGroup, RolloutBuffer
-from commonweight.coordinator.episodes import GroupRunner, VerifiedTurn
+from commonweight.coordinator.episodes import GroupRunner, Segment
 from commonweight.coordinator.scheduler import ActiveTask
 from commonweight.environments.chat import Chat
 from commonweight.environments.config import BudgetConfig, EnvironmentConfig
@@ -82,7 +82,7 @@ async def test_a_forced_ending_is_in_no_sampled_turn_and_is_not_trained_on(tmp_p
     async def request(wanted, prompt):
         said = f"{3 + wanted.member}<eos>" if wanted.index else "on and on"
         tokens = opening.encode(said)[: wanted.max_tokens]
-        return VerifiedTurn(tokens, [0.0] * len(tokens), "lease", 0, "node", step=0)
+        return Segment(tokens, [0.0] * len(tokens), "lease", 0, "node", step=0)
 
     async with environment:
         task = environment.make_task(environment.training_rows[2], 4, opening)
