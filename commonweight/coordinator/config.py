@@ -151,6 +151,9 @@ class RunConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     dashboard: DashboardConfig = DashboardConfig()
     metrics: MetricsConfig = MetricsConfig()
 
+    def __post_init__(self) -> None:
+        _check_divided("`verification.device`", self.verification.device.split(","))
+
     @property
     def trainer_devices(self) -> list[str]:
         """The device of each rank on this machine."""

@@ -75,7 +75,7 @@ def placement(config: RunConfig, parameters: int, adapter_parameters: int = 0) -
 async def place_local_nodes(config: RunConfig, count: int) -> list[tuple[str, int | None]]:
     """Return `share_gpus` for this machine. The run's model must have been downloaded."""
     gpus = await gpus_for(config) if count else []
-    return share_gpus(config, count, _parameters_on_disk(config.model), gpus)
+    return share_gpus(config, count, parameters_on_disk(config.model) if gpus else 0, gpus)
 
 
 def share_gpus(config: RunConfig, count: int, parameters: int, gpus: list[Gpu]) -> list[tuple[str, int | None]]:
@@ -113,6 +113,18 @@ def parameters_in(shards: list[Path]) -> int:
     return count
 
 
+def parameters_on_disk(model: str) -> int:
+    """Count the weights in the files that transformers loads, or return 0 if the model is not on disk."""
+    from huggingface_hub import try_to_load_from_cache
+
+    config = Path(model, "config.json") if Path(model).is_dir() else try_to_load_from_cache(model, "config.json")
+    if not isinstance(config, str | Path):
+        return 0
+    folder = Path(config).parent
+    pickled_bytes = sum(path.stat().st_size for path in folder.glob("pytorch_model*.bin"))
+    return parameters_in(list(folder.glob("model*.safetensors"))) or pickled_bytes // _HALF_BYTES
+
+
 def _besides_nodes(config: RunConfig, parameters: int, adapter_parameters: int) -> list[Placed]:
     """Return the trainer's ranks, each verifier's share of each of its devices, and the local judges."""
     ranks, verifiers = config.trainer_devices, config.verifier_devices
@@ -122,16 +134,9 @@ def _besides_nodes(config: RunConfig, parameters: int, adapter_parameters: int) 
         name, devices = _numbered("verifier", number, verifiers), entry.split(",")
         placed += [Placed(full_name(each), name, weights_bytes(each, parameters) // len(devices)) for each in devices]
     for judge in (judge for environment in config.environment for judge in environment.judge if not judge.url):
-        size = weights_bytes(judge.device, _parameters_on_disk(judge.model))
+        size = weights_bytes(judge.device, parameters_on_disk(judge.model))
         placed.append(Placed(full_name(judge.device), f"judge {Path(judge.model).name}", size or None))
     return placed
-
-
-def _parameters_on_disk(model: str) -> int:
-    from huggingface_hub import try_to_load_from_cache
-
-    config = Path(model, "config.json") if Path(model).is_dir() else try_to_load_from_cache(model, "config.json")
-    return parameters_in(list(Path(config).parent.glob("*.safetensors"))) if isinstance(config, str | Path) else 0
 
 
 def _numbered(part: str, number: int, devices: list[str]) -> str:

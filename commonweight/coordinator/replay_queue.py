@@ -142,6 +142,10 @@ class ReplayQueue:
                     other.tasks.discard(each.grant.task)
         return batch
 
+    def keep(self, batch: list[Submission]) -> None:
+        """Give results to no other verifier from now on, as their replays are in."""
+        self._taken_until |= {each.lease.id: math.inf for each in batch if each in self}
+
     def give_back(self, batch: list[Submission]) -> None:
         """Let other verifiers take results that were not replayed."""
         for each in batch:

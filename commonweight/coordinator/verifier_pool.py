@@ -96,6 +96,7 @@ class VerifierPool:
 
     def hand_in(self, batch: list[Submission], replays: list[Replay]) -> None:
         """Queue a remote verifier's replays to be judged."""
+        self._queue.keep(batch)
         self._replayed_elsewhere.put_nowait((batch, replays))
 
     async def _keep_busy(self, verifier: VerifierState, settle: Settle) -> None:

@@ -175,7 +175,7 @@ class Scorer:
 
         def capture(_: nn.Module, arguments: tuple[Tensor, ...]) -> Tensor:
             captured.append(arguments[0][0])
-            return arguments[0][:, :1]
+            return arguments[0][0, :1][None]  # with the strides of one row, or the product would be a batched one
 
         with self._precision(), self._head.register_forward_pre_hook(capture):
             self._model(**inputs, use_cache=False)

@@ -17,7 +17,6 @@ from commonweight.errors import CommonweightError, UsageError
 from commonweight.model.decoding import DecodeBatch, DecodeMethod, choose_decode_method
 from commonweight.model.loading import PolicyModel
 from commonweight.model.scoring import ScoredSequence, Scorer
-from commonweight.protocol.limits import MAX_TURN_TOKENS
 from commonweight.protocol.precision import Precision
 from commonweight.protocol.thresholds import Thresholds
 from commonweight.rollout.interface import SampledTurn, TurnRequest
@@ -43,7 +42,7 @@ class _Effort(NamedTuple):
 
 
 _CPU_EFFORT = _Effort(128, 24, 2048)
-_ACCELERATOR_EFFORT = _Effort(1024, 256, MAX_TURN_TOKENS)
+_ACCELERATOR_EFFORT = _Effort(1024, 256, 32_768)  # the long context is one pass, of about 9 GB for an 8B model
 
 
 @torch.no_grad()

@@ -65,6 +65,7 @@ def test_overrides(tmp_path):
         ("devices.trainer=['cpu', 'cuda:1']", "mixes kinds of device"),
         ("devices.verifiers=['cuda:1,cuda:1']", "an entry of `verifiers` names cuda:1 twice"),
         ("devices.verifiers=['cuda:1,cpu']", "an entry of `verifiers` mixes kinds"),
+        ("verification.device=cuda:0,cpu", "`verification.device` mixes kinds"),
         ("devices.verifiers=['cuda:1,']", "'' is not a device"),
         ("devices.nodes=['cuda:1,cuda:2']", "'cuda:1,cuda:2' is not a device"),
         ("steps", "has no value"),

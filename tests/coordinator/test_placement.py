@@ -4,10 +4,11 @@ import pytest
 
 from benchmarks.sizing import SHAPES, sizes_of
 from commonweight.coordinator.config import load_config
-from commonweight.coordinator.placement import on_gpus, placement, share_gpus
+from commonweight.coordinator.placement import on_gpus, parameters_on_disk, placement, share_gpus
 from commonweight.coordinator.preparation import verifier_cache_bytes
 from commonweight.errors import UsageError
 from commonweight.model.worker import MODEST_CACHE_BYTES, Gpu
+from tests.tiny import tiny_model
 
 SIZES = Path(__file__).parents[2] / "examples" / "sizes"
 GPUS = [Gpu(f"cuda:{number}", "", 28_000) for number in range(8)]
@@ -68,3 +69,9 @@ def test_each_part_of_an_example_fits_a_gpu_of_80_gb(name):
 def test_only_verifiers_with_gpus_of_their_own_size_their_cache_by_what_is_free(devices, is_modest):
     config = load_config(SIZES / "8b.toml", [f"devices.verifiers=[{devices}]"])
     assert verifier_cache_bytes(config) == (MODEST_CACHE_BYTES if is_modest else None)
+
+
+def test_only_the_files_that_transformers_loads_count_towards_a_models_size(tmp_path):
+    (model := tiny_model("llama", tied=False)).save_pretrained(tmp_path)
+    (tmp_path / "consolidated.safetensors").write_text("version https://git-lfs.github.com/spec/v1")
+    assert parameters_on_disk(str(tmp_path)) == model.num_parameters()

@@ -12,6 +12,8 @@ from commonweight.model.config import PolicyFiles
 from commonweight.model.loading import exact_policy, weight_bytes, write_policy
 from commonweight.model.shards import LEFT, RIGHT
 from commonweight.model.split import SplitWeight, split_product
+from commonweight.rollout.interface import TurnRequest
+from commonweight.verification.replay import Replayer
 from tests.tiny import ARCHITECTURES, QUIRKS, tiny_model
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -126,3 +128,12 @@ def test_a_model_that_rewrites_its_weights_is_held_in_float32(tmp_path):
     config = RwkvConfig(vocab_size=32, hidden_size=16, num_hidden_layers=4, rescale_every=2)
     policy = write_policy(RwkvForCausalLM(config), tmp_path)
     torch.testing.assert_close(logits(held(policy).model), logits(held(policy, "float32").model))
+
+
+@pytest.mark.parametrize("architecture", ["llama", "qwen3_moe"])
+def test_a_replay_never_widens_a_whole_weight(architecture, tmp_path, monkeypatch):
+    replayer = Replayer("split", "cpu", None)
+    replayer.load(write_policy(tiny_model(architecture, tied=False, **QUIRKS.get(architecture, {})), tmp_path))
+    monkeypatch.setattr(split, "tree_map_only", lambda *_: pytest.fail("a weight was copied into float32"))
+    for cached in (False, True):
+        assert replayer.replay([TurnRequest([1, 2, 3], bytes(32), 1.0, 9, [])], [[4, 5]], cached)

@@ -411,8 +411,13 @@ async def test_a_slow_verifier_is_given_twice_as_long_as_it_last_took(bench, mon
     case = await bench.remote.answer("ours", *reviews_of([RUN], RUN))
     bench.now += 100
     found = bytes(FOUND.itemsize * sum(len(tokens) // 4 for tokens in case.exhibits[0].tokens))
-    assert (await bench.remote.answer("ours", *reviews_of([RUN], RUN, case.number, found))).exhibits
-    bench.now += 199
-    assert not bench.pool.take()
-    bench.now += 2
-    assert bench.pool.take()
+    other = GroupRunner(bench.dispatcher.request, 512).run(TwoTurns(bench.chat), ActiveTask("train/1", 0.8), 4)
+    async with in_background(other):
+        _, second = await bench.work(Identity.generate())
+        bench.dispatcher.receive(second)
+        assert len((await bench.remote.answer("ours", *reviews_of([RUN], RUN, case.number, found))).exhibits) == 1
+        bench.now += 199
+        assert not bench.pool.take()
+        bench.now += 2
+        # The first result is not lent again, though it still waits to be judged.
+        assert [each.lease.id for each in bench.pool.take()] == [second.message.lease]
