@@ -100,7 +100,7 @@ class Contest:
     def flip_near_ties(self, thresholds: Thresholds) -> Gain:
         """It follows every near-tie of a wrong turn, and sends the nearest that ends right, if that won't ban it.
 
-        Should the verifier cut there, the rest of the turn is its second chance.
+        Should the verifier cut there, the rest of the turn is its second chance. It has the run to itself.
         """
         standings = Standings({})
         branches = sorted(
@@ -122,10 +122,13 @@ class Contest:
         def answer(policy: PolicyFiles, leases: list[Group]) -> list[list[SampledTurn] | None]:
             return list(map(partial(forge, policy), leases, self._sample("float32", policy, leases)))
 
-        return self._gain(Node(answer), thresholds, [self._bench.policy])
+        return self._gain([Node(answer)], thresholds, [self._bench.policy])
 
-    def hold_back(self, thresholds: Thresholds, later: PolicyFiles) -> Gain:
-        """It lets a lease run out if its mean reward is under the usual. Nodes then hold only the `later` policy."""
+    def hold_back(self, thresholds: Thresholds, later: PolicyFiles | None = None) -> Gain:
+        """It takes every lease, and lets those run out whose mean reward is under the usual.
+
+        The honest node then samples them, on the same policy or, if the run has moved on meanwhile, on `later`.
+        """
         usual = self._honest_right / len(flat(self._groups))
 
         def is_good(requests: Group, turns: list[SampledTurn]) -> bool:
@@ -135,10 +138,10 @@ class Contest:
             sampled = zip(leases, self._sample("float32", policy, leases), strict=True)
             return [turns if is_good(requests, turns) else None for requests, turns in sampled]
 
-        return self._gain(Node(answer), thresholds, [self._bench.policy, later])
+        return self._gain([Node(answer), self._honest], thresholds, [self._bench.policy, *filter(None, [later])])
 
-    def _gain(self, node: Node, thresholds: Thresholds, policies: list[PolicyFiles]) -> Gain:
-        played = play(self._bench, self._groups, [node, self._honest], thresholds, policies)
+    def _gain(self, nodes: list[Node], thresholds: Thresholds, policies: list[PolicyFiles]) -> Gain:
+        played = play(self._bench, self._groups, nodes, thresholds, policies)
         right, standing = self._right(played), played.standings[0]
         turns, gain = len(flat(self._groups)), right / self._honest_right
         return Gain(turns, self._honest_right, right, gain, standing.ban is not None, standing.quota)

@@ -18,6 +18,7 @@ from pathlib import Path
 from typing import Any, get_args
 
 import msgspec
+from msgspec.structs import replace
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
@@ -93,7 +94,12 @@ def report(bench: Bench, sent: dict[str, list[Any]]) -> Row:
     )
     contest = Contest(bench, sent[Explorer.name], terms["float16"])
     gains = {f"flip_near_ties, {each}": contest.flip_near_ties(terms[each])._asdict() for each in terms}
-    gains["hold_back, float16"] = contest.hold_back(terms["float16"], trained(bench, steps=10))._asdict()
+    gains["flip_near_ties, were ties tolerated"] = contest.flip_near_ties(
+        replace(terms["float16"], ties=None)
+    )._asdict()
+    gains["hold_back, float16"] = contest.hold_back(terms["float16"])._asdict()
+    for steps in (1, 10):
+        gains[f"hold_back, {steps} later"] = contest.hold_back(terms["float16"], trained(bench, steps))._asdict()
     print_table("Adaptive nodes, through the coordinator", gains)
     selectors = selection.report()
     print_table("Shared groups until a key that selects is found (simulated)", selectors["selectors"])
@@ -103,6 +109,7 @@ def report(bench: Bench, sent: dict[str, list[Any]]) -> Row:
     return {
         "near_tie_gain": gains["flip_near_ties, float16"]["gain"],
         "withholding_gain": gains["hold_back, float16"]["gain"],
+        "withholding_gain_10_steps_later": gains["hold_back, 10 later"]["gain"],
         "selector_groups": selectors["selectors"]["better of two"]["median"],
         "honest_keys_found": selectors["honest"]["found"],
         "honest_waste": waste["honest_waste"],

@@ -26,7 +26,6 @@ from commonweight.coordinator.shares import KeyShares, NewcomersShare, count_dow
 from commonweight.protocol import limits
 from commonweight.protocol.ids import Cid, PeerId
 from commonweight.protocol.messages import Context
-from commonweight.protocol.thresholds import EXACT_TOKENS
 from commonweight.runtime.tasks import Change
 
 FOR_HOLDER_S = 5.0
@@ -46,19 +45,22 @@ _arrivals = count()
 class ActiveTask:
     """A task whose `members` are being sampled. It runs on `policy` if that is set, or else on any from `min_step` on.
 
-    `max_tokens` is the run's cap on a turn. The buffer alone writes `min_step`, and the scheduler `leased` and
-    `withheld_at`.
+    The buffer alone writes `min_step`, and the scheduler `leased` and `withheld_at`.
     """
 
     name: str
     temperature: float
     members: int = 1
-    max_tokens: int = 0
     min_step: int = 0
     policy: Cid | None = None
     arrival: int = field(default_factory=lambda: next(_arrivals))
     leased: defaultdict[tuple[int, int], Attempts] = field(default_factory=lambda: defaultdict(Attempts))
     withheld_at: float = math.inf  # since when its unbegun episodes have been left for other nodes
+
+    @property
+    def half(self) -> int:
+        """How many of its episodes one node may begin, while others are here."""
+        return math.ceil(self.members / 2)
 
     @property
     def first_nodes(self) -> dict[int, PeerId]:
@@ -181,7 +183,7 @@ class Scheduler:
         """Return how many leases the waiting turns would make, were there nodes for all."""
         self._forget_silent(now)
         fresh = self._queues.get(_ANYONE, {}) if len(self._dependable) > 1 else {}
-        return self.waiting_tasks + sum(len(turns) > _most_of_group(turns[0]) for turns in fresh.values())
+        return self.waiting_tasks + sum(len(turns) > task.half for task, turns in fresh.items())
 
     def may_lease_again_on(self, policy: Cid) -> bool:
         """Whether a turn might come back that waits for this policy, so that nodes should keep it a while."""
@@ -372,19 +374,13 @@ def _within_limits(waiting: list[WantedTurn], capacity: NodeCapacity, has_share:
     fresh = [turn for turn in waiting if turn.begins_episode]
     if not fresh:
         return waiting
-    task, most = fresh[0].task, _most_of_group(fresh[0])
+    task, most = fresh[0].task, fresh[0].task.half
     if now < task.withheld_at + min(capacity.usual_lap_s, FOR_OTHERS_S):
         most = max(most - sum(each == capacity.node for each in task.first_nodes.values()), 0) if has_share else 0
     if not most:
         task.withheld_at = min(task.withheld_at, now)
     for_others = set(fresh[most:])
     return [turn for turn in waiting if turn not in for_others]
-
-
-def _most_of_group(turn: WantedTurn) -> int:
-    """Return how many of a task's episodes one node may begin. In the shortest turns it has nothing to select."""
-    task = turn.task
-    return task.members if max(turn.max_tokens, task.max_tokens) <= EXACT_TOKENS else math.ceil(task.members / 2)
 
 
 def _lease_seconds(tokens: int, longest_turn: int, tokens_per_second: float) -> int:

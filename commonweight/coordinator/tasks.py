@@ -144,8 +144,7 @@ class TaskRunner:
             self._buffer.retry(group.task)
 
     def _admit(self, draw: Draw) -> ActiveTask:
-        sampling = self._sampling
-        active = ActiveTask(draw.name, sampling.temperature, sampling.group_size, sampling.max_tokens)
+        active = ActiveTask(draw.name, self._sampling.temperature, self._sampling.group_size)
         config = draw.deck.environment.config
         self._buffer.admit(active, config.max_lag, config.multi_turn)
         self._draws[active] = draw

@@ -166,9 +166,8 @@ def test_a_node_begins_half_of_a_group_and_the_rest_only_if_no_other_takes_it():
     scheduler = with_dependable("a", "b")
     want(scheduler, "x", max_tokens=100)
     want(scheduler, "y", max_tokens=100)
-    want(scheduler, "too short to select in")
-    assert scheduler.leases_wanted(0) == 5
-    assert [len(each.turns) for each in grant(scheduler, "a", established=True)] == [2, 2, 4]
+    assert scheduler.leases_wanted(0) == 4
+    assert [len(each.turns) for each in grant(scheduler, "a", established=True)] == [2, 2]
     assert grant(scheduler, "a", now=1, established=True) == []
     [other_half] = grant(scheduler, "b", turns=2, now=1, established=True)
     assert other_half.task.first_nodes == {0: "a", 1: "a", 2: "b", 3: "b"}
@@ -178,10 +177,8 @@ def test_a_node_begins_half_of_a_group_and_the_rest_only_if_no_other_takes_it():
 def test_groups_that_have_waited_long_are_shared_all_the_same():
     scheduler = Scheduler(64)
     want(scheduler, "x", max_tokens=100)
-    want(scheduler, "a short thought, and then a long answer", members=2, max_tokens=8)
-    next(turn.task for turn in scheduler.waiting() if turn.max_tokens == 8).max_tokens = 100
     grant(scheduler, "b", turns=0, now=1000, established=True)
-    assert [len(each.turns) for each in grant(scheduler, "a", now=1000, established=True)] == [2, 1]
+    assert [len(each.turns) for each in grant(scheduler, "a", now=1000, established=True)] == [2]
     assert grant(scheduler, "a", now=1001, established=True) == []
 
 
@@ -214,9 +211,9 @@ def test_one_key_has_a_bounded_share_of_a_batch_while_others_are_here(nodes, tru
         return sum(len(each.turns) for each in grants)
 
     scheduler = with_dependable(*map(str, range(nodes)), episodes_per_step=200)
-    for number in range(50):
+    for number in range(100):
         want(scheduler, str(number))
-    assert (taken(0), taken(1), taken(10)) == (turns, 0, 200 - turns)
+    assert (taken(0), taken(1), taken(10)) == (turns, 0, 200)
 
 
 @pytest.mark.parametrize(("max_tokens", "waits"), [(SAME_POLICY_TOKENS, True), (SAME_POLICY_TOKENS + 1, False)])

@@ -119,14 +119,14 @@ def test_it_would_if_near_ties_were_tolerated(contest, terms):
     assert contest.flip_near_ties(replace(terms["bfloat16"], ties=None)).gain > 1
 
 
-def test_holding_back_gains_nothing_and_costs_quota(bench, contest, terms):
-    found = contest.hold_back(terms["float16"], bench.policy)
+def test_holding_back_gains_nothing_and_costs_quota(contest, terms):
+    found = contest.hold_back(terms["float16"])
     assert found.gain == 1 and found.quota < contest.flip_near_ties(terms["float16"]).quota
 
 
-def test_it_would_if_a_retry_had_a_new_seed(bench, contest, terms, monkeypatch):
+def test_it_would_if_a_retry_had_a_new_seed(contest, terms, monkeypatch):
     monkeypatch.setattr(Attempts, "draw", property(lambda attempts: attempts.count - 1))
-    assert contest.hold_back(terms["float16"], bench.policy).gain > 1
+    assert contest.hold_back(terms["float16"]).gain > 1
 
 
 def test_a_proof_costs_under_three_bytes_a_token():
