@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from benchmarks.races import RACES, Races, race_once
 from benchmarks.waste import expect
-from commonweight.protocol.thresholds import Ties
+from commonweight.protocol.thresholds import EXACT_TOKENS, Ties
 from commonweight.rollout.sampling import gumbel_noise, margins, sample
 from commonweight.verification.tolerances import THRESHOLDS
 
@@ -25,4 +25,4 @@ def test_a_flip_over_its_tolerance_wastes_the_tokens_from_it_on():
     found = expect([races], thresholds, 100)
     assert found["cuts_per_turn"] == 2 / RACES
     assert found["waste"] == pytest.approx((100 + 10) / RACES / 100, rel=0.01)
-    assert found["free_choices_per_1000"] == pytest.approx(520)
+    assert found["free_choices_per_1000"] == pytest.approx(10 * (100 - EXACT_TOKENS))
