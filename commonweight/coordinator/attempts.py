@@ -6,10 +6,10 @@ tokens may be what breaks each engine or verifier that tries them, so after many
 
 from dataclasses import dataclass, field
 
-from commonweight.protocol.ids import Cid, PeerId
+from commonweight.protocol.ids import Cid, PeerId, content_id
 
 _STRIKES_FOR_A_NEW_SEED = 16
-_STRIKES_FOR_A_NEW_CAUSE = 4  # another established node, or the verifier; a node's second failure is one strike
+_STRIKES_FOR_A_NEW_CAUSE = 4  # another node, or the verifier; a node's second failure is one strike
 
 
 @dataclass
@@ -26,7 +26,7 @@ class Attempts:
     wanted_at: float = 0.0
     wasted_by: set[PeerId] = field(default_factory=set)
     strikes: int = 0
-    _answers: set[tuple[PeerId, int, int]] = field(default_factory=set)
+    _answers: set[tuple[PeerId, Cid | None, int, Cid]] = field(default_factory=set)
 
     @property
     def draw(self) -> int:
@@ -37,16 +37,16 @@ class Attempts:
         self.count += 1
         self.first_node, self.policy, self.start = self.first_node or node, policy, start
 
-    def answer(self, node: PeerId) -> bool:
-        """Note a result for the last lease, and return whether the node has answered one with the same noise before."""
-        answer = node, self.start, self.draw
+    def answer(self, node: PeerId, tokens: bytes) -> bool:
+        """Note a result for the last lease, and return whether the node has sent it before, on the same policy."""
+        answer = node, self.policy, self.start, content_id(tokens)
         is_repeat = answer in self._answers
         self._answers.add(answer)
         return is_repeat
 
-    def fail_on_node(self, node: PeerId, established: bool) -> None:
-        """Note a lease that came to nothing. Keys are free, so a newcomer's is no strike."""
-        if established:
+    def fail_on_node(self, node: PeerId, is_strike: bool) -> None:
+        """Note a lease that came to nothing."""
+        if is_strike:
             self.strikes += 1 if node in self.wasted_by else _STRIKES_FOR_A_NEW_CAUSE
         self.wasted_by.add(node)
 

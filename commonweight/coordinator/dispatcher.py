@@ -159,7 +159,8 @@ class Dispatcher:
         elif self._skips_replay(result.signer) and (finding := take_on_trust(lease.signed.message, result.message)):
             self.settle(lease.signed.id, finding)
         else:
-            repeats = [turn.attempts.answer(result.signer) for turn in lease.grant.turns]
+            sent = zip(lease.grant.turns, result.message.turns, strict=True)
+            repeats = [turn.attempts.answer(result.signer, answer.tokens) for turn, answer in sent]
             parts = lease.signed, result.message, lease.grant, lease.prompts, lease.policy, lease.terms
             self._verifiers.submit(Submission(*parts, is_repeat=all(repeats)))
         return True
@@ -366,8 +367,10 @@ def _note_failures(lease: _OpenLease, finding: Finding) -> None:
     grant = lease.grant
     for index, turn in enumerate(grant.turns):
         match finding.outcome:
-            case Outcome.DOUBTFUL | Outcome.LATE | Outcome.LOST:
-                turn.attempts.fail_on_node(grant.node, established=not grant.by_newcomer)
+            case Outcome.DOUBTFUL:
+                turn.attempts.fail_on_node(grant.node, is_strike=True)
+            case Outcome.LATE | Outcome.LOST:  # which costs a free key nothing
+                turn.attempts.fail_on_node(grant.node, is_strike=not grant.by_newcomer)
             case Outcome.UNCHECKED if lease.result:
                 turn.attempts.fail_on_verifier()
             case Outcome.ACCEPTED if index in finding.spoiled:

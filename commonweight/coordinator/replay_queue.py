@@ -18,6 +18,7 @@ from commonweight.protocol.messages import Lease, Manifest, Result, Terms
 from commonweight.protocol.reviews import MAX_CASE_RESULTS, MAX_CASE_TOKENS
 from commonweight.verification.checks import Finding, check_replay
 from commonweight.verification.client import Replay
+from commonweight.verification.sequential import ScoreUpdate
 
 _NEWCOMERS_SHARE = 0.25
 # A result waits for the verifier that has its task twice as long as that one's last batch took, within these.
@@ -31,7 +32,7 @@ _LONGEST_GATHERING_S = 60
 class Submission:
     """A result of the right shape that awaits its replay. `prompts` has each turn's, in full.
 
-    It `is_repeat` if its node has sent these turns before, from the same noise.
+    It `is_repeat` if its node has sent these very turns before.
     """
 
     lease: Signed[Lease]
@@ -43,9 +44,11 @@ class Submission:
     is_repeat: bool = False
 
     def check(self, replays: Sequence[Replay]) -> Finding:
-        """Return what the replays show. A repeat has the same rounding errors, so it adds nothing to suspicion."""
+        """Return what the replays show. A repeat has the same rounding errors, so it can't raise suspicion."""
         finding = check_replay(self.result, replays, self.terms.thresholds)
-        return replace(finding, updates=()) if self.is_repeat else finding
+        if not self.is_repeat:
+            return finding
+        return replace(finding, updates=[ScoreUpdate(min(each.total, 0), 0) for each in finding.updates])
 
     @cached_property
     def size(self) -> int:

@@ -234,7 +234,7 @@ def test_a_turn_goes_back_to_the_node_that_wasted_it_only_if_no_other_takes_it()
     scheduler = with_dependable("a", "b")
     want(scheduler, "x", members=1)
     [turn] = grant(scheduler, "a", established=True)[0].turns
-    turn.attempts.fail_on_node("a", established=True)
+    turn.attempts.fail_on_node("a", is_strike=True)
     scheduler.want(turn, 0.0)
     assert grant(scheduler, "a", established=True) == []
     grant(scheduler, "b", turns=0, now=FOR_DEPENDABLE_S, established=True)
@@ -256,9 +256,9 @@ def test_the_rest_of_a_cut_turn_goes_to_its_node_unless_that_spoiled_it_and_neve
 def test_a_turn_gets_a_new_seed_only_once_it_has_broken_several_established_nodes():
     attempts = Attempts()
     for key in range(1000):
-        attempts.fail_on_node(str(key), established=False)
+        attempts.fail_on_node(str(key), is_strike=False)
     for node in "aabbc":
-        attempts.fail_on_node(node, established=True)
+        attempts.fail_on_node(node, is_strike=True)
     assert attempts.draw == 0
     attempts.fail_on_verifier()
     assert attempts.draw == 1

@@ -13,7 +13,7 @@ from commonweight.protocol.envelope import sign
 from commonweight.protocol.ids import Identity
 from commonweight.protocol.messages import Outcome, Result, TurnResult
 from commonweight.protocol.tokens import fingerprint, pack_tokens, unpack_tokens
-from commonweight.verification.checks import Finding
+from commonweight.verification.client import Replay
 from commonweight.verification.standing import NEWCOMER_TURNS
 from tests.system.test_turns import ASK, CONFIG, RUN, TERMS, VETERAN, Bench
 
@@ -106,13 +106,21 @@ async def test_a_node_of_the_last_release_gets_whole_turns_and_is_told_to_upgrad
     assert bench.nodes.warning_for(VETERAN.peer_id).startswith("Upgrade Commonweight")
 
 
-async def test_a_doubtful_result_that_its_node_must_send_again_is_not_held_against_it_twice(bench):
-    requests, result = await bench.work(VETERAN)
-    bench.dispatcher.receive(result)
-    [first] = bench.pool.take()
-    replays = bench.replayer.replay(requests, [unpack_tokens(turn.tokens) for turn in result.message.turns])
-    assert first.check(replays).updates
-    bench.dispatcher.settle(first.lease.id, Finding(Outcome.DOUBTFUL, ""))
-    bench.dispatcher.receive((await bench.work(VETERAN))[1])
-    [again] = bench.pool.take()
-    assert again.result.turns == first.result.turns and not again.check(replays).updates
+@pytest.mark.parametrize(("is_unchanged", "outcome"), [(True, Outcome.DOUBTFUL), (False, Outcome.REJECTED)])
+async def test_a_suspects_result_that_is_sent_again_is_still_not_used_and_counts_only_if_it_changed(
+    bench, is_unchanged, outcome
+):
+    def deliver(requests, result):
+        """As if each log-probability were off by most of what one token may be."""
+        bench.dispatcher.receive(result)
+        [submission] = bench.pool.take()
+        replays = bench.replayer.replay(requests, [unpack_tokens(turn.tokens) for turn in result.message.turns])
+        drifted = [Replay([0.0] * len(r.margins), r.logprobs, [p - 0.003 for p in r.raw_logprobs]) for r in replays]
+        finding = bench.nodes.assess(VETERAN.peer_id, submission.check(drifted))
+        bench.dispatcher.settle(submission.lease.id, finding)
+        return finding.outcome
+
+    assert deliver(*await bench.work(VETERAN)) is Outcome.ACCEPTED
+    assert deliver(*await bench.work(VETERAN)) is Outcome.DOUBTFUL
+    seed = {} if is_unchanged else {"seed": bytes(32)}
+    assert deliver(*await bench.work(VETERAN, lambda request: replace(request, **seed))) is outcome
