@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 MIN_NATS, MAX_NATS = 1e-12, 1e6
 EXACT_TOKENS = 40  # at the end of each turn, which must be the verifier's own draws
+_CHEAP_CUT_TOKENS = 1024
 
 Nats = Annotated[float, Meta(ge=MIN_NATS, le=MAX_NATS)]
 
@@ -49,3 +50,11 @@ class Thresholds(Struct, frozen=True):
         after_T = np.arange(length)[::-1]
         tolerances_T = self.ties.scale * np.log(np.maximum(after_T / self.ties.tokens, 1))
         return np.where(after_T < EXACT_TOKENS, 0, np.minimum(tolerances_T, self.margin))
+
+    def gap_tolerances(self, length: int) -> NDArray[np.float64]:
+        """Return the largest gap that is kept at each index of a turn of `length` tokens.
+
+        A gap says nothing against its token, and honest ones have a long tail. So only a blatant one cuts off much.
+        """
+        is_costly_T = np.arange(length)[::-1] >= (_CHEAP_CUT_TOKENS if self.ties else length)
+        return np.where(is_costly_T, self.blatant_gap, self.fingerprint_gap)

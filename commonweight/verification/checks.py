@@ -3,8 +3,8 @@
 Whatever a node sends gets a finding, never an exception. A token's gap is the distance between the log-probability that
 the node sent in its fingerprint and the replay's.
 
-A turn is cut at its first token whose margin is over its tolerance, or whose gap is an outlier. The verifier's own draw
-takes that token's place, which keeps the sample exact; drawing again would not.
+A turn is cut at its first token whose margin or gap is over its tolerance. The verifier's own draw takes that token's
+place, which keeps the sample exact; drawing again would not.
 """
 
 from collections.abc import Sequence
@@ -159,12 +159,12 @@ def _find_cuts(
     thresholds: Thresholds,
 ) -> tuple[list[Cut], frozenset[int]]:
     """Return where the turns are cut, and which of them that spoils."""
-    outliers_T = (margins_T > thresholds.margin) | (gaps_T > thresholds.fingerprint_gap)
     cuts, spoiled, end = [], set(), 0
     for turn, replay in enumerate(replays):
         length = len(replay.margins)
         start, end = end, end + length
-        own_T, odd_T = margins_T[start:end], outliers_T[start:end]
+        own_T = margins_T[start:end]
+        odd_T = (own_T > thresholds.margin) | (gaps_T[start:end] > thresholds.gap_tolerances(length))
         over_T = odd_T | (own_T > thresholds.tolerances(length))
         if not over_T.any():
             continue

@@ -11,7 +11,7 @@ from commonweight.protocol.thresholds import MAX_NATS, MIN_NATS, Thresholds, Tie
 MARGIN_SPREADS = 16
 GAP_SPREADS = 32
 MEAN_HEADROOM = 2
-FLIP_HEADROOM = 1.1  # of `flip_margin` over the mean margin of a flip; errors a fifth larger then still waste under 5%
+FLIP_HEADROOM = 1.1  # of `flip_margin` over the mean margin of a flip, as the largest are more than exponential
 
 _BLATANT = 4  # times an outlier's threshold
 _CLIP = 1 / 4  # likewise

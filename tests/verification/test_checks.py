@@ -100,6 +100,15 @@ def test_padding_a_turn_in_place_of_its_stop_id_earns_no_tolerance():
     assert finding(thresholds, flip + [0.0] * 59 + padding).cuts == [Cut(0, 0, DRAWN)]
 
 
+def test_only_a_blatant_gap_throws_a_long_rest_away():
+    def cuts(gap, after):
+        return finding(thresholds, [0.0] * (1 + after), claimed=[-1 - gap] + [-1.0] * after).cuts
+
+    thresholds = THRESHOLDS["float16"]
+    assert cuts(2 * thresholds.fingerprint_gap, 1000) and cuts(2 * thresholds.blatant_gap, 16_000)
+    assert not cuts(2 * thresholds.fingerprint_gap, 16_000)
+
+
 def test_the_tokens_before_a_cut_are_exact_too():
     thresholds, flip, apart = THRESHOLDS["float16"], [1e-4], [0.0] * (EXACT_TOKENS - 2)
     margins = flip + [0.0] + apart + flip + apart + flip + apart + [0.99 * thresholds.margin] + [0.0] * 500

@@ -137,7 +137,7 @@ def _faults_in_turns(proof: OpenedProof, finding: Finding, rounding: Tolerances)
         tokens, cut = unpack_tokens(turn.tokens), cuts.get(index)
         start, end, kept = end, end + len(tokens), cut.kept if cut else len(tokens)
         margins_T, tolerances_T = finding.margins_T[start:end], thresholds.tolerances(len(tokens))
-        gap_excess_T = finding.gaps_T[start:end] - thresholds.fingerprint_gap
+        gap_excess_T = finding.gaps_T[start:end] - thresholds.gap_tolerances(len(tokens))
         if cut:
             changes_nothing = cut.token == tokens[kept] and gap_excess_T[kept] < -rounding.gap
             faults["turns were cut at a token that was right"] += int(changes_nothing)
