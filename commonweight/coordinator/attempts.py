@@ -1,7 +1,7 @@
 """Remembers the leases of one turn, so that leasing it again gives nobody a fresh draw. No I/O.
 
-A turn keeps its seed however its leases end, so a node that holds back a result only delays the same tokens. But those
-tokens may be what breaks each engine or verifier that tries them, so after many failures the seed does change.
+A turn keeps its seed however its leases end, so on the same policy a result that is held back comes out the same. But
+its tokens may be what breaks each engine or verifier that tries them, so after many failures the seed does change.
 """
 
 from dataclasses import dataclass, field

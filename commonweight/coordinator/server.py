@@ -251,8 +251,9 @@ class CoordinatorServer:
         """Return the policies that a node should hold: with the last but one, if it has that and turns may need it."""
         wanted, leasable = self._publisher.wanted_on_nodes(), self._publisher.leasable
         previous = leasable[wanted[0]].message.trained_from if wanted else None
-        if previous and previous in ask.policies and previous in leasable and previous not in wanted:
-            wanted += [previous] * self._scheduler.may_lease_again_on(previous)
+        can_keep = previous in ask.policies and previous in leasable and previous not in wanted
+        if previous and can_keep and self._scheduler.may_lease_again_on(previous):
+            wanted.append(previous)
         return wanted[: limits.MAX_POLICIES]
 
     def _receipts(self, node: PeerId, ask: Ask, parting: bool) -> tuple[list[Receipt], bool]:
